@@ -1,0 +1,215 @@
+// Contexts, and each thread's stack of them.
+#include "memory.hpp"
+
+namespace sim {
+namespace {
+
+auto& contexts = *new std::map<CUcontext, Context*>;
+Context* primaries[kMaxDevices];
+
+Context& new_context(CUdevice device) {
+  Context& context = *new Context;
+  context.device = device;
+  contexts[context.handle()] = &context;
+  return context;
+}
+
+Context& primary_context(CUdevice device) {
+  check_device(device);
+  if (!primaries[device]) {
+    primaries[device] = &new_context(device);
+    primaries[device]->primary = true;
+  }
+  return *primaries[device];
+}
+
+// An inactive context can be made current; it is using it that fails.
+Context& known_context(CUcontext handle) {
+  auto found = contexts.find(handle);
+  require(found != contexts.end(), CUDA_ERROR_INVALID_CONTEXT);
+  return *found->second;
+}
+
+void activate(Context& context) {
+  context.active = true;
+  ++live.contexts;
+}
+
+// Pages and their mappings belong to the device, and survive.
+void deactivate(Context& context) {
+  context.active = false;
+  context.peers = 0;
+  --live.contexts;
+  synchronize(context.mark());
+  destroy_streams(context);
+  destroy_events(context);
+  free_regions(context);
+}
+
+Mark combine(const std::set<Stream*>& streams, std::vector<Point> points) {
+  for (Stream* stream : streams) {
+    if (stream->queue.tail().seen()) continue;
+    points.push_back(stream->queue.tail());
+    points.insert(points.end(), stream->clock.points().begin(), stream->clock.points().end());
+  }
+  Clock clock(std::move(points));
+  return {clock.points(), clock};
+}
+
+void create(CUcontext* out, unsigned flags, CUdevice device) {
+  require(out && !(flags & ~CU_CTX_FLAGS_MASK));
+  check_device(device);
+  Context& context = new_context(device);
+  context.flags = flags;
+  activate(context);
+  this_thread().contexts.push_back(&context);
+  *out = context.handle();
+}
+
+}  // namespace
+
+Mark Context::mark() const { return combine(streams, retired.points()); }
+
+Mark Context::legacy_mark() const {
+  Clock rest = legacy.mark().clock;
+  rest.merge(retired_ahead_of_legacy);
+  return combine(ahead_of_legacy, rest.points());
+}
+
+Context& current_context() {
+  auto& stack = this_thread().contexts;
+  require(!stack.empty(), CUDA_ERROR_INVALID_CONTEXT);
+  require(stack.back()->active, CUDA_ERROR_CONTEXT_IS_DESTROYED);
+  return *stack.back();
+}
+
+Context& find_context(CUcontext handle) {
+  Context& context = known_context(handle);
+  require(context.active, CUDA_ERROR_CONTEXT_IS_DESTROYED);
+  return context;
+}
+
+void retire_per_thread_streams(uint64_t thread) {
+  for (auto [handle, context] : contexts) {
+    if (auto entry = context->per_thread.extract(thread)) retire(entry.mapped());
+  }
+}
+
+}  // namespace sim
+
+using namespace sim;
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice device) {
+  return call(__func__, [&] {
+    require(out);
+    Context& context = primary_context(device);
+    if (context.retains++ == 0) activate(context);
+    *out = context.handle();
+  });
+}
+
+CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) {
+  return call(__func__, [&] {
+    Context& context = primary_context(device);
+    require(context.retains > 0, CUDA_ERROR_INVALID_CONTEXT);
+    if (--context.retains == 0) deactivate(context);
+  });
+}
+
+CUresult cuDevicePrimaryCtxSetFlags_v2(CUdevice device, unsigned flags) {
+  return call(__func__, [&] {
+    require(!(flags & ~CU_CTX_FLAGS_MASK));
+    primary_context(device).flags = flags;
+  });
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
+  return call(__func__, [&] {
+    require(flags && active);
+    Context& context = primary_context(device);
+    *flags = context.flags;
+    *active = context.active;
+  });
+}
+
+CUresult cuCtxCreate_v2(CUcontext* out, unsigned flags, CUdevice device) {
+  return call(__func__, [&] { create(out, flags, device); });
+}
+
+CUresult cuCtxCreate_v4(CUcontext* out, CUctxCreateParams* parameters, unsigned flags,
+                        CUdevice device) {
+  return call(__func__, [&] {
+    require(!parameters || (!parameters->execAffinityParams && !parameters->cigParams),
+            CUDA_ERROR_NOT_SUPPORTED);
+    create(out, flags, device);
+  });
+}
+
+CUresult cuCtxDestroy_v2(CUcontext handle) {
+  return call(__func__, [&] {
+    require(handle);
+    Context& context = find_context(handle);
+    require(!context.primary, CUDA_ERROR_INVALID_CONTEXT);
+    auto& stack = this_thread().contexts;
+    if (!stack.empty() && stack.back() == &context) stack.pop_back();
+    deactivate(context);
+  });
+}
+
+CUresult cuCtxGetCurrent(CUcontext* out) {
+  return call(__func__, [&] {
+    require(out);
+    auto& stack = this_thread().contexts;
+    *out = stack.empty() ? nullptr : stack.back()->handle();
+  });
+}
+
+CUresult cuCtxSetCurrent(CUcontext handle) {
+  return call(__func__, [&] {
+    Context* context = handle ? &known_context(handle) : nullptr;
+    auto& stack = this_thread().contexts;
+    if (!stack.empty()) stack.pop_back();
+    if (context) stack.push_back(context);
+  });
+}
+
+CUresult cuCtxPushCurrent_v2(CUcontext handle) {
+  return call(__func__, [&] {
+    require(handle);
+    this_thread().contexts.push_back(&known_context(handle));
+  });
+}
+
+CUresult cuCtxPopCurrent_v2(CUcontext* out) {
+  return call(__func__, [&] {
+    auto& stack = this_thread().contexts;
+    require(!stack.empty(), CUDA_ERROR_INVALID_CONTEXT);
+    if (out) *out = stack.back()->handle();
+    stack.pop_back();
+  });
+}
+
+CUresult cuCtxGetDevice(CUdevice* device) {
+  return call(__func__, [&] {
+    require(device);
+    *device = current_context().device;
+  });
+}
+
+CUresult cuCtxSynchronize() {
+  return call(__func__, [&] {
+    check_not_capturing(current_context());
+    synchronize(current_context().mark());
+  });
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext handle, unsigned flags) {
+  return call(__func__, [&] {
+    require(flags == 0);
+    Context& context = current_context();
+    CUdevice peer = find_context(handle).device;
+    require(peer != context.device, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+    require(!(context.peers >> peer & 1), CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
+    context.peers |= 1u << peer;
+  });
+}

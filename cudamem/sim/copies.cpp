@@ -1,0 +1,286 @@
+// Copies and fills.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cinttypes>
+#include <cstring>
+#include <optional>
+#include <string_view>
+
+#include "memory.hpp"
+
+using namespace sim;
+
+namespace {
+
+// The driver takes a pageable upload up to this size without waiting for the stream.
+constexpr size_t kInlineUpload = 64 << 10;
+// Work of this size runs without the lock.
+constexpr size_t kLongWork = 256 << 10;
+
+// What a function's signature allows an address to be. Pinned memory is always allowed.
+enum class Side { kDevice, kHost, kEither };
+
+struct Endpoint {
+  Endpoint(CUdeviceptr address, Side side = Side::kDevice) : address(address), side(side) {}
+  Endpoint(const void* pointer) : Endpoint(reinterpret_cast<uintptr_t>(pointer), Side::kHost) {}
+
+  uintptr_t address;
+  Side side;
+};
+
+Span locate(Endpoint endpoint, size_t size, Use use, const Context& context) {
+  const Region* region = find_region(endpoint.address);
+  if (region || endpoint.side == Side::kDevice) {
+    require(endpoint.side != Side::kHost || region->storage->on_host());
+    return resolve(endpoint.address, size, use, context);
+  }
+  require(is_host_memory(endpoint.address, size));
+  return {{endpoint.address, size, reinterpret_cast<char*>(endpoint.address), {}, 0, nullptr}};
+}
+
+bool pageable(const Span& span) { return !span.front().storage; }
+bool pinned(const Span& span) { return !pageable(span) && span.front().storage->on_host(); }
+bool gone(const Span& span) { return pinned(span) && span.front().storage->gone; }
+
+// Gives advice on the whole huge pages of a piece of device memory; returns where they are.
+std::string_view advise(const Piece& piece, int advice) {
+  const auto start = reinterpret_cast<uintptr_t>(piece.data);
+  const size_t lead = round_up(start, kGranularity) - start;
+  if (!piece.storage || piece.storage->on_host() || piece.size < lead + kGranularity) return {};
+  const size_t size = (piece.size - lead) / kGranularity * kGranularity;
+  if (madvise(piece.data + lead, size, advice) != 0) return {};
+  return {piece.data + lead, size};
+}
+
+// Covers every byte up to 64 KiB, and beyond that 1,024 short samples and the end.
+size_t fingerprint(const Piece& piece) {
+  constexpr size_t kSamples = 1024, kSample = 64;
+  const std::string_view bytes(piece.data, piece.size);
+  const std::hash<std::string_view> hash;
+  if (piece.size <= kSamples * kSample) return hash(bytes);
+  size_t print = hash(bytes.substr(piece.size - kSample));
+  for (size_t i = 0; i < kSamples; ++i) {
+    print = print * 31 + hash(bytes.substr(i * (piece.size / kSamples), kSample));
+  }
+  return print;
+}
+
+// Whether work that is already queued may rightly change the source before the copy runs.
+bool may_be_filled(const Piece& source, const Stream& stream) {
+  auto has_host_call = [](Point point) {
+    return !point.queue->host_calls.empty() && point.queue->host_calls.front() <= point.tick;
+  };
+  const auto& others = stream.clock.points();
+  return has_host_call(stream.queue.tail()) ||
+         std::any_of(others.begin(), others.end(), has_host_call) ||
+         source.storage->history.has_unfinished_write(source.offset, source.offset + source.size);
+}
+
+void move_bytes(const Span& to, const Span& from) {
+  auto source = from.begin();
+  size_t taken = 0;
+  for (const Piece& target : to) {
+    advise(target, MADV_HUGEPAGE);  // small page faults would take longer than the copy
+    for (size_t filled = 0; filled < target.size;) {
+      const size_t size = std::min(target.size - filled, source->size - taken);
+      std::memmove(target.data + filled, source->data + taken, size);
+      filled += size;
+      taken += size;
+      if (taken == source->size) {
+        ++source;
+        taken = 0;
+      }
+    }
+  }
+}
+
+void enqueue_copy(Stream& stream, const Span& to, const Span& from, size_t size) {
+  std::optional<size_t> print;
+  if (pinned(from) && !may_be_filled(from.front(), stream)) print = fingerprint(from.front());
+  enqueue(stream, from, to, [=, function = this_thread().function, id = stream.queue.id] {
+    if (gone(to) || gone(from)) return;
+    const Piece& source = from.front();
+    if (print && *print != fingerprint(source)) {
+      report("changed in flight: the host wrote to [%#zx, %#zx) before %s on stream %" PRIu64
+             " had read it",
+             source.address, source.address + size, function, id);
+    }
+    std::optional<Unlocked> unlocked;
+    if (size >= kLongWork) unlocked.emplace();
+    move_bytes(to, from);
+  });
+}
+
+void copy(Endpoint destination, Endpoint source, size_t size, CUstream handle) {
+  Stream& stream = use_stream(handle);
+  if (size == 0) return;
+  const Span to = locate(destination, size, Use::kWrite, stream.context);
+  const Span from = locate(source, size, Use::kRead, stream.context);
+  if (stream.capture) {
+    // Whatever is at these addresses when the graph is launched is what gets copied.
+    return capture_work(stream, [=](Stream& stream) {
+      enqueue_copy(stream, locate(destination, size, Use::kWrite, stream.context),
+                   locate(source, size, Use::kRead, stream.context), size);
+    });
+  }
+  stream.order_with_legacy();
+  if (pageable(to)) {
+    enqueue_copy(stream, to, from, size);
+    synchronize(stream.mark());
+  } else if (!pageable(from)) {
+    enqueue_copy(stream, to, from, size);
+  } else if (size <= kInlineUpload) {
+    enqueue(stream, {}, to, [to, snapshot = std::string(from.front().data, size)]() mutable {
+      if (!gone(to)) move_bytes(to, {{0, snapshot.size(), snapshot.data(), {}, 0, nullptr}});
+    });
+  } else {
+    // Copying at once saves a snapshot. The driver promises neither the wait nor that the bytes
+    // have landed, so the host learns nothing and the stream stays busy.
+    enqueue_copy(stream, to, from, size);
+    const Point copied = stream.queue.tail();
+    enqueue(stream, {}, {}, [] {});
+    force({copied});
+  }
+}
+
+// `pattern` is the value repeated to four bytes. Pieces start on whole elements.
+void fill_bytes(char* data, size_t size, uint32_t pattern) {
+  if (size == 0) return;
+  std::memcpy(data, &pattern, std::min(size, sizeof pattern));
+  for (size_t filled = sizeof pattern; filled < size;) {
+    const size_t step = std::min({filled, size - filled, size_t{32} << 10});
+    std::memcpy(data + filled, data, step);
+    filled += step;
+  }
+}
+
+void fill_piece(const Piece& piece, uint32_t pattern) {
+  // Dropping pages zeroes them, so clearing a whole device takes no memory.
+  const std::string_view dropped = pattern == 0 ? advise(piece, MADV_DONTNEED) : std::string_view();
+  if (dropped.empty()) {
+    advise(piece, MADV_HUGEPAGE);
+    return fill_bytes(piece.data, piece.size, pattern);
+  }
+  const size_t lead = dropped.data() - piece.data, rest = lead + dropped.size();
+  fill_bytes(piece.data, lead, 0);
+  fill_bytes(piece.data + rest, piece.size - rest, 0);
+}
+
+struct Rows {
+  uintptr_t address;
+  size_t pitch, bytes, count;
+};
+
+Span locate_rows(const Rows& rows, const Context& context) {
+  Span span;
+  for (size_t row = 0; row < rows.count; ++row) {
+    for (Piece& piece :
+         resolve(rows.address + row * rows.pitch, rows.bytes, Use::kWrite, context)) {
+      // Unlike a copy, a fill runs on the stream's device, which must reach the memory itself.
+      const Region& region = *piece.region;
+      const uint32_t own = 1u << context.device;
+      require(region.writers & own);
+      require(region.kind != Region::Kind::kAllocation ||
+              ((own | context.peers) >> region.device & 1));
+      require(span.empty() || region.kind == Region::Kind::kMapping ||
+              &region == span.front().region);
+      span.push_back(std::move(piece));
+    }
+  }
+  return span;
+}
+
+template <class Element>
+void fill(CUdeviceptr address, size_t pitch, Element value, size_t width, size_t height,
+          CUstream handle) {
+  Stream& stream = use_stream(handle);
+  if (width == 0 || height == 0) return;
+  Rows rows{address, pitch, 0, height};
+  size_t extent;
+  require(address % sizeof value == 0 && !__builtin_mul_overflow(width, sizeof value, &rows.bytes));
+  if (height > 1) {
+    require(pitch >= rows.bytes && pitch % sizeof value == 0);
+    require(!__builtin_mul_overflow(pitch, height, &extent));
+    if (pitch == rows.bytes) rows = {address, 0, extent, 1};
+  }
+  const uint32_t pattern = value * (UINT32_MAX / static_cast<Element>(~0u));
+  if (stream.capture) locate_rows(rows, stream.context);
+  submit(stream, [rows, pattern](Stream& stream) {
+    const Span to = locate_rows(rows, stream.context);
+    enqueue(stream, {}, to, [=] {
+      if (gone(to)) return;
+      std::optional<Unlocked> unlocked;
+      if (rows.bytes * rows.count >= kLongWork) unlocked.emplace();
+      for (const Piece& piece : to) fill_piece(piece, pattern);
+    });
+  });
+}
+
+}  // namespace
+
+CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void* from, size_t size, CUstream stream) {
+  return call(__func__, [&] { copy(to, from, size, stream); });
+}
+
+CUresult cuMemcpyDtoHAsync_v2(void* to, CUdeviceptr from, size_t size, CUstream stream) {
+  return call(__func__, [&] { copy(to, from, size, stream); });
+}
+
+CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+  return call(__func__, [&] { copy(to, from, size, stream); });
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+  return call(__func__, [&] { copy({to, Side::kEither}, {from, Side::kEither}, size, stream); });
+}
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
+                           CUcontext from_context, size_t size, CUstream stream) {
+  return call(__func__, [&] {
+    find_context(to_context);
+    find_context(from_context);
+    copy(to, from, size, stream);
+  });
+}
+
+CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void* from, size_t size) {
+  return call(__func__, [&] {
+    Stream& legacy = use_stream(CU_STREAM_LEGACY);
+    // From pageable memory the call returns once the bytes are staged, perhaps before they land.
+    const bool staged = !find_region(reinterpret_cast<uintptr_t>(from));
+    if (staged) synchronize(legacy.context.legacy_mark());
+    copy(to, from, size, CU_STREAM_LEGACY);
+    if (!staged) synchronize(legacy.mark());
+  });
+}
+
+CUresult cuMemcpyDtoH_v2(void* to, CUdeviceptr from, size_t size) {
+  return call(__func__, [&] {
+    const Stream& legacy = current_context().legacy;
+    copy(to, from, size, CU_STREAM_LEGACY);
+    synchronize(legacy.mark());
+  });
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t count, CUstream stream) {
+  return call(__func__, [&] { fill(to, 0, value, count, 1, stream); });
+}
+
+CUresult cuMemsetD16Async(CUdeviceptr to, unsigned short value, size_t count, CUstream stream) {
+  return call(__func__, [&] { fill(to, 0, value, count, 1, stream); });
+}
+
+CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream stream) {
+  return call(__func__, [&] { fill(to, 0, value, count, 1, stream); });
+}
+
+CUresult cuMemsetD2D8Async(CUdeviceptr to, size_t pitch, unsigned char value, size_t width,
+                           size_t height, CUstream stream) {
+  return call(__func__, [&] { fill(to, pitch, value, width, height, stream); });
+}
+
+CUresult cuMemsetD2D32Async(CUdeviceptr to, size_t pitch, unsigned value, size_t width,
+                            size_t height, CUstream stream) {
+  return call(__func__, [&] { fill(to, pitch, value, width, height, stream); });
+}

@@ -1,0 +1,132 @@
+// What every part of the simulated driver shares.
+//
+// To add a driver function, give it a row in entry.cpp and define it under libcuda's symbol name as
+// `return call(__func__, [&] { ... });`. The body runs under the one global lock and fails by
+// throwing, so it checks everything before it changes anything.
+//
+// Global state is made with `new` and never destroyed: threads may still call in during exit.
+#pragma once
+
+#pragma GCC visibility push(default)
+#include <cuda.h>
+
+// Older signatures that libcuda still exports but cuda.h hides.
+#undef cuEventElapsedTime
+extern "C" {
+CUresult cuCtxCreate_v2(CUcontext*, unsigned, CUdevice);
+CUresult cuEventElapsedTime(float*, CUevent, CUevent);
+CUresult cuStreamGetCaptureInfo_v2(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
+                                   const CUgraphNode**, size_t*);
+}
+#pragma GCC visibility pop
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+namespace sim {
+
+struct Context;
+
+constexpr size_t kGranularity = size_t{2} << 20;
+constexpr int kMaxDevices = 32;
+
+constexpr size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
+
+// Ends the current driver call with `code`.
+[[noreturn]] void fail(CUresult code);
+
+inline void require(bool condition, CUresult code = CUDA_ERROR_INVALID_VALUE) {
+  if (!condition) fail(code);
+}
+
+CUresult dispatch(const char* symbol, CUresult (*invoke)(void*), void* body);
+
+// Runs `body`, which returns a status or nothing, as the driver function exported as `symbol`.
+template <class Body>
+CUresult call(const char* symbol, Body body) {
+  auto invoke = [](void* erased) {
+    Body& typed = *static_cast<Body*>(erased);
+    if constexpr (std::is_void_v<decltype(typed())>) {
+      typed();
+      return CUDA_SUCCESS;
+    } else {
+      return typed();
+    }
+  };
+  return dispatch(symbol, invoke, &body);
+}
+
+struct Locked {
+  Locked();
+  ~Locked();
+  Locked(const Locked&) = delete;
+};
+
+// Anything that other threads can destroy may be gone after one of these.
+struct Unlocked {
+  Unlocked();
+  ~Unlocked();
+  Unlocked(const Unlocked&) = delete;
+};
+
+struct Thread {
+  uint64_t id = 0;
+  const char* function = "";  // base name of the call in progress
+  bool in_callback = false;
+  CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  std::vector<Context*> contexts;
+  // Runs once the body of the call is over, where it is safe to release the lock.
+  std::vector<std::function<void()>> epilogue;
+};
+
+Thread& this_thread();
+
+// Calls the user's function without the lock, refusing any driver call that it makes.
+void run_callback(CUhostFn function, void* data);
+
+// Never repeats, and starts at 1.
+uint64_t new_id();
+
+// A handle that is never repeated and that faults if it is dereferenced.
+template <class Handle>
+Handle new_handle() {
+  return reinterpret_cast<Handle>(uintptr_t{0x51} << 56 | new_id() << 4);
+}
+
+// devices.cpp
+
+struct Settings {
+  bool initialised = false;
+  size_t memory = 0;
+  int devices = 0;
+  bool vmm = false;
+};
+
+inline Settings settings;
+
+int driver_version();
+void check_device(CUdevice device);
+
+// control.cpp
+
+struct Handles {
+  size_t streams, events, allocations, pages, mappings, reservations, reserved_address_bytes,
+      device_bytes, host_allocations, registrations, pinned_bytes, graphs, contexts;
+};
+
+inline Handles live{};
+
+// Adds a line to the list of races and other undefined behaviour.
+[[gnu::format(printf, 1, 2)]] void report(const char* format, ...);
+
+// Counts a call, and fails it if a rule says so.
+void count_call(const char* function);
+
+// entry.cpp
+
+bool is_function(const char* name);
+
+}  // namespace sim
