@@ -1,0 +1,108 @@
+"""Measure cudamem, each installed peer and the raw driver, and judge the results.
+
+This is a script rather than a module because the repository's root on `sys.path` would shadow the
+installed package.
+"""
+
+import argparse
+import contextlib
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from suite import machine, report, runner, traces
+from suite.groups import GROUPS
+from suite.isolation import ChildError, in_child
+from suite.libraries import LIBRARIES
+from suite.limits import compile_limits
+from suite.model import Row, Settings
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """Return the command line's parser."""
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--only", nargs="+", metavar="NAME", help=f"rows, or groups: {', '.join(GROUPS)}")
+    add("--libraries", nargs="+", choices=LIBRARIES, help="default: all that are installed")
+    add("--trace", action="append", default=[], type=Path, metavar="FILE", help="another trace")
+    add("--full", action="store_true", help="more repeats, the peers' caps, every trace repeated")
+    add("--json", type=Path, metavar="FILE", help="write every figure here")
+    add("--smoke", action="store_true", help="tiny sizes and no figures; runs on the simulator")
+    add("--timeout", type=float, metavar="S", help="for one measurement (40, or 300 with --full)")
+    add("--list", action="store_true", help="list the rows and stop")
+    return parser
+
+
+def select(settings: Settings, names: list[str] | None) -> dict[str, list[Row]]:
+    """Return the rows that `--only` names, by group."""
+    everything = {name: group.rows(settings) for name, group in GROUPS.items()}
+    if names is None:
+        return everything
+    known = {*everything, *(row.name for rows in everything.values() for row in rows)}
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"no such group or row: {', '.join(unknown)} (see --list)")
+    chosen = {
+        group: [row for row in rows if group in names or row.name in names]
+        for group, rows in everything.items()
+    }
+    return {group: rows for group, rows in chosen.items() if rows}
+
+
+def prepare(options: argparse.Namespace) -> tuple[Settings, dict[str, list[Row]]]:
+    """Check the options and read the traces, before any time is spent on the GPU."""
+    if options.json and options.smoke:
+        raise ValueError("--smoke gives no figures to save; leave out --json")
+    if options.json and not options.json.parent.is_dir():
+        raise ValueError(f"there is no folder {options.json.parent}")
+    if options.timeout is not None and not options.timeout > 0:
+        raise ValueError("--timeout must be positive")
+    paths = traces.find(options.trace)
+    settings = Settings(
+        smoke=options.smoke,
+        full=options.full,
+        timeout=options.timeout or (300 if options.full else 40),
+        traces=dict.fromkeys(paths),
+    )
+    rows = select(settings, options.only)
+    wanted = {row.trace for group in rows.values() for row in group if row.trace}
+    if wanted and not options.list:
+        # In a child, so that the peers' processes do not inherit an imported cudamem.
+        loaded = ((name, traces.load(paths[name], settings.smoke)) for name in wanted)
+        settings.traces.update(in_child(lambda: loaded, runner.IMPORT_TIMEOUT))
+    return settings, rows
+
+
+def main() -> int:
+    """Run the benchmark; return 1 for wrong bytes or an error in cudamem."""
+    started = time.perf_counter()
+    parser = make_parser()
+    options = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        try:
+            settings, rows = prepare(options)
+            if options.list:
+                print(report.catalogue(rows))
+                return 0
+            hardware = stack.enter_context(machine.held_open())
+        except (ValueError, ChildError) as error:
+            parser.error(str(error))
+        if hardware["simulated"] and not settings.smoke:
+            parser.error("the simulator gives no speed figures; --smoke runs without any")
+        settings.limits = compile_limits(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+
+        results = report.Results(hardware, rows, settings.full)
+        for name in dict.fromkeys(options.libraries or LIBRARIES):
+            library = LIBRARIES[name]
+            if hardware["simulated"] and not library.simulates:
+                continue
+            version, cells = runner.run_library(library, rows, settings)
+            results.add(name, version, cells, time.perf_counter() - started)
+            if options.json:  # after each library, so that a run cut short leaves something
+                results.save(options.json)
+    print(results.smoke_summary() if settings.smoke else results.table())
+    return int(results.failed())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

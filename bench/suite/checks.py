@@ -1,0 +1,92 @@
+"""Random test data, poison, and comparisons that go around the library under test."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+
+from suite import driver
+from suite.model import MIB, WrongBytesError
+
+T = TypeVar("T")
+
+POISON = 0xA5
+_PIECE = 8 * MIB
+_READ_BACK = 128 * MIB
+
+
+def _in_pieces(nbytes: int, work: Callable[[slice], T]) -> list[T]:
+    # On one thread, preparing and comparing gigabytes would outlast the measurements.
+    pieces = [slice(start, start + _PIECE) for start in range(0, nbytes, _PIECE)]
+    if len(pieces) < 2:
+        return [work(piece) for piece in pieces]
+    with ThreadPoolExecutor(8) as threads:
+        return list(threads.map(work, pieces))
+
+
+def randomise(array: np.ndarray) -> np.ndarray:
+    """Fill a flat byte array with fresh random data, and return it."""
+
+    def fill(piece: slice) -> None:
+        part = array[piece]
+        part[:] = np.random.SFC64().random_raw(part.size // 8 + 1).view(np.uint8)[: part.size]
+
+    _in_pieces(array.size, fill)
+    return array
+
+
+@functools.cache
+def random_bytes(nbytes: int) -> np.ndarray:
+    """Return an ordinary array of random bytes, shared by the process's cases."""
+    return randomise(np.empty(nbytes, np.uint8))
+
+
+def poison_host(array: np.ndarray) -> None:
+    """Overwrite a flat byte array."""
+    _in_pieces(array.size, lambda piece: array[piece].fill(POISON))
+
+
+def poison_device(address: int, nbytes: int) -> None:
+    """Overwrite device memory, once the device is idle."""
+    driver.drain()
+    driver.call("cuMemsetD8Async", address, POISON, nbytes, 0)
+    driver.drain()
+
+
+def write_device(address: int, data: np.ndarray) -> None:
+    """Put `data` into device memory, once the device is idle."""
+    driver.drain()
+    driver.call("cuMemcpyHtoD_v2", address, data.ctypes.data, data.nbytes)
+    driver.drain()
+
+
+def expect_host(actual: np.ndarray, expected: np.ndarray, offset: int = 0) -> None:
+    """Raise WrongBytesError unless two flat byte arrays are equal."""
+    if actual.shape != expected.shape:
+        raise WrongBytesError(f"got shape {actual.shape} instead of {expected.shape}")
+    if not all(_in_pieces(actual.size, lambda p: np.array_equal(actual[p], expected[p]))):
+        wrong = actual != expected
+        raise WrongBytesError(f"{wrong.sum()} or more wrong bytes from {offset + wrong.argmax()}")
+
+
+@functools.cache
+def _scratch() -> np.ndarray:
+    return np.empty(_READ_BACK, np.uint8)
+
+
+def expect_device(address: int, expected: np.ndarray) -> None:
+    """Raise WrongBytesError unless device memory holds `expected`, once the device is idle."""
+    driver.drain()
+    for start in range(0, expected.size, _READ_BACK):
+        part = expected[start : start + _READ_BACK]
+        actual = _scratch()[: part.size]
+        driver.call("cuMemcpyDtoH_v2", actual.ctypes.data, address + start, part.size)
+        expect_host(actual, part, start)
+
+
+def expect_pinned(address: int, nbytes: int) -> None:
+    """Raise unless both ends of a host range are page-locked."""
+    if not (driver.is_pinned(address) and driver.is_pinned(address + nbytes - 1)):
+        raise RuntimeError("the memory is not pinned")

@@ -1,0 +1,16 @@
+"""The groups of rows.
+
+A group is a module with two functions, neither of which touches the GPU: `rows(settings)` gives its
+rows and their targets, and `cases(library, settings)` gives what one library measures for them.
+"""
+
+from suite.groups import calls, footprint, overlap, pool, sweep, transfers
+
+GROUPS = {
+    "calls": calls,
+    "transfers": transfers,
+    "overlap": overlap,
+    "sweep": sweep,
+    "footprint": footprint,
+    "pool": pool,
+}

@@ -1,0 +1,99 @@
+"""What the groups need from a library."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from suite import driver
+from suite.model import Cell, Role
+
+
+@dataclass(frozen=True)
+class Way:
+    """How a library does one kind of work, as source text, so that no wrapper is timed with it.
+
+    The text sees the library's `names()` and what the work involves: `n` (bytes), `buf` (device
+    memory), `pin` (pinned memory) and `a` (a NumPy array). Work that makes something is an
+    expression.
+    """
+
+    work: str
+    statement: str
+    variant: str = ""
+    role: Role | None = None  # None: the library's own
+    setup: str = ""
+    reset: str = ""  # empties a cache between samples, untimed
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A cold memory pool. With no `free`, dropping a block frees it."""
+
+    allocate: Callable[[int], Any]
+    reserved_high: Callable[[], int]
+    close: Callable[[], object]
+    free: Callable[[Any], object] | None = None
+    exhausted: type[Exception] = MemoryError
+
+
+class Library:
+    """A library under test. Only `installed` and `load` may run before a fork."""
+
+    name: str
+    module: str
+    role: Role = "peer"
+    simulates = False  # whether it runs on cudamem's simulator
+    ways: tuple[Way, ...] = ()
+    pools: tuple[str, ...] = ()  # the variants that `pool` takes
+
+    def installed(self) -> bool:
+        """Return whether the library can be found."""
+        try:
+            return importlib.util.find_spec(self.module) is not None
+        except ModuleNotFoundError:
+            return False
+
+    def load(self) -> str:
+        """Import the library, which must not touch CUDA, and return its version."""
+        self.api: Any = importlib.import_module(self.module)
+        return str(getattr(self.api, "__version__", "unknown"))
+
+    def start(self) -> None:
+        """Get ready to use the GPU in this process."""
+        driver.start()
+
+    def names(self) -> dict[str, Any]:
+        """Return the global names of the library's ways."""
+        raise NotImplementedError
+
+    def device(self, nbytes: int) -> Any:
+        """Return new device memory."""
+        raise NotImplementedError
+
+    def pinned(self, nbytes: int) -> Any:
+        """Return new pinned memory."""
+        raise NotImplementedError
+
+    def address(self, memory: Any) -> int:
+        """Return the address of the library's device or pinned memory."""
+        return memory.ptr
+
+    def pool(self, variant: str, cap: int | None) -> Pool:
+        """Return an empty pool that may reserve at most `cap` bytes."""
+        raise NotImplementedError
+
+    def ways_to(self, work: str) -> list[Way]:
+        """Return the library's ways of doing `work`."""
+        return [way for way in self.ways if way.work == work]
+
+    def prepare(self, way: Way, **operands: Any) -> dict[str, Any]:
+        """Return the names that a way's statement runs with."""
+        names = {**self.names(), **operands}
+        exec(way.setup, names)
+        return names
+
+    def cell(self, row: str, way: Way, samples: list[float]) -> Cell:
+        """Return a way's samples as a cell that quotes its statement."""
+        return Cell(row, self.name, way.variant, way.role or self.role, samples, way.statement)

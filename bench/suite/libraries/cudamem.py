@@ -1,0 +1,52 @@
+"""cudamem, with its default settings."""
+
+from typing import Any
+
+from suite.libraries.base import Library, Pool, Way
+
+_WAIT = "; buf.stream.synchronize()"
+
+
+class Cudamem(Library):
+    """The subject."""
+
+    name = module = "cudamem"
+    role = "subject"
+    simulates = True
+    pools = ("",)
+    ways = (
+        Way("allocate", "DeviceBuffer(n)"),
+        Way("allocate", "pool.allocate(n)", "pool.allocate", "shown", "pool = cm.get_pool()"),
+        Way("allocate_pinned", "PinnedHostBuffer(n)"),
+        Way("memset", "buf.memset(1)"),
+        Way("pinned_upload", "buf.copy_from_async(pin)"),
+        Way("from_host", "DeviceBuffer.from_host(a)"),
+        Way("array_interface", "buf.__cuda_array_interface__"),
+        Way("dlpack", "buf.__dlpack__()"),
+        Way("upload", "buf.copy_from(a)" + _WAIT),
+        Way("upload_async", "buf.copy_from_async(a)" + _WAIT),
+        Way("upload_strided", "buf.copy_from(a)" + _WAIT),
+        Way("download", "buf.copy_to(a)"),
+        Way("download_async", "buf.copy_to_async(a)" + _WAIT),
+        Way("download_new", "buf.to_host()"),
+        Way("pin", "PinnedHostBuffer(n)", reset="cm.pinned_pool().trim_to(0)"),
+    )
+
+    def names(self) -> dict[str, Any]:
+        cm = self.api
+        return {"cm": cm, "DeviceBuffer": cm.DeviceBuffer, "PinnedHostBuffer": cm.PinnedHostBuffer}
+
+    def device(self, nbytes: int) -> Any:
+        return self.api.DeviceBuffer(nbytes)
+
+    def pinned(self, nbytes: int) -> Any:
+        return self.api.PinnedHostBuffer(nbytes)
+
+    def pool(self, variant: str, cap: int | None) -> Pool:
+        pool = self.api.MemPool(max_size=cap)
+        return Pool(
+            pool.allocate,
+            lambda: pool.stats().reserved_high,
+            pool.close,
+            exhausted=self.api.OutOfMemoryError,
+        )

@@ -1,0 +1,67 @@
+"""CuPy."""
+
+from typing import Any
+
+import numpy as np
+
+from suite.libraries.base import Library, Pool, Way
+
+_EMPTY_CACHE = "cupy.get_default_pinned_memory_pool().free_all_blocks()"
+
+
+class Cupy(Library):
+    """CuPy with its own device and pinned pools."""
+
+    name = module = "cupy"
+    pools = ("",)
+    ways = (
+        Way("allocate", "alloc(n)"),
+        Way("allocate_pinned", "alloc_pinned_memory(n)"),
+        Way("memset", "memory.memset_async(1, n)", setup="memory = buf.data"),
+        Way("pinned_upload", "buf.set(pin)"),
+        Way(
+            "pinned_upload",
+            "memory.copy_from_host_async(address, n)",
+            "bare address",
+            "shown",
+            "memory, address = buf.data, pin.ctypes.data",
+        ),
+        Way("from_host", "asarray(a)"),
+        Way("array_interface", "buf.__cuda_array_interface__"),
+        Way("dlpack", "buf.__dlpack__()"),
+        Way("upload", "buf.set(a); wait()", "set"),
+        # asarray stages through pinned memory. Dropping buf first gives it the poisoned block.
+        Way("upload", "buf = None; buf = asarray(a); wait()", "asarray"),
+        Way("download", "buf.get(out=a)"),
+        Way("download_new", "buf.get()"),
+        Way("pin", "alloc_pinned_memory(n)", reset=_EMPTY_CACHE),
+        Way("pin", "cupy.cuda.PinnedMemory(n)", "no pool", "extra"),
+    )
+
+    def names(self) -> dict[str, Any]:
+        cupy = self.api
+        return {
+            "cupy": cupy,
+            "alloc": cupy.cuda.alloc,
+            "alloc_pinned_memory": cupy.cuda.alloc_pinned_memory,
+            "asarray": cupy.asarray,
+            "wait": cupy.cuda.get_current_stream().synchronize,
+        }
+
+    def device(self, nbytes: int) -> Any:
+        return self.api.empty(nbytes, np.uint8)
+
+    def pinned(self, nbytes: int) -> np.ndarray:
+        return np.ndarray(nbytes, np.uint8, self.api.cuda.alloc_pinned_memory(nbytes))
+
+    def address(self, memory: Any) -> int:
+        if isinstance(memory, np.ndarray):
+            return memory.ctypes.data
+        return memory.data.ptr if isinstance(memory, self.api.ndarray) else memory.ptr
+
+    def pool(self, variant: str, cap: int | None) -> Pool:
+        pool = self.api.cuda.MemoryPool()
+        if cap is not None:
+            pool.set_limit(size=cap)
+        # The pool shrinks only when memory runs out, so with no cap its size is its peak.
+        return Pool(pool.malloc, pool.total_bytes, pool.free_all_blocks)

@@ -1,0 +1,208 @@
+"""The benchmark suite: its arithmetic, its isolation of failures, and a smoke run."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+BENCH = Path(__file__).parent.parent / "bench"
+sys.path.insert(0, str(BENCH))
+from suite import checks  # noqa: E402
+from suite.groups.footprint import CAPS, smallest_cap  # noqa: E402
+from suite.model import Cell, Row, Target, WrongBytesError  # noqa: E402
+from suite.report import FORMAT_VERSION, Results  # noqa: E402
+from suite.verdicts import judge  # noqa: E402
+
+sys.path.remove(str(BENCH))
+
+MACHINE = {"gpu": "card", "driver": "1.0", "cpu": "chip", "cpus": 2, "python": "3"}
+
+
+def python(*arguments, cwd):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env={**os.environ, "CUDAMEM_DRIVER": "sim"},
+        capture_output=True,
+        text=True,
+    )
+
+
+def cell(library, role, *samples, row="row", **more):
+    return Cell(row, library, "", role, list(samples), **more)
+
+
+def row_with(target, unit="ns"):
+    return Row("row", "title", unit, (target,))
+
+
+@pytest.mark.parametrize(
+    ("unit", "target", "ours", "peers", "value", "met"),
+    [
+        ("ns", Target("speedup", 4), 100, [900, 400], 4, True),
+        ("ns", Target("speedup", 4), 100, [900, 399], 3.99, False),
+        ("GB/s", Target("speedup", 0.85), 45, [10, 50], 0.9, True),
+        ("GB/s", Target("speedup", 0.85), 40, [10, 50], 0.8, False),
+        ("GB/s", Target("speedup", None), 40, [50], 0.8, None),
+        ("ns", Target("within", 200), 1500, [1300], 200, True),
+        ("ns", Target("within", 200), 1501, [1300], 201, False),
+        ("ms", Target("ratio", 3), 30, [10], 3, True),
+        ("ms", Target("ratio", 3), 31, [10], 3.1, False),
+        ("MiB", Target("ratio", 1), 0, [0], 1, True),
+        ("x", Target("rounded", 0), 1.044, [1.036, 1.6], 0, True),
+        ("x", Target("rounded", 0), 1.046, [1.044, 1.6], 0.01, False),
+        ("x", Target("bound", 1.04), 1.04, [1], 1.04, True),
+        ("x", Target("bound", 1.04), 1.041, [2], 1.041, False),
+        ("GB/s", Target("bound", 15), 15, [], 15, True),
+        ("GB/s", Target("bound", 15), 14, [], 14, False),
+    ],
+)
+def test_verdict(unit, target, ours, peers, value, met):
+    cells = [cell("cudamem", "subject", ours), *(cell("other", "peer", p) for p in peers)]
+    (verdict,) = judge(row_with(target, unit), cells)
+    assert verdict.value == pytest.approx(value)
+    assert verdict.met is met
+
+
+def test_verdict_takes_medians_of_the_named_cells_only():
+    cells = [
+        cell("cudamem", "subject", 1, 10, 500),
+        cell("chosen", "peer", 20, 30, 9000),
+        cell("faster", "peer", 1),
+        cell("chosen", "peer", 1, row="another"),
+    ]
+    (verdict,) = judge(row_with(Target("speedup", 1, "chosen")), cells)
+    assert (verdict.value, verdict.reference) == (3, "chosen")
+
+
+def test_a_faster_extra_earns_a_second_verdict():
+    row = row_with(Target("speedup", 4))
+    cells = [cell("cudamem", "subject", 10), cell("a", "peer", 50), cell("b", "shown", 1)]
+    assert [v.met for v in judge(row, [*cells, cell("c", "extra", 60)])] == [True]
+    assert [v.met for v in judge(row, [*cells, cell("c", "extra", 20)])] == [True, False]
+
+
+def test_a_missing_figure_is_never_met():
+    row = row_with(Target("speedup", 1))
+    ours, failed = cell("cudamem", "subject", 1), cell("a", "peer", error="crashed")
+    assert judge(row, [ours, failed])[0].met is None
+    assert judge(row, [cell("cudamem", "subject", error="x"), cell("a", "peer", 1)])[0].met is None
+    assert judge(row, [ours, failed, cell("b", "peer", 2)])[0].incomplete
+
+
+@pytest.mark.parametrize("needed", [*CAPS, None])
+def test_smallest_cap(needed):
+    assert smallest_cap(lambda cap: needed is not None and cap >= needed) == needed
+
+
+def test_one_wrong_byte_is_found():
+    data = checks.randomise(np.empty(20_000_001, np.uint8))
+    copy = data.copy()
+    checks.expect_host(copy, data)
+    copy[-1] ^= 1
+    with pytest.raises(WrongBytesError, match="from 20000000"):
+        checks.expect_host(copy, data)
+
+
+@pytest.mark.parametrize(
+    ("extra", "failed"),
+    [
+        (cell("a", "peer", 1), False),
+        (cell("a", "peer", error="crashed"), False),
+        (cell("a", "peer", error="differs", wrong_bytes=True), True),
+        (cell("cudamem", "shown", error="crashed"), True),
+    ],
+)
+def test_what_fails_a_run(extra, failed):
+    results = Results(MACHINE, {"group": [row_with(Target("speedup", 4))]})
+    results.add("cudamem", "1", [cell("cudamem", "subject", 10), extra], 0)
+    assert results.failed() is failed
+
+
+def test_table_and_json(tmp_path):
+    results = Results(MACHINE, {"group": [row_with(Target("speedup", 4))]})
+    results.add("cudamem", "1", [cell("cudamem", "subject", 90, 100, 130)], 1)
+    results.add("a", "2", [cell("a", "peer", 300)], 2)
+    results.add("b", "3", [cell("b", "peer", error="crashed")], 3)
+    assert "3.00x a (>=4) MISSED" in results.table()
+    assert "b failed in row: crashed" in results.table()
+
+    results.save(tmp_path / "out.json")
+    saved = json.loads((tmp_path / "out.json").read_text())
+    assert saved["format_version"] == FORMAT_VERSION
+    assert saved["libraries"] == {"cudamem": "1", "a": "2", "b": "3"}
+    (row,) = saved["rows"]
+    assert [row["cells"][0][key] for key in ("min", "median", "max")] == [90, 100, 130]
+    assert row["verdicts"][0]["met"] is False
+
+
+def test_a_failing_case_costs_only_its_own_cell(tmp_path):
+    script = f"""
+        import json, os, signal, sys, time
+        sys.path.insert(0, {str(BENCH)!r})
+        from suite.libraries.base import Library
+        from suite.model import Case, Cell, WrongBytesError
+        from suite.runner import run_cases
+
+        class Peer(Library):
+            name = "peer"
+            def start(self):
+                pass
+
+        def wrong():
+            raise WrongBytesError("differs")
+
+        measures = dict(
+            raises=lambda: 1 / 0,
+            dies=lambda: os.kill(os.getpid(), signal.SIGKILL),
+            hangs=lambda: time.sleep(60),
+            wrong=wrong,
+            works=lambda: [Cell("works", "peer", "", "peer", [1.0])],
+        )
+        cases = [Case((name,), measure) for name, measure in measures.items()]
+        cells = [cell for cells in run_cases(Peer(), cases, 2) for cell in cells]
+        print(json.dumps([(c.row, c.error, c.wrong_bytes) for c in cells]))
+    """
+    result = python("-c", textwrap.dedent(script), cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout) == [
+        ["raises", "ZeroDivisionError: division by zero", False],
+        ["dies", "the process died: Killed", False],
+        ["hangs", "no answer within 2 s", False],
+        ["wrong", "WrongBytesError: differs", True],
+        ["works", "", False],
+    ]
+
+
+def test_smoke_run_covers_every_row_and_gives_no_figures(tmp_path):
+    trace = tmp_path / "mine.csv"
+    trace.write_text("op,id,nbytes\nalloc,a,4096\nalloc,b,100000\nfree,a,4096\n")
+    listing = python(BENCH / "run.py", "--list", "--trace", trace, cwd=tmp_path).stdout
+    rows = [line.split()[0] for line in listing.splitlines() if line.startswith(" ")]
+    assert {"allocate", "footprint_llm_train", "footprint_mine"} <= set(rows)
+
+    result = python(BENCH / "run.py", "--smoke", "--trace", trace, cwd=tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    lines = [line.replace(", driver", "").split() for line in result.stdout.splitlines()]
+    assert lines == [[row, "ok", "cudamem"] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--only", "calls"], "the simulator gives no speed figures"),
+        (["--smoke", "--json", "out.json"], "no figures to save"),
+        (["--only", "nonsense"], "no such group or row: nonsense"),
+        (["--trace", "absent.csv"], "no trace file absent.csv"),
+    ],
+)
+def test_refusals(arguments, message, tmp_path):
+    result = python(BENCH / "run.py", *arguments, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
+    assert not (tmp_path / "out.json").exists()
