@@ -37,7 +37,7 @@ def _serve(produce: Callable[[], Iterable[Any]], pipe: Connection) -> None:
             pipe.send(("item", item))
         message = ("end", None)
     except Exception as error:
-        traceback.print_exc(limit=-3)
+        traceback.print_exc(limit=-2)
         text = " ".join(f"{type(error).__name__}: {error}".split())
         message = ("error", (text, isinstance(error, WrongBytesError)))
     sys.stdout.flush()

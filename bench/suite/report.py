@@ -38,9 +38,10 @@ def _figure(cell: Cell) -> str:
 def _phrase(row: Row, verdict: Verdict) -> str:
     target = verdict.target
     if verdict.value is None:
-        return "" if target.threshold is None else f"not judged against {target.against}"
+        lacking = "" if target.kind == "bound" else f" against {target.against}"
+        return "" if target.threshold is None else f"not judged{lacking}"
     if target.kind == "bound":
-        text = _number(verdict.value)
+        text = "bound"
     elif target.kind in ("within", "rounded"):
         digits = 2 if target.kind == "rounded" else 0
         text = f"{verdict.value:+.{digits}f} on {verdict.reference}"

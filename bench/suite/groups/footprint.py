@@ -37,7 +37,8 @@ def cases(library: Library, settings: Settings) -> Iterator[Case]:
     """Yield the cases, with a process for each pool and trace."""
     for variant in library.pools:
         for name in settings.traces:
-            case = partial(Case, variant=variant, role=library.role, process=f"{variant} {name}")
+            process = f"{variant} {name}".strip()
+            case = partial(Case, variant=variant, role=library.role, process=process)
             arguments = (library, variant, name, settings)
             yield case((f"footprint_{name}", f"replay_{name}"), partial(_measure, *arguments))
             if settings.full or library.role == "subject":

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -151,7 +152,9 @@ def _measure_pin(library: Library, way: Way, settings: Settings) -> Iterator[Cel
     least = 3 if library.role == "subject" else 1
     (seconds,) = sample([timer], settings, budget=0.8, least=least, most=5)
     yield library.cell("pin", way, scaled(seconds, 1e3))
-    yield library.cell("pin_ram", way, ram)
+    # Pinned memory is resident, so much less than its size means that it was not counted here.
+    cell = library.cell("pin_ram", way, [ratio for ratio in ram if ratio > 0.9])
+    yield cell if cell.samples else replace(cell, note="unseen")
 
 
 def _measure_pin_limit(settings: Settings) -> Iterator[Cell]:

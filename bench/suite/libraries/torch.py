@@ -79,7 +79,8 @@ class Torch(Library):
         torch.cuda.reset_peak_memory_stats()
 
         def reserved_high() -> int:
-            if any(s["is_expandable"] != expandable for s in torch.cuda.memory_snapshot()):
+            segments = torch.cuda.memory_snapshot()
+            if any(s.get("is_expandable", expandable) != expandable for s in segments):
                 raise RuntimeError(f"PyTorch ignored expandable_segments:{expandable}")
             return torch.cuda.max_memory_reserved()
 
