@@ -20,7 +20,6 @@
   X(cuDeviceGetPCIBusId, 4010)                \
   X(cuDeviceCanAccessPeer, 4000)              \
   X(cuDevicePrimaryCtxRetain, 7000)           \
-  X(cuDevicePrimaryCtxSetFlags, 11000)        \
   X(cuCtxGetCurrent, 4000)                    \
   X(cuCtxSetCurrent, 4000)                    \
   X(cuCtxPushCurrent, 4000)                   \

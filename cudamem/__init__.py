@@ -1,0 +1,74 @@
+"""A fast GPU memory runtime: allocate, fill, copy and share, safely across streams.
+
+Importing touches no driver. Whatever is not exported here is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+try:
+    from cudamem.driver.loader import device_count, driver_version, is_available
+except ModuleNotFoundError as error:
+    if error.name != "cudamem.driver.loader":
+        raise
+    raise ImportError(
+        f"cudamem was imported from its source folder ({__path__[0]}), which holds no compiled "
+        "code. Run 'pip install .' in the folder above it, then start Python from another folder."
+    ) from None
+
+from cudamem.buffers.device import DeviceBuffer, asbuffer, from_dlpack
+from cudamem.buffers.flags import HostFlags
+from cudamem.buffers.pinned import PinnedHostBuffer
+from cudamem.driver.errors import (
+    CudaError,
+    DriverNotFoundError,
+    NotSupportedError,
+    OutOfMemoryError,
+)
+from cudamem.memory.access import Access, Location
+from cudamem.memory.pinned import pinned_pool
+from cudamem.memory.pool import MemPool, get_pool, set_pool
+from cudamem.memory.stats import PoolStats
+from cudamem.runtime.device import Device
+from cudamem.runtime.enums import DeviceAttribute
+from cudamem.runtime.event import Event
+from cudamem.runtime.stream import Stream
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Access",
+    "CudaError",
+    "Device",
+    "DeviceAttribute",
+    "DeviceBuffer",
+    "DriverNotFoundError",
+    "Event",
+    "HostFlags",
+    "Location",
+    "MemPool",
+    "NotSupportedError",
+    "OutOfMemoryError",
+    "PinnedHostBuffer",
+    "PoolStats",
+    "Stream",
+    "asbuffer",
+    "device_count",
+    "driver_version",
+    "from_dlpack",
+    "get_pool",
+    "is_available",
+    "pinned_pool",
+    "set_pool",
+    "testing",
+]
+
+if TYPE_CHECKING:
+    from cudamem import testing
+else:
+
+    def __getattr__(name: str) -> object:
+        # It is not worth its import time to a program that does not use it.
+        if name == "testing":
+            return import_module("cudamem.testing")
+        raise AttributeError(f"module 'cudamem' has no attribute {name!r}")

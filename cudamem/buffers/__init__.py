@@ -1,0 +1,1 @@
+"""Buffers, the order of operations on them, and their exchange with other libraries."""

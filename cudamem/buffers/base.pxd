@@ -1,0 +1,91 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from cudamem.buffers.items cimport ItemType
+from cudamem.buffers.ledger cimport Range
+from cudamem.memory.blocks cimport Backing, Block
+from cudamem.memory.cache cimport Pool
+from cudamem.memory.pool cimport MemPool
+from cudamem.runtime.stream cimport Stream
+from cudamem.runtime.timeline cimport Tickets, Timeline
+
+
+cdef enum Source:
+    NOWHERE  # empty, or not yet made
+    DEVICE_POOL
+    PINNED_POOL
+    UNPOOLED
+    WRITE_COMBINED
+    REGISTERED
+    BORROWED
+
+
+@cython.final
+cdef class Watcher:
+    cdef Stream stream
+    cdef Timeline* timeline
+    cdef bint consumer
+
+
+cdef class Buffer:
+    cdef uint64_t _ptr
+    cdef uint64_t _nbytes
+    cdef tuple _shape  # None for one dimension
+    cdef ItemType _item
+    cdef Stream _stream  # None for host memory
+    cdef Buffer _base  # the root, unless this is it
+    cdef dict _interface  # once set, a consumer may be relying on this object to keep the memory
+    cdef bint _open
+    cdef bint _holding
+    cdef bint _readonly
+    cdef bint _on_host
+    cdef object __weakref__
+
+    # The rest is kept by the root alone.
+    cdef Py_ssize_t _holds
+    cdef Source _source
+    cdef Pool _pool
+    cdef Block* _block
+    cdef Timeline* _home  # of `_stream`, when the buffer was made
+    cdef uint64_t _born  # the epoch there of the work that every first use must follow
+    cdef object _owner
+    cdef list _watchers  # other streams that may be using the memory
+    cdef bint _touched  # it may be in the ledger
+    cdef bint _escaped  # it may be in use on streams that we were never told of
+    cdef int _host_flags
+    cdef uint64_t _device_ptr
+
+
+cdef int set_layout(Buffer buf, object shape, ItemType item) except -1
+cdef int settle_on(Buffer buf, Stream stream) except -1
+cdef int allocate_from(Buffer buf, MemPool pool, Stream stream, Backing, int owner) except -1
+cdef Buffer new_view(Buffer buf, uint64_t offset, tuple shape, uint64_t nbytes, ItemType item)
+cdef tuple shape_of(Buffer buf)
+cdef int refuse(Buffer buf) except -1
+cdef int watch(Buffer root, Stream stream, bint consumer) except -1
+cdef void find_users(Buffer root, Tickets* tickets) noexcept
+cdef void release_memory(Buffer root) noexcept
+cdef void close_buffer(Buffer buf) noexcept
+
+
+cdef inline Buffer root_of(Buffer buf):
+    return buf if buf._base is None else buf._base
+
+
+cdef inline Range range_of(Buffer buf, bint write) noexcept:
+    return Range(buf._ptr, buf._ptr + buf._nbytes, write)
+
+
+cdef inline int require_open(Buffer buf) except -1:
+    return 0 if buf._open else refuse(buf)
+
+
+cdef inline void open_root(Buffer buf) noexcept:
+    buf._holds = 1
+    buf._open = buf._holding = True
+
+
+cdef inline void drop_hold(Buffer root) noexcept:
+    root._holds -= 1
+    if root._holds == 0:
+        release_memory(root)

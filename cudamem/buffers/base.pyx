@@ -1,0 +1,416 @@
+"""What all buffers share: shape, views, and how long the memory lives.
+
+The buffer that was made first is the root, and it holds the memory for its views. Each open
+buffer, export and running call is a hold on the root. The last to go releases the memory, into
+the care of whatever queued work still uses it.
+"""
+
+cimport cython
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+
+from cudamem.buffers.items cimport item_type, parse_shape
+from cudamem.buffers.ledger cimport find_conflicts, forget_range
+from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult, CUstreamCaptureMode
+from cudamem.driver.loader cimport cu, forked, warn
+from cudamem.memory.arena cimport Request, free_after, free_after_all
+from cudamem.runtime.capture cimport add_running_captures
+from cudamem.runtime.deferred cimport defer
+from cudamem.runtime.device cimport DeviceState, any_device
+from cudamem.runtime.stream cimport (
+    LEGACY,
+    OWNED,
+    add_last_use,
+    reachable_timeline,
+    stream_acquire,
+    stream_release,
+    stream_timeline,
+)
+from cudamem.runtime.timeline cimport (
+    CAPTURED,
+    Context,
+    Ticket,
+    enter,
+    leave,
+    relax,
+    release,
+    ticket_now,
+    tickets_add,
+    unrelax,
+)
+
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from cudamem.buffers.items import is_native
+from cudamem.runtime.options import parse_integer
+
+
+cdef int set_layout(Buffer buf, object shape, ItemType item) except -1:
+    cdef int overflow = 0
+    cdef long long length = -1
+    buf._item = item
+    if type(shape) is int:
+        length = PyLong_AsLongLongAndOverflow(shape, &overflow)
+    if 0 <= length < (<long long>1 << 40) and item.size < 1 << 20:
+        buf._nbytes = length * item.size
+    else:
+        buf._shape = parse_shape(shape, item.size, &buf._nbytes)
+    return 0
+
+
+cdef int settle_on(Buffer buf, Stream stream) except -1:
+    """Open a new root with `stream` as its own. Closing it undoes everything, at any point."""
+    buf._home = stream_timeline(stream)
+    buf._stream = stream
+    stream_acquire(stream)
+    open_root(buf)
+    return 0
+
+
+cdef int allocate_from(
+    Buffer buf, MemPool pool, Stream stream, Backing backing, int owner
+) except -1:
+    cdef Request request
+    if not pool._open or pool._arena.asleep:
+        pool.refuse()
+    settle_on(buf, stream)
+    buf._pool = pool
+    if buf._nbytes:
+        request = Request(buf._nbytes, buf._home, pool._arena.context, backing, owner)
+        try:
+            buf._block = pool.take(&request, stream, &buf._ptr)
+        except BaseException:
+            close_buffer(buf)
+            raise
+        buf._born = buf._block.epoch
+        buf._source = DEVICE_POOL
+    return 0
+
+
+cdef tuple shape_of(Buffer buf):
+    return (buf._nbytes // buf._item.size,) if buf._shape is None else buf._shape
+
+
+cdef int refuse(Buffer buf) except -1:
+    raise ValueError(f"this {type(buf).__name__} is closed")
+
+
+cdef Buffer new_view(Buffer buf, uint64_t offset, tuple shape, uint64_t nbytes, ItemType item):
+    cdef Buffer view = Buffer.__new__(type(buf))
+    require_open(buf)  # checking the arguments may have run any code
+    view._base = root_of(buf)
+    view._base._holds += 1
+    view._open = view._holding = True
+    view._ptr = buf._ptr + offset if nbytes else 0
+    view._nbytes = nbytes
+    view._shape = None if shape is not None and len(shape) == 1 else shape
+    view._item = item
+    view._stream = buf._stream
+    view._readonly = buf._readonly
+    view._on_host = buf._on_host
+    return view
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class Watcher:
+    """A stream that may use a buffer until it is freed; a `consumer` got it through DLPack."""
+
+    def __dealloc__(self):
+        if self.timeline != NULL and not forked:
+            release(self.timeline)
+            stream_release(self.stream)
+
+
+cdef int watch(Buffer root, Stream stream, bint consumer) except -1:
+    cdef Watcher watcher = Watcher.__new__(Watcher), other
+    watcher.timeline = stream_timeline(stream)
+    watcher.stream = stream
+    watcher.consumer = consumer
+    stream_acquire(stream)
+    if root._watchers is None:
+        root._watchers = []
+    for other in root._watchers:
+        if other.timeline == watcher.timeline:
+            other.consumer = other.consumer or consumer
+            return 0
+    root._watchers.append(watcher)
+    return 0
+
+
+cdef void find_users(Buffer root, Tickets* tickets) noexcept:
+    """Add tickets for all work that may use the root's memory, which is about to be released."""
+    cdef Watcher watcher
+    cdef Context* context
+    if root._source == BORROWED:  # it lives on, perhaps under other names
+        find_conflicts(range_of(root, True), NULL, tickets)
+    elif root._touched or root._source == REGISTERED:
+        forget_range(root._ptr, root._ptr + root._nbytes, tickets)
+    if root._source == DEVICE_POOL or root._source == UNPOOLED:
+        # The user may have launched kernels on the buffer's own stream.
+        tickets_add(tickets, ticket_now(root._home))
+        add_last_use(root._stream, root._home, tickets)
+    if root._watchers is not None:
+        for watcher in root._watchers:
+            if watcher.timeline.reach == CAPTURED:
+                tickets_add(tickets, ticket_now(watcher.timeline))
+            add_last_use(watcher.stream, watcher.timeline, tickets)
+    if root._escaped:
+        context = root._home.context
+        tickets_add(tickets, ticket_now(context.anywhere))
+        add_running_captures(context, NULL, tickets)
+
+
+def _free_unpooled(DeviceState device not None, uint64_t address):
+    # cuMemFree would wait for the whole device. This waits for an idle stream of our own.
+    cdef Stream stream = device.private_stream
+    cdef bint pushed
+    cdef CUresult status
+    cdef CUstreamCaptureMode mode
+    with nogil:
+        mode = relax()
+        status = enter(device.context, &pushed)
+        if status == CUDA_SUCCESS and cu.cuMemFreeAsync(address, stream._handle) == CUDA_SUCCESS:
+            status = cu.cuStreamSynchronize(stream._handle)
+        elif status == CUDA_SUCCESS:
+            status = cu.cuMemFree(address)
+        leave(pushed)
+        unrelax(mode)
+    warn(status, "freeing device memory")
+
+
+def _unpin(uint64_t address, bint registered):
+    cdef DeviceState device = any_device()
+    cdef bint pushed
+    cdef CUresult status
+    cdef CUstreamCaptureMode mode
+    with nogil:
+        mode = relax()
+        status = enter(device.context, &pushed)
+        if status == CUDA_SUCCESS and registered:
+            status = cu.cuMemHostUnregister(<void*>address)
+        elif status == CUDA_SUCCESS:
+            status = cu.cuMemFreeHost(<void*>address)
+        leave(pushed)
+        unrelax(mode)
+    warn(status, "unpinning host memory")
+
+
+cdef void _release_in_use(Buffer root) noexcept:
+    cdef Tickets tickets
+    find_users(root, &tickets)
+    if root._source == DEVICE_POOL:
+        (<MemPool>root._pool).put(root._block, &tickets)
+    elif root._source == PINNED_POOL:
+        free_after_all(root._pool._arena, root._block, &tickets)
+    elif root._source == UNPOOLED:
+        defer(&tickets, None, partial(_free_unpooled, root._stream._device, root._ptr), False)
+    elif root._source == BORROWED:
+        defer(&tickets, root._owner, None, False)
+    else:
+        defer(&tickets, root._owner, partial(_unpin, root._ptr, root._source == REGISTERED), True)
+
+
+cdef inline bint _release_unused(Buffer root) noexcept:
+    """The warm path: pool memory that has met no stream but its own."""
+    cdef Timeline* timeline
+    if root._touched or root._escaped or root._watchers is not None:
+        return False
+    if root._source == PINNED_POOL:
+        free_after(root._pool._arena, root._block, Ticket(NULL, 0))
+        return True
+    if root._source != DEVICE_POOL or (<MemPool>root._pool)._debugger is not None:
+        return False
+    if root._stream._tenure != LEGACY:
+        timeline = reachable_timeline(root._stream) if root._stream._tenure == OWNED else NULL
+        release(timeline)  # only compared
+        if timeline != root._home:
+            return False
+    free_after(root._pool._arena, root._block, ticket_now(root._home))
+    return True
+
+
+cdef void release_memory(Buffer root) noexcept:
+    if forked:
+        return
+    if root._source != NOWHERE and not _release_unused(root):
+        _release_in_use(root)
+    root._source = NOWHERE
+    release(root._home)
+    root._home = NULL
+    if root._stream is not None:
+        stream_release(root._stream)
+    root._watchers = root._owner = root._pool = root._stream = None
+
+
+cdef inline void _let_go(Buffer buf) noexcept:
+    if buf._holding:
+        buf._holding = False
+        if buf._base is None:
+            drop_hold(buf)
+        else:
+            drop_hold(buf._base)
+
+
+cdef void close_buffer(Buffer buf) noexcept:
+    buf._open = False
+    if buf._interface is None:
+        _let_go(buf)
+
+
+cdef str _why_not_viewable(Buffer buf, ItemType item):
+    if buf._nbytes % item.size:
+        return f"{buf._nbytes} bytes are not a whole number of {item.size}-byte items"
+    # A GPU reads a complex number in one access, so it needs the alignment of the whole.
+    alignment = min(item.size, 16) if item.dtype.kind == "c" else item.dtype.alignment
+    if buf._ptr % alignment:
+        return f"the address {buf._ptr:#x} is not a multiple of {alignment}"
+    return None
+
+
+@cython.no_gc_clear
+@cython.freelist(16)
+cdef class Buffer:
+    """Contiguous, C-ordered memory with a shape and a dtype."""
+
+    def __dealloc__(self):
+        _let_go(self)
+
+    @property
+    def ptr(self):
+        """The address of the first byte; 0 if the buffer is empty."""
+        require_open(self)
+        return self._ptr
+
+    @property
+    def shape(self):
+        """The length of each dimension."""
+        require_open(self)
+        return shape_of(self)
+
+    @property
+    def dtype(self):
+        """The NumPy dtype, always in the machine's byte order."""
+        require_open(self)
+        return self._item.dtype
+
+    @property
+    def ndim(self):
+        """The number of dimensions."""
+        return len(self.shape)
+
+    @property
+    def size(self):
+        """The number of items."""
+        require_open(self)
+        return self._nbytes // self._item.size
+
+    @property
+    def nbytes(self):
+        """The number of bytes."""
+        require_open(self)
+        return self._nbytes
+
+    @property
+    def readonly(self):
+        """Whether cudamem refuses to write through this buffer."""
+        require_open(self)
+        return self._readonly
+
+    @property
+    def closed(self):
+        """Whether `close` has been called."""
+        return not self._open
+
+    def __len__(self):
+        shape = self.shape
+        if not shape:
+            raise TypeError("a 0-d buffer has no length")
+        return shape[0]
+
+    def __bool__(self):
+        return self.shape[:1] != (0,)
+
+    def __getitem__(self, index):
+        cdef tuple shape = self.shape
+        if not shape:
+            raise IndexError("a 0-d buffer cannot be indexed")
+        cdef uint64_t row = prod(shape[1:]) * self._item.size
+        if isinstance(index, slice):
+            start, stop, step = index.indices(shape[0])
+            if step != 1:
+                raise ValueError(f"a buffer is contiguous, so a slice's step must be 1, not {step}")
+            count = max(stop - start, 0)
+            return new_view(self, start * row, (count,) + shape[1:], count * row, self._item)
+        if isinstance(index, bool):
+            raise TypeError("an index must be an integer or a slice, not bool")
+        index = parse_integer(index, "an index (unless it is a slice; only the first axis has one)")
+        if not -shape[0] <= index < shape[0]:
+            raise IndexError(f"index {index} is out of range for length {shape[0]}")
+        if index < 0:
+            index += shape[0]
+        return new_view(self, index * row, shape[1:], row, self._item)
+
+    def __iter__(self):
+        return map(self.__getitem__, range(len(self)))
+
+    def reshape(self, *shape):
+        """Return a view with another shape. One dimension may be -1."""
+        cdef uint64_t nbytes = 0
+        size = self.size
+        if not shape:
+            raise TypeError("reshape needs a shape")
+        if len(shape) == 1 and (isinstance(shape[0], (tuple, list)) or np.ndim(shape[0]) == 1):
+            shape = tuple(shape[0])
+        dims = [parse_integer(length, "a dimension") for length in shape]
+        if dims.count(-1) == 1 and prod(dims) < 0:
+            dims[dims.index(-1)] = size // -prod(dims)
+        parsed = parse_shape(dims, self._item.size, &nbytes)
+        if nbytes != self._nbytes:
+            raise ValueError(f"cannot reshape {size} items into shape {shape}")
+        return new_view(self, 0, parsed, nbytes, self._item)
+
+    def can_view(self, dtype):
+        """Return whether the length and the address suit `view(dtype)`."""
+        require_open(self)
+        return _why_not_viewable(self, item_type(dtype)) is None and is_native(np.dtype(dtype))
+
+    def view(self, dtype):
+        """Return the same bytes as another dtype.
+
+        The last dimension takes up the change in size; where it cannot, the view is 1-D.
+        """
+        cdef ItemType item = item_type(dtype)
+        cdef tuple shape = self.shape
+        reason = _why_not_viewable(self, item)
+        if not is_native(np.dtype(dtype)):
+            reason = "a buffer is always in the machine's byte order"
+        if reason is not None:
+            raise ValueError(f"cannot view this buffer as {np.dtype(dtype)}: {reason}")
+        if item.size != self._item.size:
+            last, left_over = divmod(shape[-1] * self._item.size, item.size) if shape else (0, 1)
+            shape = None if left_over else shape[:-1] + (last,)
+        return new_view(self, 0, shape, self._nbytes, item)
+
+    def as_readonly(self):
+        """Return a view that cudamem will not write through, and exports as read-only."""
+        view = new_view(self, 0, self._shape, self._nbytes, self._item)
+        view._readonly = True
+        return view
+
+    def __enter__(self):
+        require_open(self)
+        return self
+
+    def __exit__(self, *exc_info):
+        close_buffer(self)
+
+    def __repr__(self):
+        name = type(self).__name__
+        if not self._open:
+            return f"<{name} closed>"
+        place = "" if self._on_host else f" on device {self._stream._device.context.ordinal}"
+        readonly = ", read-only" if self._readonly else ""
+        return f"<{name} {shape_of(self)} {self._item.dtype} at {self._ptr:#x}{place}{readonly}>"

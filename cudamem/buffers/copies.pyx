@@ -1,0 +1,317 @@
+"""Copies between a device buffer and anything else."""
+
+cimport cython
+from cpython.buffer cimport (
+    PyBUF_STRIDES,
+    PyBuffer_Release,
+    PyObject_CheckBuffer,
+    PyObject_GetBuffer,
+)
+
+from cudamem.buffers.base cimport (
+    DEVICE_POOL,
+    allocate_from,
+    require_open,
+    root_of,
+    shape_of,
+)
+from cudamem.buffers.interface cimport import_gpu_array
+from cudamem.buffers.items cimport BYTE, ItemType, item_type
+from cudamem.buffers.ledger cimport Range, find_conflicts
+from cudamem.buffers.operation cimport (
+    Operation,
+    begin,
+    choose_stream,
+    end,
+    follow_consumers,
+    host_access,
+    refuse_capture,
+    start,
+    stop,
+    use,
+    use_range,
+)
+from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
+from cudamem.driver.loader cimport check, cu
+from cudamem.memory.pool cimport MemPool, default_pool
+from cudamem.runtime.deferred cimport POLL, defer, tidy
+from cudamem.runtime.stream cimport Stream, reopened, resolve_stream
+from cudamem.runtime.timeline cimport (
+    CAPTURED,
+    Context,
+    Tickets,
+    leave,
+    stream_synchronize,
+    tickets_add,
+    tickets_clear,
+    tickets_poll,
+)
+from cudamem.transfer.conveyor cimport Copy, queue_dma
+from cudamem.transfer.engine cimport PINNED, Pinning, copy_later, copy_now, pinning_of
+from cudamem.transfer.layout cimport Layout, convert_byte_order, describe
+from cudamem.transfer.relay cimport Relay
+
+import sys
+
+import numpy as np
+
+from cudamem.buffers.items import is_native
+
+cdef object _ndarray = np.ndarray
+
+
+cdef object host_array(object source):
+    """`source` as a NumPy array that shares its memory, or None if it is not host memory."""
+    if type(source) is _ndarray:
+        return source
+    if isinstance(source, _ndarray):
+        if "numpy.ma" in sys.modules and np.ma.is_masked(source):
+            raise TypeError("a buffer cannot keep a mask; use array.filled() or array.data")
+        return np.asarray(source)
+    if isinstance(source, np.generic):
+        array = np.asarray(source)
+        array.flags.writeable = False  # it is a copy
+        return array
+    if isinstance(source, Buffer):
+        return source.numpy() if (<Buffer>source)._on_host else None
+    if hasattr(source, "__cuda_array_interface__"):
+        return None
+    if hasattr(source, "__dlpack__"):
+        try:
+            return np.from_dlpack(source)
+        except (BufferError, RuntimeError, TypeError):
+            if not PyObject_CheckBuffer(source):
+                raise
+    return np.asarray(memoryview(source)) if PyObject_CheckBuffer(source) else None
+
+
+cdef object require_host_array(object source):
+    """Like `host_array`, for a source: it also takes lists and numbers, and raises for the rest."""
+    array = host_array(source)
+    if array is not None:
+        return array
+    if isinstance(source, (list, tuple, range, int, float, complex)):
+        return np.asarray(source)
+    if isinstance(source, Buffer) or hasattr(source, "__cuda_array_interface__"):
+        raise TypeError(f"this {type(source).__name__} is on a GPU already; use cudamem.asbuffer")
+    if hasattr(source, "__array__"):
+        return np.asarray(source)
+    raise TypeError(f"expected a host array or a buffer, not {type(source).__name__}")
+
+
+cdef int _check_match(Buffer buf, ItemType item, object shape, size_t nbytes) except -1:
+    """Raise unless an array like this can be copied to or from `buf`. A shape of None is 1-D."""
+    cdef bint flat = shape is None or len(shape) == 1
+    if not ((buf._shape is None and buf._item.dtype is BYTE.dtype)
+            or (flat and item.dtype is BYTE.dtype)):
+        if item is not buf._item and item.dtype != buf._item.dtype:
+            raise TypeError(f"cannot copy between dtypes {buf._item.dtype} and {item.dtype}; "
+                            "nothing is cast, so convert or view one side first")
+        if not (flat or buf._shape is None or shape == buf._shape):
+            raise ValueError(f"cannot copy between shapes {buf._shape} and {shape}")
+    if nbytes != buf._nbytes:
+        raise ValueError(f"cannot copy between sizes that differ: shape {shape_of(buf)} has "
+                         f"{buf._nbytes} bytes, and the other side {nbytes}")
+    return 0
+
+
+cdef inline CUresult _finish(Operation* op, CUresult status, bint wait) noexcept nogil:
+    cdef bint pushed = op.pushed
+    op.pushed = False
+    stop(op)
+    if wait and status == CUDA_SUCCESS:
+        status = stream_synchronize(op.timeline, op.handle)
+    leave(pushed)
+    return status
+
+
+cdef int _copy_pinned(Buffer buf, Buffer pin, bint upload, object stream, bint blocking) except -1:
+    cdef Operation op
+    cdef CUresult status = CUDA_SUCCESS
+    cdef Stream chosen = choose_stream(buf, stream)
+    begin(&op, chosen, buf._nbytes)
+    cdef Copy copy = Copy(NULL, buf._ptr, op.handle, op.timeline, upload)
+    try:
+        use(&op, buf, upload)
+        use(&op, pin, not upload)
+        if blocking:
+            _prepare_blocking(&op, buf, stream)
+        if buf._nbytes:
+            with nogil:
+                status = start(&op)
+                if status == CUDA_SUCCESS:
+                    status = queue_dma(&copy, 0, <char*>pin._ptr, buf._nbytes)
+                status = _finish(&op, status, blocking)
+    finally:
+        end(&op)
+    if blocking:
+        tidy(POLL)
+    return check(status, "copying between host and device")
+
+
+cdef int _prepare_blocking(Operation* op, Buffer buf, object stream) except -1:
+    if op.timeline.reach == CAPTURED:
+        refuse_capture("a blocking copy")
+    if stream is None:
+        follow_consumers(op, buf)
+    return 0
+
+
+@cython.final
+@cython.internal
+@cython.no_gc
+cdef class HostSide:
+    """An array's memory, held for as long as a copy may use it."""
+
+    cdef Py_buffer view
+    cdef Layout layout
+    cdef Relay relay
+
+    def __dealloc__(self):
+        PyBuffer_Release(&self.view)
+
+
+cdef HostSide _host_side(Buffer buf, object array, bint upload, bint matches):
+    cdef HostSide host = HostSide.__new__(HostSide)
+    dtype = array.dtype
+    cdef ItemType item = buf._item if dtype is buf._item.dtype else item_type(dtype)
+    PyObject_GetBuffer(array, &host.view, PyBUF_STRIDES)
+    if not matches:
+        _check_match(buf, item, None if host.view.ndim == 1 else array.shape, host.view.len)
+    if host.view.readonly and not upload:
+        raise ValueError("the destination is read-only")
+    describe(&host.layout, &host.view)
+    if dtype is not item.dtype and not is_native(dtype):
+        convert_byte_order(&host.layout, dtype)
+    return host
+
+
+cdef bint _host_is_ready(Range wanted) noexcept:
+    cdef Tickets tickets
+    find_conflicts(wanted, NULL, &tickets)
+    cdef bint ready = tickets.empty() or tickets_poll(&tickets)
+    tickets_clear(&tickets)
+    return ready
+
+
+cdef int copy_array(Buffer buf, object array, bint upload, object stream, bint blocking,
+                    bint matches) except -1:
+    """Copy between `buf` and a NumPy array, which the caller may know that it `matches`."""
+    cdef Stream chosen = choose_stream(buf, stream)
+    cdef HostSide host = _host_side(buf, array, upload, matches)
+    cdef Range host_range = Range(host.layout.low, host.layout.high, not upload)
+    cdef Pinning pinning = pinning_of(&host.layout)
+    cdef Operation op
+    cdef Tickets done
+    cdef CUresult status = CUDA_SUCCESS
+    cdef bint ready = True, in_use = pinning == PINNED and not blocking
+    cdef bint queued = pinning == PINNED or not blocking  # the stream decides when the host is used
+    begin(&op, chosen, buf._nbytes)
+    cdef Copy copy = Copy(&host.layout, buf._ptr, op.handle, op.timeline, upload)
+    try:
+        use(&op, buf, upload)
+        if buf._nbytes == 0:
+            return 0
+        if blocking:
+            _prepare_blocking(&op, buf, stream)
+        elif op.timeline.reach == CAPTURED and pinning != PINNED:
+            refuse_capture("a copy with memory that is not pinned and contiguous")
+        if not queued:
+            host_access(host_range)
+        else:
+            ready = pinning == PINNED or _host_is_ready(host_range)
+            use_range(&op, host_range)
+        with nogil:
+            status = start(&op)
+            if status != CUDA_SUCCESS:
+                pass
+            elif pinning == PINNED:
+                status = queue_dma(&copy, 0, host.layout.base, buf._nbytes)
+            elif blocking:
+                status = copy_now(&copy, pinning)
+            else:
+                status = copy_later(&copy, pinning, &host.relay, ready, &in_use)
+                op.range_count -= not in_use
+            if not queued and not upload and status == CUDA_SUCCESS:
+                op.range_count = 0  # it is over, so nothing need wait for it
+            status = _finish(&op, status, blocking and queued)
+        if (in_use or (queued and status != CUDA_SUCCESS)) and op.done.timeline != NULL:
+            tickets_add(&done, op.done)
+    finally:
+        end(&op)
+    if not done.empty():
+        defer(&done, host, None, False)
+    elif blocking and not upload:
+        tidy(POLL)
+    return check(status, "copying between host and device")
+
+
+cdef int _copy_on(Stream stream, Buffer target, Buffer source, bint wait) except -1:
+    cdef Operation op
+    cdef CUresult status = CUDA_SUCCESS
+    cdef Context* to
+    cdef Context* origin
+    begin(&op, stream, target._nbytes)
+    try:
+        use(&op, target, True)
+        use(&op, source, False)
+        to, origin = target._stream._device.context, source._stream._device.context
+        if target._nbytes and target._ptr != source._ptr:
+            with nogil:
+                status = start(&op)
+                if status == CUDA_SUCCESS and to.ordinal == origin.ordinal:
+                    status = cu.cuMemcpyDtoDAsync(target._ptr, source._ptr, op.nbytes, op.handle)
+                elif status == CUDA_SUCCESS:
+                    status = cu.cuMemcpyPeerAsync(target._ptr, to.handle, source._ptr,
+                                                  origin.handle, op.nbytes, op.handle)
+                status = _finish(&op, status, wait and op.timeline.reach != CAPTURED)
+    finally:
+        end(&op)
+    return check(status, "copying between device buffers")
+
+
+cdef int _copy_device(Buffer buf, Buffer other, bint into_buf, object stream, bint wait) except -1:
+    cdef Buffer target = buf if into_buf else other, source = other if into_buf else buf, spare
+    cdef MemPool pool
+    cdef Stream chosen = None if stream is None else resolve_stream(stream, buf._stream._device)
+    require_open(other)
+    # Between devices, a stream of either will do.
+    chosen = choose_stream(
+        other if chosen is not None and chosen._device is other._stream._device else buf, chosen)
+    if not 0 < max(target._ptr, source._ptr) - min(target._ptr, source._ptr) < buf._nbytes:
+        return _copy_on(chosen, target, source, wait)
+    # The driver leaves overlapping copies undefined.
+    pool = (<MemPool>root_of(buf)._pool if root_of(buf)._source == DEVICE_POOL
+            and root_of(buf)._pool._open else default_pool(chosen._device))
+    spare = Buffer.__new__(Buffer)
+    spare._item, spare._nbytes = BYTE, buf._nbytes
+    allocate_from(spare, pool, chosen, pool._backing, 0)
+    _copy_on(chosen, spare, source, False)
+    return _copy_on(chosen, target, spare, wait)
+
+
+cdef int copy_any(Buffer buf, object other, bint into_buf, object stream, bint blocking) except -1:
+    cdef Buffer side
+    cdef bint foreign = False
+    require_open(buf)
+    if isinstance(other, Buffer):
+        side = <Buffer>other
+        require_open(side)
+    elif isinstance(other, _ndarray):
+        return copy_array(buf, host_array(other), into_buf, stream, blocking, False)
+    else:
+        side = Buffer.__new__(Buffer)
+        chosen = (reopened(buf._stream) if stream is None
+                  else resolve_stream(stream, buf._stream._device))
+        foreign = import_gpu_array(side, other, chosen, False)
+        if not foreign:
+            array = host_array(other)
+            if array is None:
+                raise TypeError(f"cannot copy {'from' if into_buf else 'to'} "
+                                f"{type(other).__name__}: it is not an array or a buffer")
+            return copy_array(buf, array, into_buf, stream, blocking, False)
+    _check_match(buf, side._item, side._shape, side._nbytes)
+    if side._on_host:
+        return _copy_pinned(buf, side, into_buf, stream, blocking)
+    # Another library goes on with its array on a stream that knows nothing of this copy.
+    return _copy_device(buf, side, into_buf, stream, blocking and foreign)

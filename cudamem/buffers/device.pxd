@@ -1,0 +1,5 @@
+from cudamem.buffers.base cimport Buffer
+
+
+cdef class DeviceBuffer(Buffer):
+    pass

@@ -1,0 +1,355 @@
+"""DeviceBuffer, and wrapping other libraries' arrays as one."""
+
+cimport cython
+from cpython.long cimport PyLong_AsLongAndOverflow
+from cpython.object cimport PyObject
+
+from cudamem.buffers.base cimport (
+    allocate_from,
+    close_buffer,
+    new_view,
+    require_open,
+    root_of,
+    set_layout,
+    shape_of,
+    watch,
+)
+from cudamem.buffers.calling cimport call_directly, forward_call, single_argument
+from cudamem.buffers.copies cimport copy_any, copy_array, require_host_array
+from cudamem.buffers.dlpack cimport dlpack_device, export_dlpack, finish_import, import_dlpack
+from cudamem.buffers.fills cimport fill_bytes, fill_items
+from cudamem.buffers.interface cimport device_of_pointer, export_interface, import_gpu_array
+from cudamem.buffers.items cimport BYTE, ItemType, item_bytes, item_type
+from cudamem.buffers.operation cimport choose_stream
+from cudamem.buffers.pinned cimport new_pinned
+from cudamem.buffers.unpooled cimport adopt_allocation, allocate_unpooled, detach_allocation
+from cudamem.memory.blocks cimport Backing
+from cudamem.memory.pool cimport MemPool, default_pool, hooks
+from cudamem.runtime.device cimport DeviceState, parse_handle, resolve_device
+from cudamem.runtime.stream cimport Stream, default_stream, reopened, resolve_stream
+
+import numpy as np
+
+from cudamem.buffers.pickling import reduce_buffer
+from cudamem.runtime.options import parse_integer
+
+cdef object _empty_array = np.empty
+
+
+cdef Stream _place(object stream, object pool, object device):
+    """The stream for a new buffer, checking that the three arguments agree on a device."""
+    cdef DeviceState state = None if device is None else resolve_device(device)
+    cdef int ordinal
+    if pool is not None:
+        if not isinstance(pool, MemPool):
+            raise TypeError(f"pool must be a MemPool, not {type(pool).__name__}")
+        if not (<MemPool>pool)._open:
+            (<MemPool>pool).refuse()
+        ordinal = (<MemPool>pool)._device.context.ordinal
+        if state is None:
+            state = (<MemPool>pool)._device
+        elif state.context.ordinal != ordinal:
+            raise ValueError(f"the pool is on device {ordinal}, not {state.context.ordinal}")
+    if stream is None:
+        return default_stream(resolve_device(None) if state is None else state)
+    cdef Stream chosen = resolve_stream(stream, state)
+    if state is not None and chosen._device.context.ordinal != state.context.ordinal:
+        raise ValueError(f"the stream is on device {chosen._device.context.ordinal}, but the "
+                         f"buffer is to be on device {state.context.ordinal}")
+    return chosen
+
+
+cdef inline int _allocate(Buffer buf, shape, ItemType item, stream, pool, device) except -1:
+    set_layout(buf, shape, item)
+    cdef Stream chosen = _place(stream, pool, device)
+    cdef MemPool source = default_pool(chosen._device) if pool is None else <MemPool>pool
+    return allocate_from(buf, source, chosen, source._backing, 0)
+
+
+cdef inline DeviceBuffer _blank(object cls):
+    if cls is DeviceBuffer:
+        return DeviceBuffer.__new__(DeviceBuffer)
+    return DeviceBuffer.__new__(cls)
+
+
+cdef object _fast_call(object cls, PyObject* const* args, size_t count, PyObject* names):
+    cdef DeviceBuffer buf
+    if not single_argument(count, names):
+        return forward_call(_general_call, args, count, names)
+    buf = DeviceBuffer.__new__(DeviceBuffer)
+    _allocate(buf, <object>args[0], BYTE, None, None, None)
+    return buf
+
+
+def _construct(shape, dtype="uint8", *, stream=None, pool=None, device=None):
+    cdef DeviceBuffer buf = DeviceBuffer.__new__(DeviceBuffer)
+    _allocate(buf, shape, item_type(dtype), stream, pool, device)
+    return buf
+
+
+cdef object _general_call = _construct
+
+
+cdef object _new_in_pool(MemPool pool, object nbytes, object stream, Backing backing, int owner):
+    cdef DeviceBuffer buf = DeviceBuffer.__new__(DeviceBuffer)
+    set_layout(buf, nbytes, BYTE)
+    allocate_from(buf, pool, default_stream(pool._device) if stream is None
+                  else _place(stream, pool, None), backing, owner)
+    return buf
+
+
+cdef DeviceBuffer _upload(cls, source, stream, pool, device, bint blocking):
+    cdef DeviceBuffer buf = _blank(cls)
+    cdef bint pinned = isinstance(source, Buffer) and (<Buffer>source)._on_host
+    if not pinned:
+        source = require_host_array(source)
+    _allocate(buf, source.shape, item_type(source.dtype), stream, pool, device)
+    try:
+        if pinned:
+            copy_any(buf, source, True, None, blocking)
+        else:
+            copy_array(buf, source, True, None, blocking, True)
+    except BaseException:
+        close_buffer(buf)
+        raise
+    return buf
+
+
+cdef Stream _point_at(Buffer buf, ptr, shape, dtype, stream, device):
+    cdef int ordinal = -1
+    set_layout(buf, shape, item_type(dtype))
+    buf._ptr = parse_handle(ptr, "ptr")
+    if buf._nbytes:
+        if buf._ptr == 0 or buf._ptr + buf._nbytes < buf._ptr:
+            raise ValueError(f"there cannot be {buf._nbytes} bytes at address {buf._ptr:#x}")
+        ordinal = device_of_pointer(buf._ptr)
+    return _place(stream, None, ordinal if device is None and ordinal >= 0 else device)
+
+
+@cython.no_gc_clear
+cdef class DeviceBuffer(Buffer):
+    """Uninitialised, C-ordered GPU memory with a shape and a dtype, from `pool` or the default one.
+
+    Operations on overlapping bytes take effect in the order they are called, on any streams.
+    Those that name no stream use the buffer's own: `stream`, else the legacy default stream.
+    Dropping a buffer never waits, and its memory is reused only after the work on it.
+    """
+
+    def __init__(self, shape, dtype="uint8", *, stream=None, pool=None, device=None):
+        if self._item is not None:
+            raise TypeError("this DeviceBuffer is already initialised")
+        _allocate(self, shape, item_type(dtype), stream, pool, device)
+
+    @classmethod
+    def zeros(cls, shape, dtype="uint8", *, stream=None, pool=None, device=None):
+        """Return a new buffer of zero bytes."""
+        cdef DeviceBuffer buf = _blank(cls)
+        _allocate(buf, shape, item_type(dtype), stream, pool, device)
+        fill_bytes(buf, 0, None)
+        return buf
+
+    @classmethod
+    def full(cls, shape, value, dtype=None, *, stream=None, pool=None, device=None):
+        """Return a new buffer filled with `value`. Without `dtype`, it has the value's."""
+        cdef DeviceBuffer buf = _blank(cls)
+        cdef ItemType item = item_type(np.asarray(value).dtype if dtype is None else dtype)
+        cdef bytes pattern = item_bytes(item, value)
+        _allocate(buf, shape, item, stream, pool, device)
+        fill_items(buf, pattern, None)
+        return buf
+
+    @classmethod
+    def from_host(cls, array, *, stream=None, pool=None, device=None):
+        """Return a new buffer with a copy of a host array, which is free to change on return."""
+        return _upload(cls, array, stream, pool, device, True)
+
+    @classmethod
+    def from_host_async(cls, array, *, stream=None, pool=None, device=None):
+        """Like `from_host`, but queued: leave the array unchanged until the stream has run."""
+        return _upload(cls, array, stream, pool, device, False)
+
+    @classmethod
+    def unpooled(cls, shape, dtype="uint8", *, stream=None, device=None):
+        """Return a new buffer that is one cuMemAlloc of its own."""
+        cdef DeviceBuffer buf = _blank(cls)
+        set_layout(buf, shape, item_type(dtype))
+        allocate_unpooled(buf, _place(stream, None, device))
+        return buf
+
+    @classmethod
+    def from_ptr(cls, ptr, shape, dtype="uint8", *, owner=None, stream=None, device=None):
+        """Borrow memory at a raw address, ready in the order of `stream`. It is never freed.
+
+        `owner` is kept alive until the buffer is gone and the work queued on it has finished.
+        """
+        cdef DeviceBuffer buf = _blank(cls)
+        finish_import(buf, _point_at(buf, ptr, shape, dtype, stream, device), owner)
+        return buf
+
+    @classmethod
+    def adopt(cls, ptr, shape, dtype="uint8", *, stream=None, device=None):
+        """Take over a pointer from cuMemAlloc, and free it with the buffer."""
+        cdef DeviceBuffer buf = _blank(cls)
+        adopt_allocation(buf, _point_at(buf, ptr, shape, dtype, stream, device))
+        return buf
+
+    def detach(self):
+        """Wait for queued work, close an unpooled buffer, and return its pointer for cuMemFree."""
+        return detach_allocation(self)
+
+    @property
+    def device(self):
+        """The Device that the memory is on."""
+        require_open(self)
+        return self._stream._device.wrap()
+
+    @property
+    def stream(self):
+        """The Stream that operations use unless they name another."""
+        require_open(self)
+        return reopened(self._stream)
+
+    @property
+    def pool(self):
+        """The MemPool that the memory came from, or None."""
+        require_open(self)
+        return root_of(self)._pool
+
+    def copy_from(self, src, stream=None):
+        """Copy from a host array, a buffer or a GPU array. A host `src` is free on return."""
+        copy_any(self, src, True, stream, True)
+
+    def copy_to(self, dst, stream=None):
+        """Copy to a host array, a buffer or a GPU array. A host `dst` is filled on return."""
+        copy_any(self, dst, False, stream, True)
+
+    def copy_from_async(self, src, stream=None):
+        """Queue a copy from `src`, which is kept alive and must not change until it has run."""
+        copy_any(self, src, True, stream, False)
+
+    def copy_to_async(self, dst, stream=None):
+        """Queue a copy to `dst`, which is kept alive, and is filled once the stream has run."""
+        copy_any(self, dst, False, stream, False)
+
+    def _to_pinned(self, stream):
+        require_open(self)
+        pin = new_pinned(shape_of(self), self._item)
+        copy_any(self, pin, False, stream, True)
+        return pin
+
+    def to_host(self, pinned=False, stream=None):
+        """Return the contents as a new NumPy array, which lies in pinned memory if `pinned`."""
+        if pinned:
+            return self._to_pinned(stream).numpy()
+        require_open(self)
+        array = _empty_array(shape_of(self), self._item.dtype)
+        copy_array(self, array, False, stream, True, True)
+        return array
+
+    def copy(self, stream=None):
+        """Queue a copy into a new, writable buffer from the same pool, and return that."""
+        cdef Stream chosen = choose_stream(self, stream)
+        cdef DeviceBuffer twin = _blank(type(self))
+        require_open(self)
+        cdef MemPool pool = <MemPool>root_of(self)._pool
+        if pool is None or not pool._open:
+            pool = default_pool(chosen._device)
+        set_layout(twin, shape_of(self), self._item)
+        allocate_from(twin, pool, chosen, pool._backing, 0)
+        copy_any(twin, self, True, None, False)
+        return twin
+
+    def fill(self, value, stream=None):
+        """Queue setting every item to `value`."""
+        require_open(self)
+        fill_items(self, item_bytes(self._item, value), stream)
+
+    def memset(self, byte, stream=None):
+        """Queue setting every byte to `byte`, from 0 to 255."""
+        cdef int overflow = 0
+        cdef long value = PyLong_AsLongAndOverflow(
+            byte if type(byte) is int else parse_integer(byte, "byte"), &overflow)
+        if not 0 <= value <= 255:
+            raise ValueError(f"byte must be from 0 to 255, not {byte}")
+        fill_bytes(self, value, stream)
+
+    def zero(self, stream=None):
+        """Queue setting every byte to zero."""
+        fill_bytes(self, 0, stream)
+
+    def record_stream(self, stream):
+        """Keep the memory, once freed, from reuse until the work then on `stream` has finished.
+
+        It is for work that cudamem did not queue, such as another library's kernels.
+        """
+        require_open(self)
+        chosen = resolve_stream(stream, self._stream._device)
+        require_open(self)
+        watch(root_of(self), chosen, False)
+
+    def close(self, stream=None):
+        """Let go of the memory, after `record_stream(stream)` if one is given. It never waits."""
+        if stream is not None and self._open:
+            self.record_stream(stream)
+        close_buffer(self)
+
+    @property
+    def __cuda_array_interface__(self):
+        """Version 3 of the CUDA array interface. Its stream covers all queued work."""
+        return export_interface(self, choose_stream(self, None), self._ptr)
+
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        """Export the memory, making the consumer's `stream` wait for queued work."""
+        return export_dlpack(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self):
+        """Return DLPack's name for the device."""
+        return dlpack_device(self)
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("a DeviceBuffer is in GPU memory; to copy it to NumPy, call to_host()")
+
+    def __copy__(self):
+        return self.copy()
+
+    def __deepcopy__(self, memo):
+        return self.copy().as_readonly() if self._readonly else self.copy()
+
+    def __reduce__(self):
+        return reduce_buffer("device", self.to_host(), self._readonly, self.device.ordinal)
+
+
+cdef DeviceBuffer _alias(DeviceBuffer source, object stream):
+    cdef Stream chosen = choose_stream(source, stream)
+    cdef Buffer view = new_view(source, 0, source._shape, source._nbytes, source._item)
+    if chosen is not source._stream:
+        watch(view._base, chosen, False)
+        view._stream = chosen
+    return view
+
+
+def asbuffer(obj, *, stream=None):
+    """Return a DeviceBuffer that shares a C-contiguous GPU array's memory, and keeps it alive.
+
+    It takes DLPack and the CUDA array interface. Whatever the producer has queued comes first.
+    """
+    if isinstance(obj, DeviceBuffer):
+        return _alias(obj, stream)
+    cdef DeviceBuffer buf = DeviceBuffer.__new__(DeviceBuffer)
+    if not import_gpu_array(buf, obj, stream, True):
+        raise TypeError(f"{type(obj).__name__} is not a GPU array; "
+                        "to copy host memory to a GPU, use DeviceBuffer.from_host")
+    return buf
+
+
+def from_dlpack(obj, *, stream=None):
+    """Like `asbuffer`, through DLPack alone. `obj` may be a capsule."""
+    if isinstance(obj, DeviceBuffer):
+        return _alias(obj, stream)
+    cdef DeviceBuffer buf = DeviceBuffer.__new__(DeviceBuffer)
+    import_dlpack(buf, obj, stream, True)
+    return buf
+
+
+call_directly(DeviceBuffer, _fast_call)
+hooks.new_buffer = <void*>_new_in_pool

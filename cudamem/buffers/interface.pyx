@@ -1,0 +1,164 @@
+"""The CUDA array interface, out and in, and the choice between it and DLPack."""
+
+from libc.stdint cimport uintptr_t
+
+from cudamem.buffers.base cimport require_open, root_of, set_layout, shape_of
+from cudamem.buffers.dlpack cimport (
+    DL_CUDA,
+    DL_CUDA_MANAGED,
+    finish_import,
+    import_dlpack,
+    stream_on,
+)
+from cudamem.buffers.items cimport is_c_order, item_type
+from cudamem.buffers.operation cimport hand_over
+from cudamem.driver.cuda cimport (
+    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+    CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+    CUpointer_attribute,
+)
+from cudamem.driver.loader cimport check, cu, require_driver
+from cudamem.runtime.device cimport parse_handle
+from cudamem.runtime.stream cimport resolve_stream
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from cudamem.buffers.dlpack import NOT_CONTIGUOUS
+from cudamem.buffers.items import is_native
+from cudamem.runtime.options import parse_integer
+
+cdef object _MISSING = object()
+
+
+cdef dict export_interface(Buffer buf, Stream stream, uint64_t address):
+    """Describe `buf`, making `stream` cover its queued work.
+
+    A consumer never says which streams it uses, nor when it is done. So the memory lives as long
+    as the object does, closed or not, and is reused only after a fence over the whole context.
+    """
+    hand_over(buf, stream, True)
+    require_open(buf)
+    if buf._interface is None:
+        interface = {
+            "shape": shape_of(buf),
+            "typestr": buf._item.typestr,
+            "data": (address, buf._readonly),
+            "strides": None,
+            "stream": <uintptr_t>stream._handle,
+            "version": 3,
+        }
+        if buf._item.dtype.names is not None:
+            interface["descr"] = buf._item.dtype.descr
+        buf._interface = interface
+        root_of(buf)._escaped = True
+    return buf._interface.copy()
+
+
+cdef int device_of_pointer(uint64_t address) except -2:
+    """The ordinal of the device that `address` belongs to; -1 if the driver does not know it."""
+    cdef unsigned kind = 0
+    cdef int ordinal = 0
+    cdef CUpointer_attribute[2] asked = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                                         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL]
+    cdef void* answers[2]
+    answers[0], answers[1] = &kind, &ordinal
+    require_driver()
+    check(cu.cuPointerGetAttributes(2, asked, answers, address), "looking up an address")
+    return ordinal if kind else -1
+
+
+cdef object _dtype(object source, object interface):
+    typestr, descr = interface["typestr"], interface.get("descr")
+    if not isinstance(typestr, str):
+        raise TypeError(f"typestr must be a str, not {typestr!r}")
+    dtype = np.dtype(typestr)
+    if dtype.kind == "V":
+        # An opaque type string hides fields, or bfloat16 and its kin.
+        own = getattr(source, "dtype", None)
+        if isinstance(own, np.dtype) and own.itemsize == dtype.itemsize:
+            dtype = own
+        elif descr and descr != [("", typestr)]:
+            dtype = np.lib.format.descr_to_dtype(descr)
+            if dtype.itemsize != np.dtype(typestr).itemsize:
+                raise ValueError(f"descr {descr!r} does not have the size of {typestr!r}")
+    if not is_native(dtype):
+        raise ValueError(f"{dtype} is not in the machine's byte order")
+    return dtype
+
+
+cdef int _read_layout(Buffer target, object source, object interface) except -1:
+    if not isinstance(interface, Mapping):
+        raise TypeError(f"it must be a dict, not {type(interface).__name__}")
+    for key in ("shape", "typestr", "data", "version"):
+        if key not in interface:
+            raise ValueError(f"it has no {key!r}")
+    shape, data, strides = interface["shape"], interface["data"], interface.get("strides")
+    if not 0 <= parse_integer(interface["version"], "version") <= 3:
+        raise ValueError(f"version {interface['version']} is unknown")
+    if interface.get("mask") is not None:
+        raise ValueError("it has a mask, which a buffer cannot keep")
+    if not isinstance(shape, (tuple, list)):
+        raise TypeError(f"shape must be a tuple, not {shape!r}")
+    if not (isinstance(data, (tuple, list)) and len(data) == 2):
+        raise TypeError(f"data must be (pointer, read-only), not {data!r}")
+    set_layout(target, shape, item_type(_dtype(source, interface)))
+    target._ptr = 0 if data[0] is None else parse_handle(data[0], "the pointer")
+    target._readonly = data[1]
+    if strides is not None:
+        strides = [parse_integer(stride, "a stride") for stride in strides]
+        if len(strides) != len(shape):
+            raise ValueError(f"strides {strides} do not match shape {shape}")
+        if not is_c_order(shape_of(target), strides, target._item.size):
+            raise ValueError(NOT_CONTIGUOUS)
+    return 0
+
+
+cdef int _import(Buffer target, source, interface, stream, bint strict) except -1:
+    cdef int ordinal
+    try:
+        _read_layout(target, source, interface)
+        # No stream proves nothing: PyTorch and Numba leave it out with work on the default one.
+        producer = parse_handle(interface.get("stream") or 0, "stream")
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"cannot use the __cuda_array_interface__ of this {type(source).__name__}: "
+                   f"{error}") from None
+    if target._nbytes == 0:
+        ordinal = resolve_stream(0 if stream is None else stream, None)._device.context.ordinal
+    else:
+        ordinal = device_of_pointer(target._ptr)
+        if ordinal < 0 or device_of_pointer(target._ptr + target._nbytes - 1) != ordinal:
+            raise ValueError(f"the __cuda_array_interface__ of this {type(source).__name__} names "
+                             f"{target._nbytes} bytes at {target._ptr:#x}, which no GPU can reach")
+    cdef Stream chosen = stream_on(ordinal, stream, strict)
+    cdef Stream origin = resolve_stream(producer, chosen._device)
+    # A graph cannot wait for outside work, and the default stream is never part of it.
+    cdef bint capturing = chosen.is_capturing
+    if origin != chosen and (producer > 1 or not capturing):
+        if capturing and not origin.is_capturing:
+            origin.synchronize()
+        else:
+            chosen.wait(origin)
+    return finish_import(target, chosen, source)
+
+
+cdef bint import_gpu_array(Buffer target, object source, object stream, bint strict) except -1:
+    """Open `target` on another library's GPU array. False if `source` is not one.
+
+    DLPack comes first, because it names bfloat16 and tells the producer our stream.
+    """
+    cdef bint offers_dlpack = hasattr(source, "__dlpack_device__")
+    if offers_dlpack and source.__dlpack_device__()[0] in (DL_CUDA, DL_CUDA_MANAGED):
+        try:
+            import_dlpack(target, source, stream, strict)
+            return True
+        except BufferError:  # as for a structured dtype
+            if not hasattr(source, "__cuda_array_interface__"):
+                raise
+    interface = getattr(source, "__cuda_array_interface__", _MISSING)
+    if interface is _MISSING:
+        return False
+    _import(target, source, interface, stream, strict)
+    return True

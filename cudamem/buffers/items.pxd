@@ -1,0 +1,19 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+
+@cython.final
+cdef class ItemType:
+    cdef object dtype  # in the machine's byte order
+    cdef uint64_t size
+    cdef int dlpack_code  # -1 where DLPack has none
+    cdef str typestr
+
+
+cdef ItemType BYTE
+
+cdef ItemType item_type(object dtype)
+cdef ItemType item_type_of_dlpack(int code, int bits)
+cdef tuple parse_shape(object shape, uint64_t itemsize, uint64_t* nbytes)
+cdef bint is_c_order(tuple shape, object strides, uint64_t step) except -1
+cdef bytes item_bytes(ItemType item, object value)

@@ -1,0 +1,23 @@
+foreach name : [
+  'base',
+  'copies',
+  'device',
+  'dlpack',
+  'fills',
+  'interface',
+  'items',
+  'ledger',
+  'operation',
+  'pinned',
+  'unpooled',
+]
+  py.extension_module(name, name + '.pyx', subdir: 'cudamem/buffers', kwargs: extension)
+  py.install_sources(name + '.pyi', subdir: 'cudamem/buffers')
+endforeach
+
+py.install_sources(
+  '__init__.py',
+  'flags.py',
+  'pickling.py',
+  subdir: 'cudamem/buffers',
+)

@@ -1,0 +1,34 @@
+"""The stored form of a buffer. Pickles name `restore` by this module's path, so both must stay."""
+
+from importlib import import_module
+from typing import Any
+
+from numpy.typing import NDArray
+
+from cudamem.buffers.flags import HostFlags
+
+VERSION = 1
+
+
+def reduce_buffer(kind: str, array: NDArray[Any], readonly: bool, detail: int) -> tuple[Any, ...]:
+    """Return a buffer's `__reduce__`. `detail` is the device's ordinal, or the HostFlags."""
+    return restore, (VERSION, kind, array, readonly, detail)
+
+
+def restore(version: int, *fields: Any) -> Any:
+    """Rebuild a buffer: on the device that it was on if this process has it, else the default."""
+    if version != VERSION:
+        raise ValueError(f"this buffer was pickled in format {version}; it needs a newer cudamem")
+    kind, array, readonly, detail = fields
+    cm = import_module("cudamem")
+    if kind == "device":
+        buf = cm.DeviceBuffer.from_host(array, device=detail if detail < cm.device_count() else None)
+    else:
+        flags = HostFlags(detail)
+        buf = cm.PinnedHostBuffer.from_host(
+            array,
+            portable=HostFlags.PORTABLE in flags,
+            mapped=HostFlags.MAPPED in flags,
+            write_combined=HostFlags.WRITE_COMBINED in flags,
+        )
+    return buf.as_readonly() if readonly else buf

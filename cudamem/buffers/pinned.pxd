@@ -1,0 +1,9 @@
+from cudamem.buffers.base cimport Buffer
+from cudamem.buffers.items cimport ItemType
+
+
+cdef class PinnedHostBuffer(Buffer):
+    pass
+
+
+cdef PinnedHostBuffer new_pinned(object shape, ItemType item)

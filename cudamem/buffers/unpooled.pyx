@@ -1,0 +1,101 @@
+"""Buffers that own one cuMemAlloc allocation, which can change hands with other code."""
+
+from libc.stdint cimport uint64_t
+
+from cudamem.buffers.base cimport (
+    NOWHERE,
+    UNPOOLED,
+    close_buffer,
+    find_users,
+    require_open,
+    settle_on,
+)
+from cudamem.buffers.dlpack cimport finish_import
+from cudamem.driver.cuda cimport (
+    CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+    CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+    CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+    CUDA_ERROR_OUT_OF_MEMORY,
+    CUDA_SUCCESS,
+    CUpointer_attribute,
+    CUresult,
+)
+from cudamem.driver.loader cimport check, cu
+from cudamem.memory.reclaim cimport relieve
+from cudamem.memory.slabs cimport allocate_slab
+from cudamem.runtime.deferred cimport WAIT, reap
+from cudamem.runtime.device cimport DeviceState
+from cudamem.runtime.timeline cimport Context, Tickets, tickets_clear, tickets_wait
+
+
+cdef int _prepare_to_free(DeviceState device) except -1:
+    # Making a stream can wait for the device, so the destructor must find one ready.
+    if device.private_stream is None:
+        device.private_stream = Stream(device.wrap())
+    return 0
+
+
+cdef int allocate_unpooled(Buffer buf, Stream stream) except -1:
+    cdef Context* context = stream._device.context
+    cdef CUresult status
+    _prepare_to_free(stream._device)
+    settle_on(buf, stream)
+    if buf._nbytes == 0:
+        return 0
+    with nogil:
+        status = allocate_slab(context, buf._nbytes, &buf._ptr)
+    if status == CUDA_ERROR_OUT_OF_MEMORY and buf._nbytes <= context.total_memory:
+        reap(WAIT)
+        with nogil:
+            relieve(context.primary, NULL)
+            status = allocate_slab(context, buf._nbytes, &buf._ptr)
+    if status != CUDA_SUCCESS:
+        action = f"allocating {buf._nbytes} unpooled bytes on device {context.ordinal}".encode()
+        check(status, action)
+    buf._source = UNPOOLED
+    return 0
+
+
+cdef int adopt_allocation(Buffer buf, Stream stream) except -1:
+    cdef uint64_t address = buf._ptr, start = 0, size = 0
+    cdef unsigned plain = 0
+    cdef CUpointer_attribute[3] asked = [CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+                                         CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                                         CU_POINTER_ATTRIBUTE_RANGE_SIZE]
+    cdef void* answers[3]
+    answers[0], answers[1], answers[2] = &plain, &start, &size
+    if address == 0:
+        return settle_on(buf, stream)
+    check(cu.cuPointerGetAttributes(3, asked, answers, address), "looking up an address")
+    if not plain or start != address:
+        raise ValueError(f"{address:#x} is not a pointer that cuMemAlloc returned; "
+                         "to borrow other memory, use from_ptr")
+    if not 0 < buf._nbytes <= size:
+        raise ValueError(f"the shape needs {buf._nbytes} bytes, but the allocation has {size}")
+    _prepare_to_free(stream._device)
+    finish_import(buf, stream, None)
+    buf._source = UNPOOLED
+    return 0
+
+
+cdef object detach_allocation(Buffer buf):
+    cdef Tickets tickets
+    cdef CUresult status
+    require_open(buf)
+    if buf._base is not None or not (
+            buf._source == UNPOOLED or (buf._source == NOWHERE and buf._pool is None)):
+        raise ValueError("only a buffer from unpooled or adopt can be detached, not a view, "
+                         "pool memory or borrowed memory")
+    if buf._holds > 1 or buf._interface is not None:
+        raise ValueError("this buffer cannot be detached while a view or export may be using it")
+    buf._open = False
+    find_users(buf, &tickets)
+    with nogil:
+        status = tickets_wait(&tickets)
+        tickets_clear(&tickets)
+    if status != CUDA_SUCCESS:
+        buf._open = buf._escaped = True  # its tickets are lost, so freeing must wait for all work
+        check(status, "waiting for a buffer's queued work")
+    buf._source = NOWHERE
+    close_buffer(buf)
+    return buf._ptr

@@ -1,0 +1,8 @@
+py.install_sources(
+  '__init__.py',
+  'demo.py',
+  'info.py',
+  'main.py',
+  'plot.py',
+  subdir: 'cudamem/cli',
+)

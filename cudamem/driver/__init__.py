@@ -1,0 +1,1 @@
+"""The CUDA driver: declarations, lazy loading, and errors."""

@@ -1,0 +1,1 @@
+"""Pools of device and pinned memory."""

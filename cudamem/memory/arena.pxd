@@ -1,0 +1,19 @@
+from libc.stdint cimport uint64_t
+
+from cudamem.driver.cuda cimport CUresult
+from cudamem.memory.blocks cimport Arena, Backing, Block
+from cudamem.runtime.timeline cimport Context, Ticket, Tickets, Timeline
+
+
+cdef struct Request:
+    uint64_t nbytes  # from 1 to 2**62
+    Timeline* timeline  # of the stream in hand; NULL for memory that must be usable at once
+    Context* context  # where new pinned memory is registered
+    Backing backing
+    int owner
+
+# A block's `epoch` says which earlier work on the request's timeline may still be using it.
+cdef Block* allocate_cached(Arena*, Request*) noexcept nogil
+cdef CUresult allocate(Arena*, Request*, Block** found) noexcept nogil
+cdef void free_after(Arena*, Block*, Ticket) noexcept nogil
+cdef void free_after_all(Arena*, Block*, Tickets*) noexcept nogil

@@ -1,0 +1,307 @@
+"""The allocator's policy. It is callable from any thread, and never needs the GIL.
+
+The warm path is best fit in the stream's own lane: no driver call, no heap allocation, and a lock
+that it only tries. Everything else starts at `allocate`.
+"""
+
+from libcpp.vector cimport vector
+
+from cudamem.driver.cuda cimport CUDA_ERROR_ILLEGAL_STATE, CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS
+from cudamem.memory.audit cimport observe
+from cudamem.memory.blocks cimport (
+    ALIGNMENT,
+    MIB,
+    PAGES,
+    SLABS,
+    BlockPointer,
+    Lane,
+    LanePointer,
+    carve,
+    give,
+    give_whole,
+    lane_of,
+    list_blocks,
+    move_blocks,
+    reserve_nodes,
+    round_up,
+)
+from cudamem.memory.pages cimport grow_pages, stitch
+from cudamem.memory.reclaim cimport (
+    accept_returned,
+    arena_lock,
+    collect,
+    collect_within,
+    count_free,
+    kept_bytes,
+    put_away,
+    relieve,
+    tidy_arenas,
+    trim,
+    wait_for_frees,
+)
+from cudamem.memory.slabs cimport grow_slabs, trim_slabs
+from cudamem.runtime.deferred cimport POLL
+from cudamem.runtime.timeline cimport (
+    CAPTURED,
+    enter,
+    known_finished,
+    leave,
+    looks_idle,
+    stream_wait,
+    ticket_now,
+    tickets_add,
+    tickets_clear,
+)
+
+# A fence on an idle stream still takes a few microseconds to pass. Growing takes far longer.
+cdef double _GRACE = 40e-6
+
+
+cdef inline Block* _fit(Arena* arena, Lane* lane, Backing backing, uint64_t size) noexcept nogil:
+    cdef Block* block = lane.index[<int>backing].best_fit(size)
+    if block == NULL:
+        block = arena.clean.index[<int>backing].best_fit(size)
+    return block if block == NULL else carve(arena, block, block.address, size)
+
+
+cdef inline void _hand_out(Arena* arena, Block* block, Request* request) noexcept nogil:
+    block.requested = request.nbytes
+    block.owner = request.owner
+    arena.total_allocations += 1
+    block.serial = arena.total_allocations
+    arena.allocations += 1
+    arena.used += request.nbytes
+    arena.used_by_owner[request.owner] += request.nbytes
+    arena.used_high = max(arena.used_high, arena.used)
+    arena.demand_high = max(arena.demand_high, arena.used)
+    if arena.observed:
+        observe(arena, block, True)
+
+
+cdef Block* allocate_cached(Arena* arena, Request* request) noexcept nogil:
+    """A block that is there for the taking, or NULL. It never waits."""
+    cdef Block* block = NULL
+    if not arena.lock.try_lock():
+        return NULL
+    if arena.returned.load() != NULL:
+        accept_returned(arena)
+    if arena.spare != NULL and arena.used + request.nbytes <= arena.max_size and not arena.asleep:
+        block = _fit(arena, lane_of(arena, request.timeline), request.backing,
+                     round_up(request.nbytes, ALIGNMENT))
+        if block != NULL:
+            _hand_out(arena, block, request)
+    arena.lock.unlock()
+    return block
+
+
+cdef inline bint _can_queue(Request* request) noexcept nogil:
+    """Whether the requester can be made to wait for other streams without the host waiting."""
+    return request.timeline != NULL and request.timeline.reach != CAPTURED
+
+
+cdef inline Lane* _workspace(Arena* arena, Request* request) noexcept nogil:
+    # What a capture's lane merges with is lost to everyone else for as long as the graph lives.
+    return lane_of(arena, request.timeline) if _can_queue(request) else &arena.clean
+
+
+cdef CUresult _place(Arena* arena, Request* request, Block** found) noexcept nogil:
+    """Serve the request from memory that the pool has and its stream may use."""
+    cdef uint64_t size = round_up(request.nbytes, ALIGNMENT)
+    cdef Lane* lane = _workspace(arena, request)
+    if not reserve_nodes(arena, 1):
+        return CUDA_ERROR_OUT_OF_MEMORY
+    found[0] = _fit(arena, lane_of(arena, request.timeline), request.backing, size)
+    if found[0] == NULL and lane != &arena.clean:
+        move_blocks(arena, &arena.clean, lane, request.backing, 0)
+        found[0] = _fit(arena, lane, request.backing, size)
+    if found[0] == NULL and request.backing == PAGES:
+        return stitch(arena, lane, size, found)
+    return CUDA_SUCCESS
+
+
+cdef CUresult _grow(Arena* arena, Request* request, Block** found) noexcept nogil:
+    cdef uint64_t size = round_up(request.nbytes, ALIGNMENT)
+    cdef CUresult status = _place(arena, request, found)
+    while status == CUDA_SUCCESS and found[0] == NULL:
+        if request.backing == PAGES:
+            status = grow_pages(arena, _workspace(arena, request), size)
+        else:
+            status = grow_slabs(arena, request.context, _workspace(arena, request), size)
+        if status == CUDA_SUCCESS:
+            status = _place(arena, request, found)
+    return status
+
+
+cdef bint _queue_behind(Request* request, Ticket ticket) noexcept nogil:
+    if ticket.timeline.reach == CAPTURED:
+        return known_finished(ticket)
+    return stream_wait(request.timeline, request.timeline.handle, ticket) == CUDA_SUCCESS
+
+
+cdef bint _borrow_pending(Arena* arena, Request* request, Block* block) noexcept nogil:
+    if block.backing != request.backing:
+        return False
+    for ticket in block.tickets[0]:
+        if not _queue_behind(request, ticket):
+            return False
+    tickets_clear(block.tickets)
+    del block.tickets
+    give_whole(arena, lane_of(arena, request.timeline), block, ticket_now(request.timeline).epoch)
+    return True
+
+
+cdef bint _borrow_lane(Arena* arena, Request* request, Lane* lane) noexcept nogil:
+    cdef vector[BlockPointer] blocks
+    cdef uint64_t epoch = 0
+    list_blocks(lane, request.backing, 0, &blocks)
+    for block in blocks:
+        epoch = max(epoch, block.epoch)
+    if blocks.empty() or not _queue_behind(request, Ticket(lane.timeline, epoch)):
+        return False
+    move_blocks(arena, lane, lane_of(arena, request.timeline), request.backing,
+                ticket_now(request.timeline).epoch)
+    return True
+
+
+cdef CUresult _borrow(Arena* arena, Request* request, Block** found) noexcept nogil:
+    """Take blocks that other streams still use, making the requester's stream wait for them."""
+    cdef vector[LanePointer] lanes
+    cdef size_t kept = 0
+    cdef bint pushed
+    cdef CUresult status = enter(request.timeline.context, &pushed)
+    for block in arena.pending:  # oldest first
+        if status == CUDA_SUCCESS and found[0] == NULL and _borrow_pending(arena, request, block):
+            status = _place(arena, request, found)
+        else:
+            arena.pending[kept] = block
+            kept += 1
+    arena.pending.resize(kept)
+    for entry in arena.lanes:
+        if entry.first != request.timeline:
+            lanes.push_back(entry.second)
+    for lane in lanes:
+        if status == CUDA_SUCCESS and found[0] == NULL and _borrow_lane(arena, request, lane):
+            status = _place(arena, request, found)
+    leave(pushed)
+    return status
+
+
+cdef bint _worth_borrowing(Arena* arena, Request* request, uint64_t busy) noexcept nogil:
+    # Borrowing ties streams together, so it waits until there is more at stake than the double
+    # buffering that a pipeline needs.
+    cdef uint64_t allowance = max(<uint64_t>64 * MIB, min(2 * request.nbytes, <uint64_t>1024 * MIB))
+    cdef uint64_t demand = max(arena.demand_high, arena.used + request.nbytes)
+    return busy > allowance and arena.reserved + request.nbytes > demand + allowance
+
+
+cdef CUresult _swap_kinds(Arena* arena, Request* request, Block** found) noexcept nogil:
+    """Return every idle page and slab to the driver, and grow again by just what is needed."""
+    collect(arena, NULL)
+    cdef CUresult status = trim(arena, 0, True, True)
+    return _grow(arena, request, found) if status == CUDA_SUCCESS else status
+
+
+cdef CUresult _without_waiting(Arena* arena, Request* request, Block** found) noexcept nogil:
+    cdef Lane* own = lane_of(arena, request.timeline)
+    cdef uint64_t busy = collect(arena, own)
+    cdef CUresult status = _place(arena, request, found)
+    if status == CUDA_SUCCESS and found[0] == NULL and busy:
+        busy = collect_within(arena, own, _GRACE)
+        status = _place(arena, request, found)
+    if (status == CUDA_SUCCESS and found[0] == NULL and _can_queue(request)
+            and _worth_borrowing(arena, request, busy)):
+        status = _borrow(arena, request, found)
+    if status != CUDA_SUCCESS or found[0] != NULL:
+        return status
+
+    # Slabs cannot be rearranged, so ones that fit nothing any more would pile up.
+    if (request.backing == SLABS and arena.reserved > 2 * arena.demand_high + 256 * MIB
+            and looks_idle()):
+        collect(arena, NULL)
+        trim_slabs(arena, 0, True)
+    status = _grow(arena, request, found)
+    if status == CUDA_ERROR_OUT_OF_MEMORY and busy and _can_queue(request):
+        status = _borrow(arena, request, found)
+        if status == CUDA_SUCCESS and found[0] == NULL:
+            status = _grow(arena, request, found)
+    return status
+
+
+cdef CUresult _last_resorts(Arena* arena, Request* request, Block** found) noexcept nogil:
+    cdef Request as_slab = request[0]
+    wait_for_frees(arena)
+    if arena.asleep:
+        return CUDA_ERROR_ILLEGAL_STATE
+    collect(arena, lane_of(arena, request.timeline))
+    cdef CUresult status = _grow(arena, request, found)
+    if status == CUDA_ERROR_OUT_OF_MEMORY and (
+            request.backing == SLABS or arena.reserved != arena.page_bytes):
+        status = _swap_kinds(arena, request, found)
+    if status != CUDA_ERROR_OUT_OF_MEMORY:
+        return status
+    if request.backing == PAGES and (
+            request.nbytes <= arena.max_size - arena.reserved < arena.granularity):
+        as_slab.backing = SLABS  # the limit leaves room, but not for a whole page
+        return _grow(arena, &as_slab, found)
+    if arena.context != NULL and arena.used + request.nbytes <= arena.max_size:
+        arena.lock.unlock()
+        relieve(arena.context, arena)
+        arena_lock(arena)
+        status = CUDA_ERROR_ILLEGAL_STATE if arena.asleep else _grow(arena, request, found)
+    return status
+
+
+cdef CUresult allocate(Arena* arena, Request* request, Block** found) noexcept nogil:
+    """Find or make a block, waiting only when all else fails. ILLEGAL_STATE means asleep."""
+    cdef CUresult status = CUDA_ERROR_OUT_OF_MEMORY
+    found[0] = NULL
+    tidy_arenas(POLL)
+    arena_lock(arena)
+    if arena.asleep:
+        status = CUDA_ERROR_ILLEGAL_STATE
+    elif arena.used + request.nbytes <= arena.max_size and (
+            arena.context == NULL or request.nbytes <= arena.context.total_memory):
+        status = _without_waiting(arena, request, found)
+        if status == CUDA_ERROR_OUT_OF_MEMORY:
+            status = _last_resorts(arena, request, found)
+    if status == CUDA_SUCCESS:
+        _hand_out(arena, found[0], request)
+    arena.lock.unlock()
+    return status
+
+
+cdef inline void _finish_free(Arena* arena, uint64_t size) noexcept nogil:
+    if arena.reserved > kept_bytes(arena) and (size >= MIB or arena.allocations == 0):
+        collect(arena, NULL)
+        trim(arena, kept_bytes(arena), True, False)
+    arena.lock.unlock()
+
+
+cdef void free_after_all(Arena* arena, Block* block, Tickets* tickets) noexcept nogil:
+    """Free a block that is in use until all `tickets` finish. Empties them, and never waits."""
+    cdef uint64_t size = block.size
+    if arena.lock.try_lock():
+        count_free(arena, block)
+        put_away(arena, block, tickets)
+        _finish_free(arena, size)
+        return
+    # The lock's holder may be waiting for the GPU, so leave the block for the next one.
+    block.tickets = new Tickets()
+    block.tickets.swap(tickets[0])
+    block.next = arena.returned.load()
+    while not arena.returned.compare_exchange_weak(block.next, block):
+        pass
+
+
+cdef void free_after(Arena* arena, Block* block, Ticket ticket) noexcept nogil:
+    """The warm form of `free_after_all`. A ticket without a timeline stands for none."""
+    cdef Tickets tickets
+    cdef uint64_t size = block.size
+    if block.pieces == NULL and arena.lock.try_lock():
+        count_free(arena, block)
+        give(arena, lane_of(arena, ticket.timeline), block, ticket.epoch)
+        _finish_free(arena, size)
+        return
+    if ticket.timeline != NULL:
+        tickets_add(&tickets, ticket)
+    free_after_all(arena, block, &tickets)

@@ -1,0 +1,182 @@
+"""Watching a pool: who owns what, the rows of a trace, and the invariant checker."""
+
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from posix.unistd cimport write
+
+from libc.errno cimport EINTR, errno
+from libc.stdint cimport uint64_t
+from libc.stdio cimport snprintf
+from libc.string cimport strcpy
+from libcpp.vector cimport vector
+
+from cudamem.memory.blocks cimport (
+    ALIGNMENT,
+    MAX_OWNERS,
+    PAGES,
+    SLABS,
+    Backing,
+    BlockPointer,
+    Lane,
+    list_blocks,
+    round_up,
+)
+
+import re
+
+cdef enum:
+    MAX_NAME = 64
+
+cdef char _names[MAX_OWNERS][MAX_NAME + 1]
+cdef dict _numbers = {}
+owner_names = []
+
+
+cdef int owner_number(object name) except -1:
+    """The small number that stands for an owner's name in every pool."""
+    if not isinstance(name, str):
+        raise TypeError(f"owner must be a str, not {type(name).__name__}")
+    if name not in _numbers:
+        if not re.fullmatch(rf"\w[\w .:/-]{{0,{MAX_NAME - 1}}}", name, re.ASCII):
+            raise ValueError(f"owner must be 1 to {MAX_NAME} ASCII letters, digits, spaces or "
+                             f"'_.:/-', not {name!r}")
+        if len(owner_names) == MAX_OWNERS:
+            raise ValueError(f"there can be at most {MAX_OWNERS} owners; name kinds, not buffers")
+        encoded = name.encode()
+        strcpy(_names[len(owner_names)], encoded)
+        _numbers[name] = len(owner_names)
+        owner_names.append(name)
+    return _numbers[name]
+
+
+cdef double seconds() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return now.tv_sec + now.tv_nsec * 1e-9
+
+
+cdef void flush_trace(Arena* arena) noexcept nogil:
+    cdef size_t done = 0
+    cdef ssize_t count
+    while done < arena.trace_rows.size() and not arena.trace_errno:
+        count = write(arena.trace_fd, arena.trace_rows.data() + done,
+                      arena.trace_rows.size() - done)
+        if count >= 0:
+            done += count
+        elif errno != EINTR:
+            arena.trace_errno = errno
+    arena.trace_rows.clear()
+
+
+cdef void _add_row(Arena* arena, Block* block, bint allocated) noexcept nogil:
+    cdef char[256] row
+    # Whole numbers only: the C library would write a decimal comma in some locales.
+    cdef unsigned long micros = <unsigned long>((seconds() - arena.trace_start) * 1e6)
+    cdef const char* op = "alloc"
+    if not allocated:
+        op = "free"
+    snprintf(row, sizeof(row), "%s,%lu,%lu,%s,%lu.%06lu,%lu,%d\n", op,
+             <unsigned long>(block.serial - arena.trace_after - 1), <unsigned long>block.requested,
+             _names[block.owner], micros // 1000000, micros % 1000000,
+             <unsigned long>arena.reserved, arena.trace_version)
+    arena.trace_rows.append(<const char*>row)
+    if arena.trace_rows.size() > 1 << 16:
+        flush_trace(arena)
+
+
+cdef void observe(Arena* arena, Block* block, bint allocated) noexcept nogil:
+    """Called under the lock after an allocation and before a free, if the arena is `observed`."""
+    if arena.trace_fd >= 0 and block.serial > arena.trace_after:
+        _add_row(arena, block, allocated)
+    if arena.auditing and arena.first_fault == NULL:
+        arena.first_fault = find_fault(arena)
+
+
+cdef struct Totals:
+    uint64_t free_blocks
+    uint64_t free_bytes
+    uint64_t taken_bytes
+    uint64_t gap_bytes
+
+
+cdef const char* _walk_span(Arena* arena, Block* head, uint64_t size, Totals* seen) noexcept nogil:
+    cdef Block* block = head.after
+    cdef uint64_t address = head.address
+    while block != head:
+        if block.address != address or block.after.before != block:
+            return "neighbouring blocks overlap or leave a hole"
+        if block.size == 0 or block.size % ALIGNMENT or block.backing != head.backing:
+            return "a block has the wrong size or backing"
+        if block.lane != NULL and block.lane == block.after.lane:
+            return "neighbouring free blocks were not merged"
+        seen.free_blocks += block.lane != NULL
+        if block.lane == &arena.gaps:
+            seen.gap_bytes += block.size
+        elif block.lane != NULL:
+            seen.free_bytes += block.size
+        else:
+            seen.taken_bytes += block.size
+        address += block.size
+        block = block.after
+    if address != head.address + size:
+        return "a span's blocks do not add up to it"
+    return NULL
+
+
+cdef bint _index_is_sound(Lane* lane, Backing backing, uint64_t* count) noexcept nogil:
+    cdef vector[BlockPointer] blocks
+    cdef uint64_t total = 0, previous = 0
+    list_blocks(lane, backing, 0, &blocks)
+    for block in blocks:
+        if block.lane != lane or block.size < previous:
+            return False
+        previous = block.size
+        total += block.size
+    count[0] += blocks.size()
+    return total == lane.nbytes[<int>backing]
+
+
+cdef bint _lane_is_sound(Lane* lane, uint64_t* count) noexcept nogil:
+    return _index_is_sound(lane, PAGES, count) and _index_is_sound(lane, SLABS, count)
+
+
+cdef const char* find_fault(Arena* arena) noexcept nogil:
+    """The first invariant that the arena breaks, or NULL. Its lock is held."""
+    cdef Totals seen = Totals(0, 0, 0, 0)
+    cdef uint64_t indexed = 0, page_bytes = 0, owned = 0, pending = 0, end = 0
+    cdef const char* fault
+    cdef int owner
+    for span in arena.spans:
+        fault = _walk_span(arena, &span.head, span.size, &seen)
+        if fault != NULL:
+            return fault
+    for lane in arena.lanes:
+        if not _lane_is_sound(lane.second, &indexed):
+            return "a lane's index is out of order or miscounted"
+    if not (_lane_is_sound(&arena.clean, &indexed) and _lane_is_sound(&arena.gaps, &indexed)):
+        return "the index of clean blocks or of gaps is out of order or miscounted"
+    if indexed != seen.free_blocks:
+        return "a free block is in no index"
+    if seen.free_bytes + seen.taken_bytes != arena.reserved:
+        return "the blocks do not add up to the reserved bytes"
+
+    for page in arena.pages:
+        if page.first < end or not (page.second.mapped or arena.asleep):
+            return "pages overlap, or one is not mapped"
+        end = page.first + page.second.size
+        page_bytes += page.second.size
+    if page_bytes != arena.page_bytes or (
+            arena.page_span != NULL and page_bytes + seen.gap_bytes != arena.page_span.size):
+        return "pages and gaps do not add up to the address range"
+
+    for owner in range(MAX_OWNERS):
+        owned += arena.used_by_owner[owner]
+    for block in arena.pending:
+        pending += round_up(block.requested, ALIGNMENT)
+    if owned != arena.used:
+        return "the owners' bytes do not add up to the used bytes"
+    if not 0 <= seen.taken_bytes - pending - arena.used <= arena.allocations * (ALIGNMENT - 1):
+        return "the blocks handed out do not add up to the used bytes"
+    return NULL
+
+
+owner_number("cudamem")

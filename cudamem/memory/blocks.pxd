@@ -1,0 +1,246 @@
+# A pool's bookkeeping, all on the host, and the splitting and merging of blocks. These are inline
+# because they are the warm path. Everything here needs the arena's lock.
+
+from libc.stdint cimport uint64_t
+from libcpp.atomic cimport atomic
+from libcpp.map cimport map
+from libcpp.mutex cimport mutex
+from libcpp.string cimport string
+from libcpp.unordered_map cimport unordered_map
+from libcpp.unordered_set cimport unordered_set
+from libcpp.vector cimport vector
+
+from cudamem.driver.cuda cimport CUmemAccessDesc, CUmemGenericAllocationHandle
+from cudamem.runtime.timeline cimport Context, Tickets, Timeline, retain
+
+
+cdef extern from "cudamem/extent_index.hpp" namespace "cudamem" nogil:
+    cdef cppclass ExtentIndex[Node]:
+        bint empty()
+        void insert(Node*)
+        void erase(Node*)
+        Node* best_fit(uint64_t)
+        Node* after(Node*)
+
+
+cdef enum:
+    ALIGNMENT = 256
+    MAX_OWNERS = 256
+    MIB = 1 << 20
+
+cdef enum Backing:
+    PAGES
+    SLABS
+
+
+cdef struct Block:
+    uint64_t address
+    uint64_t size
+    Block* before  # neighbours by address: a ring through the span's head
+    Block* after
+    void* lane  # the Lane that it is free in, else NULL
+    uint64_t epoch  # of that lane's timeline, when the block was last used
+    Block* left
+    Block* right
+    Block* parent
+    Backing backing
+    int owner
+    uint64_t requested
+    uint64_t serial
+    Block* next  # among spare nodes, returned blocks, or the pieces of a stitched block
+    Block* pieces  # of a stitched block, which itself is in no span
+    void* stitch
+    Tickets* tickets  # while it is pending
+
+
+cdef cppclass Span:  # the pages' address range, or one slab
+    Block head  # of size 0, and never free
+    uint64_t size
+    Context* context
+
+
+cdef cppclass Lane:  # the blocks that one stream may reuse at once
+    Timeline* timeline
+    uint64_t nbytes[2]
+    ExtentIndex[Block] index[2]
+
+
+cdef struct Page:
+    uint64_t size
+    CUmemGenericAllocationHandle handle
+    bint created
+    bint mapped
+
+
+cdef cppclass Stitch:  # a second, contiguous mapping of pages that lie apart
+    vector[uint64_t] runs  # the start and end of each run of pages
+    uint64_t address
+    uint64_t size
+    uint64_t mapped  # bytes from `address`
+    size_t page_count
+    bint usable  # false after a failure that also kept it from being dropped
+    bint live
+    uint64_t last_used
+    Tickets tickets
+
+ctypedef Lane* LanePointer
+ctypedef Span* SpanPointer
+ctypedef Block* BlockPointer
+ctypedef Stitch* StitchPointer
+ctypedef Timeline* TimelinePointer
+
+
+cdef cppclass Arena:
+    mutex lock
+    atomic[BlockPointer] returned  # freed while another thread held the lock
+    Block* spare
+    Lane* recent_lane
+    uint64_t used
+    uint64_t used_high
+    uint64_t demand_high  # like used_high, but reset by trimming and not by the user
+    uint64_t reserved
+    uint64_t reserved_high
+    uint64_t max_size
+    uint64_t release_threshold
+    uint64_t allocations
+    uint64_t total_allocations
+    bint observed  # recording or auditing, so each change takes a detour
+    bint asleep
+
+    Context* context  # NULL for pinned host memory
+    unordered_map[TimelinePointer, LanePointer] lanes
+    Lane clean  # blocks that no work is waiting on
+    vector[BlockPointer] pending  # freed, but last used on several streams
+    unordered_set[SpanPointer] spans
+    vector[BlockPointer] node_chunks
+    uint64_t address_space
+    uint64_t used_by_owner[MAX_OWNERS]
+
+    Span* page_span
+    Lane gaps  # the parts of page_span without pages
+    map[uint64_t, Page] pages
+    uint64_t page_bytes
+    uint64_t granularity
+    bint rdma
+    vector[CUmemAccessDesc] access
+    map[vector[uint64_t], StitchPointer] stitches
+    size_t stitched_pages
+
+    atomic[int] references
+    atomic[bint] abandoned
+    bint auditing
+    const char* first_fault
+    int trace_fd
+    int trace_version
+    int trace_errno
+    uint64_t trace_after  # the last serial from before the recording
+    double trace_start
+    string trace_rows
+
+
+cdef inline uint64_t round_up(uint64_t size, uint64_t unit) noexcept nogil:
+    return (size + unit - 1) // unit * unit
+
+
+cdef inline Block* new_node(Arena* arena) noexcept nogil:
+    cdef Block* node = arena.spare
+    arena.spare = node.next
+    return node
+
+
+cdef inline void drop_node(Arena* arena, Block* node) noexcept nogil:
+    node.next = arena.spare
+    arena.spare = node
+
+
+cdef inline Lane* lane_of(Arena* arena, Timeline* timeline) noexcept nogil:
+    cdef Lane* lane = arena.recent_lane
+    if lane.timeline == timeline:
+        return lane
+    if timeline == NULL:
+        return &arena.clean
+    lane = arena.lanes[timeline]
+    if lane == NULL:
+        lane = new Lane()
+        lane.timeline = retain(timeline)
+        arena.lanes[timeline] = lane
+    arena.recent_lane = lane
+    return lane
+
+
+cdef inline void unlist(Block* block) noexcept nogil:
+    """Take a free block out of its lane."""
+    cdef Lane* lane = <Lane*>block.lane
+    lane.index[<int>block.backing].erase(block)
+    lane.nbytes[<int>block.backing] -= block.size
+    block.lane = NULL
+
+
+cdef inline void relist(Lane* lane, Block* block) noexcept nogil:
+    """Put a block in a lane, without looking for neighbours to merge with."""
+    block.lane = lane
+    lane.index[<int>block.backing].insert(block)
+    lane.nbytes[<int>block.backing] += block.size
+
+
+cdef inline Block* split(Arena* arena, Block* block, uint64_t size) noexcept nogil:
+    """Cut an unlisted block down to `size`, and return the rest. Needs a spare node."""
+    cdef Block* rest = new_node(arena)
+    rest.address = block.address + size
+    rest.size = block.size - size
+    rest.epoch = block.epoch
+    rest.backing = block.backing
+    rest.lane = NULL
+    rest.before = block
+    rest.after = block.after
+    block.after.before = rest
+    block.after = rest
+    block.size = size
+    return rest
+
+
+cdef inline Block* carve(
+    Arena* arena, Block* block, uint64_t address, uint64_t size
+) noexcept nogil:
+    """Take a part of a free block, leaving the rest in its lane. Needs up to two spare nodes."""
+    cdef Lane* lane = <Lane*>block.lane
+    cdef Block* front = block
+    unlist(block)
+    if address != block.address:
+        block = split(arena, front, address - front.address)
+        relist(lane, front)
+    if size != block.size:
+        relist(lane, split(arena, block, size))
+    block.pieces = NULL
+    return block
+
+
+cdef inline void swallow_next(Arena* arena, Block* block) noexcept nogil:
+    cdef Block* other = block.after
+    block.size += other.size
+    block.epoch = max(block.epoch, other.epoch)
+    block.after = other.after
+    other.after.before = block
+    drop_node(arena, other)
+
+
+cdef inline void give(Arena* arena, Lane* lane, Block* block, uint64_t epoch) noexcept nogil:
+    """Free an unlisted block into `lane`, merging it with its neighbours there."""
+    block.epoch = epoch
+    if block.after.lane == lane:
+        unlist(block.after)
+        swallow_next(arena, block)
+    if block.before.lane == lane:
+        block = block.before
+        unlist(block)
+        swallow_next(arena, block)
+    relist(lane, block)
+
+
+cdef bint reserve_nodes(Arena*, size_t count) noexcept nogil
+cdef Span* add_span(Arena*, Lane*, Backing, uint64_t address, uint64_t size) noexcept nogil
+cdef void remove_span(Arena*, Block* whole) noexcept nogil
+cdef void give_whole(Arena*, Lane*, Block*, uint64_t epoch) noexcept nogil
+cdef void move_blocks(Arena*, Lane* source, Lane* target, Backing, uint64_t epoch) noexcept nogil
+cdef void list_blocks(Lane*, Backing, uint64_t min_size, vector[BlockPointer]*) noexcept nogil
+cdef void add_reserved(Arena*, uint64_t size) noexcept nogil

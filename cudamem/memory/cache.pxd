@@ -1,0 +1,20 @@
+from libc.stdint cimport uint64_t
+
+from cudamem.memory.arena cimport Request
+from cudamem.memory.blocks cimport Arena, Block
+from cudamem.runtime.device cimport DeviceState
+
+
+cdef class Pool:
+    cdef Arena* _arena
+    cdef DeviceState _device  # None for pinned memory
+    cdef bint _open
+    cdef object __weakref__
+
+    cdef int lock(self) except -1
+    cdef int lock_open(self) except -1
+    cdef Block* take_slowly(self, Request* request) except NULL
+    cdef object shortage(self, uint64_t nbytes)
+    cdef int shrink(self, uint64_t target, bint overshoot) except -1
+    cdef str title(self)
+    cdef int refuse(self) except -1

@@ -1,0 +1,258 @@
+"""What the device pools and the pinned pool have in common, as Python sees it."""
+
+cimport cython
+
+from cudamem.driver.cuda cimport (
+    CUDA_ERROR_ILLEGAL_STATE,
+    CUDA_ERROR_OUT_OF_MEMORY,
+    CUDA_SUCCESS,
+    CUresult,
+)
+from cudamem.driver.loader cimport check, forked, require_driver, warn
+from cudamem.memory.arena cimport allocate
+from cudamem.memory.audit cimport find_fault, flush_trace, owner_names, seconds
+from cudamem.memory.blocks cimport MAX_OWNERS
+from cudamem.memory.reclaim cimport (
+    accept_returned,
+    arena_abandon,
+    arena_lock,
+    collect_within,
+    kept_bytes,
+    tidy_arenas,
+    trim,
+)
+from cudamem.runtime.deferred cimport POLL, WAIT, Patience, add_chore, reap
+from cudamem.runtime.witness cimport any_capture_running
+
+import gc
+import sys
+from importlib import import_module
+from operator import itemgetter
+
+from cudamem.driver.errors import CudaError, OutOfMemoryError
+from cudamem.memory.stats import PoolStats, out_of_memory, report
+from cudamem.runtime.options import format_size, parse_size
+
+cdef const uint64_t _UNLIMITED = <uint64_t>-1
+# Enough for work that is about to finish; a stream that is stuck does not hang the caller.
+cdef double _TRIM_PATIENCE = 0.25
+
+
+cdef void _empty_library_caches() except *:
+    cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
+    try:
+        if cupy is not None:
+            cupy.get_default_memory_pool().free_all_blocks()
+        if torch is not None and torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+    except Exception:
+        pass  # our own shortage is the error to report
+
+
+cdef object _limit(uint64_t size):
+    return None if size == _UNLIMITED else size
+
+
+@cython.no_gc_clear
+cdef class Pool:
+    """A cache of memory, with a limit and statistics."""
+
+    def __dealloc__(self):
+        if self._arena != NULL and not forked:
+            with nogil:
+                arena_abandon(self._arena)
+
+    cdef int refuse(self) except -1:
+        if not self._open:
+            raise ValueError("this pool is closed")
+        raise RuntimeError("this memory's pool is asleep; call its wake() first")
+
+    cdef int lock(self) except -1:
+        if self._arena == NULL:
+            self.refuse()
+        require_driver()
+        if self._arena.lock.try_lock():
+            accept_returned(self._arena)
+        else:
+            with nogil:
+                arena_lock(self._arena)
+        return 0
+
+    cdef int lock_open(self) except -1:
+        return self.lock() if self._open else self.refuse()
+
+    cdef Block* take_slowly(self, Request* request) except NULL:
+        cdef Block* block = NULL
+        cdef CUresult status
+        cdef int attempt
+        for attempt in range(4):
+            if attempt == 2 and self._device is not None and not any_capture_running():
+                _empty_library_caches()
+            elif attempt == 3:
+                gc.collect()
+            reap(WAIT if attempt else POLL)
+            with nogil:
+                status = allocate(self._arena, request, &block)
+            if status == CUDA_SUCCESS:
+                return block
+            if status == CUDA_ERROR_ILLEGAL_STATE and self._arena.asleep:
+                self.refuse()
+            if status != CUDA_ERROR_OUT_OF_MEMORY:
+                check(status, "allocating memory")
+            if request.nbytes > self._arena.max_size:
+                break  # nothing that anyone gives up can help
+        raise self.shortage(request.nbytes)
+
+    cdef object shortage(self, uint64_t nbytes):
+        place, memory = "pinned host memory", None
+        if self._device is not None:
+            place = f"device memory on device {self._device.context.ordinal}"
+            try:
+                memory = self._device.wrap().memory_info()
+            except CudaError:
+                memory = (0, self._device.context.total_memory)
+        return OutOfMemoryError(
+            out_of_memory(nbytes, place, self.stats(), _limit(self._arena.max_size), memory))
+
+    cdef int shrink(self, uint64_t target, bint overshoot) except -1:
+        cdef CUresult status = CUDA_SUCCESS
+        reap(POLL)
+        self.lock()
+        with nogil:
+            if self._arena.reserved > target or target == 0:
+                collect_within(self._arena, NULL, _TRIM_PATIENCE)
+                status = trim(self._arena, target, overshoot, True)
+            self._arena.lock.unlock()
+        return check(status, "returning memory to the driver")
+
+    cdef str title(self):
+        return "Pinned pool"
+
+    def stats(self):
+        """Return the bytes used and reserved, now and at their peaks, and who uses them."""
+        cdef Arena* arena = self._arena
+        cdef uint64_t[7] figures
+        cdef uint64_t[MAX_OWNERS] owners
+        reap(POLL)
+        self.lock_open()
+        figures = [arena.used, arena.used_high,
+                   arena.reserved - (arena.page_bytes if arena.asleep else 0), arena.reserved_high,
+                   arena.allocations, arena.total_allocations, arena.address_space]
+        owners = arena.used_by_owner
+        arena.lock.unlock()
+        named = [(name, size) for name, size in zip(owner_names, <list>owners) if size]
+        return PoolStats(*figures, dict(sorted(named, key=itemgetter(1), reverse=True)))
+
+    def report(self):
+        """Return the statistics as a table for people."""
+        return report(self.title(), self.stats(), self.max_size, self.release_threshold)
+
+    def reset_used_high(self):
+        """Start the peak of used bytes again from the present figure."""
+        self.lock_open()
+        self._arena.used_high = self._arena.used
+        self._arena.lock.unlock()
+
+    def reset_reserved_high(self):
+        """Start the peak of reserved bytes again from the present figure."""
+        self.lock_open()
+        self._arena.reserved_high = self._arena.reserved
+        self._arena.lock.unlock()
+
+    def trim_to(self, min_bytes_to_keep=0):
+        """Return cached memory to the driver, keeping at least this much reserved.
+
+        Freed memory that queued work still uses gets a quarter of a second to come free.
+        """
+        cdef uint64_t target = parse_size(min_bytes_to_keep, "min_bytes_to_keep")
+        if not self._open:
+            self.refuse()
+        self.shrink(target, False)
+
+    @property
+    def max_size(self):
+        """The most that the pool may reserve, or None. Lowering it returns cached memory."""
+        return _limit(self._arena.max_size) if self._open else self.refuse()
+
+    @max_size.setter
+    def max_size(self, size):
+        cdef uint64_t limit = _UNLIMITED if size is None else parse_size(size, "max_size")
+        self.lock_open()
+        self._arena.max_size = limit
+        self._arena.lock.unlock()
+        self.shrink(kept_bytes(self._arena), True)
+
+    @property
+    def release_threshold(self):
+        """The reserved bytes above which idle memory goes back to the driver; None keeps all."""
+        return _limit(self._arena.release_threshold) if self._open else self.refuse()
+
+    @release_threshold.setter
+    def release_threshold(self, size):
+        cdef uint64_t limit = _UNLIMITED if size is None else parse_size(size, "release_threshold")
+        self.lock_open()
+        self._arena.release_threshold = limit
+        self._arena.lock.unlock()
+        self.shrink(kept_bytes(self._arena), True)
+
+    def record(self, path):
+        """Return a context manager that saves each allocation and free in it as a CSV trace."""
+        if not self._open:
+            self.refuse()
+        return import_module("cudamem.memory.trace").recording(
+            path, self._start_trace, self._stop_trace)
+
+    def _start_trace(self, int descriptor, int version):
+        cdef Arena* arena = self._arena
+        self.lock_open()
+        cdef bint taken = arena.trace_fd >= 0
+        if not taken:
+            arena.trace_fd = descriptor
+            arena.trace_version = version
+            arena.trace_errno = 0
+            arena.trace_after = arena.total_allocations
+            arena.trace_start = seconds()
+            arena.observed = True
+        arena.lock.unlock()
+        if taken:
+            raise RuntimeError("this pool is already recording")
+
+    def _stop_trace(self):
+        cdef Arena* arena = self._arena
+        self.lock()
+        flush_trace(arena)
+        arena.trace_fd = -1
+        arena.observed = arena.auditing
+        arena.lock.unlock()
+        return arena.trace_errno
+
+    def _audit(self, bint always=False):
+        """Check the bookkeeping now, and with `always` at every allocation and free from now on."""
+        cdef Arena* arena = self._arena
+        self.lock()
+        cdef const char* fault = arena.first_fault if arena.first_fault else find_fault(arena)
+        if always:
+            arena.auditing = arena.observed = True
+        arena.lock.unlock()
+        if fault != NULL:
+            raise AssertionError(f"the pool's bookkeeping is broken: {fault.decode()}")
+
+    def __reduce__(self):
+        raise TypeError("a pool cannot be pickled: it belongs to this process")
+
+    def __repr__(self):
+        if not self._open or forked:
+            return f"<{type(self).__name__} closed>"
+        stats = self.stats()
+        return (f"<{self.title()}: {format_size(stats.used_current)} used, "
+                f"{format_size(stats.reserved_current)} reserved>")
+
+
+cdef void _tidy_pools(Patience patience) noexcept:
+    cdef CUresult status
+    with nogil:
+        status = tidy_arenas(patience)
+    warn(status, "returning memory to the driver")
+
+
+add_chore(_tidy_pools)

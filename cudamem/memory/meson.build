@@ -1,0 +1,23 @@
+foreach name : [
+  'arena',
+  'audit',
+  'blocks',
+  'cache',
+  'debug',
+  'pages',
+  'pinned',
+  'pool',
+  'reclaim',
+  'slabs',
+]
+  py.extension_module(name, name + '.pyx', subdir: 'cudamem/memory', kwargs: extension)
+  py.install_sources(name + '.pyi', subdir: 'cudamem/memory')
+endforeach
+
+py.install_sources(
+  '__init__.py',
+  'access.py',
+  'stats.py',
+  'trace.py',
+  subdir: 'cudamem/memory',
+)

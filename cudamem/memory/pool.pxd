@@ -1,0 +1,36 @@
+from libc.stdint cimport uint64_t
+
+from cudamem.memory.arena cimport Request
+from cudamem.memory.blocks cimport Backing, Block
+from cudamem.memory.cache cimport Pool
+from cudamem.memory.debug cimport Debugger
+from cudamem.runtime.device cimport DeviceState
+from cudamem.runtime.stream cimport Stream
+from cudamem.runtime.timeline cimport Tickets
+
+
+cdef class MemPool(Pool):
+    cdef Backing _backing
+    cdef Debugger _debugger
+    cdef Py_ssize_t _calls  # using the pool's memory without the GIL right now
+    cdef list _saved  # while asleep: (address, array) for each run of pages
+    cdef object _sleep_lock
+
+    cdef Backing parse_backing(self, object name) except *
+    cdef Block* take(self, Request* request, Stream stream, uint64_t* address) except NULL
+    cdef void put(self, Block* block, Tickets* tickets) noexcept
+    cdef list runs(self)
+    cdef int switch_pages(self, bint on) except -1
+
+
+# The layers that come after this one fill these in as they are imported.
+cdef struct Hooks:
+    void* new_buffer
+    void* transfer
+
+ctypedef object (*NewBuffer)(MemPool, object nbytes, object stream, Backing, int owner)
+ctypedef int (*Transfer)(Stream, uint64_t address, object array, bint upload) except -1
+
+cdef Hooks hooks
+
+cdef MemPool default_pool(DeviceState device)

@@ -1,0 +1,398 @@
+"""MemPool, and each device's default one."""
+
+cimport cython
+from libcpp.vector cimport vector
+
+from cudamem.driver.cuda cimport (
+    CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+    CU_MEM_ACCESS_FLAGS_PROT_NONE,
+    CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    CUDA_ERROR_OUT_OF_MEMORY,
+    CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED,
+    CUDA_SUCCESS,
+    CUmemAccess_flags,
+    CUmemAccessDesc,
+    CUresult,
+)
+from cudamem.driver.loader cimport check, cu, forked
+from cudamem.memory.arena cimport allocate_cached, free_after, free_after_all
+from cudamem.memory.audit cimport owner_number
+from cudamem.memory.blocks cimport PAGES, SLABS, Arena
+from cudamem.memory.debug cimport GUARD
+from cudamem.memory.pages cimport grant_pages, mapped_runs, sleep_pages, wake_pages
+from cudamem.memory.reclaim cimport arena_new, relieve
+from cudamem.runtime.deferred cimport defer
+from cudamem.runtime.device cimport device_by_ordinal, resolve_device
+from cudamem.runtime.stream cimport default_stream
+from cudamem.runtime.timeline cimport CAPTURED, Ticket, enter, leave, ticket_now
+
+import os
+import threading
+import time
+import warnings
+from functools import partial
+
+import numpy as np
+
+from cudamem.driver.errors import NotSupportedError, OutOfMemoryError
+from cudamem.memory.access import Access, ordinal_of
+from cudamem.runtime.options import env_flag, format_size, parse_enum, parse_size
+
+
+@cython.no_gc_clear
+cdef class MemPool(Pool):
+    """A caching allocator of device memory that any thread and stream can share.
+
+    Live blocks never move, and freed ones are reused only in stream order. `max_size` limits the
+    bytes reserved; `initial_size` reserves some at once; above `release_threshold`, idle memory
+    goes back to the driver. `backing` is "pages" (virtual memory, which does not fragment),
+    "slabs" (cuMemAlloc) or "auto". `debug` poisons memory and catches writes out of bounds.
+    """
+
+    def __init__(self, device=None, *, max_size=None, initial_size=0, release_threshold=None,
+                 backing="auto", debug=False):
+        cdef Request request
+        cdef uint64_t initial = parse_size(initial_size, "initial_size")
+        if self._arena != NULL:
+            raise TypeError("this MemPool is already initialised")
+        # Memory belongs to the device, so a pool serves borrowed contexts through the primary one.
+        self._device = device_by_ordinal(resolve_device(device).context.ordinal)
+        self._backing = self.parse_backing(backing)
+        self._sleep_lock = threading.RLock()
+        if debug:
+            self._debugger = Debugger(Stream(self._device.wrap()))
+        self._arena = arena_new(self._device.context)
+        self._open = True
+        self.max_size = max_size
+        if initial > self._arena.max_size:
+            raise ValueError(f"initial_size ({initial}) is larger than max_size ({self.max_size})")
+        if initial:
+            request = Request(initial, NULL, self._device.context, self._backing, 0)
+            free_after(self._arena, self.take_slowly(&request), Ticket(NULL, 0))
+            self._arena.used_high = self._arena.total_allocations = 0
+        self.release_threshold = release_threshold
+
+    cdef Backing parse_backing(self, object name) except *:
+        cdef int supported = 0
+        if not isinstance(name, str) or name not in ("auto", "pages", "slabs"):
+            raise ValueError(f"backing must be 'auto', 'pages' or 'slabs', not {name!r}")
+        if name == "slabs":
+            return SLABS
+        check(cu.cuDeviceGetAttribute(
+            &supported, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+            self._device.context.device), "asking for virtual memory")
+        if name == "pages" and not supported:
+            raise NotSupportedError("this device has no virtual memory; use backing='slabs'")
+        return PAGES if supported else SLABS
+
+    cdef Block* take(self, Request* request, Stream stream, uint64_t* address) except NULL:
+        if self._debugger is not None:
+            request.nbytes += 2 * GUARD
+        cdef Block* block = allocate_cached(self._arena, request)
+        if block == NULL:
+            block = self.take_slowly(request)
+        address[0] = block.address
+        if self._debugger is None:
+            return block
+        address[0] += GUARD
+        self._calls += 1
+        try:
+            if self._arena.asleep:
+                self.refuse()
+            # A graph would poison the buffer at every replay, and arm no guard until the first.
+            self._debugger.add(address[0], request.nbytes - 2 * GUARD, stream,
+                               request.timeline.reach != CAPTURED)
+        except BaseException:
+            free_after(self._arena, block, ticket_now(request.timeline))
+            raise
+        finally:
+            self._calls -= 1
+        block.epoch = ticket_now(request.timeline).epoch
+        return block
+
+    cdef void put(self, Block* block, Tickets* tickets) noexcept:
+        """Free a block that is in use until `tickets` finish. Empties them."""
+        if self._debugger is None:
+            free_after_all(self._arena, block, tickets)
+            return
+        defer(tickets, None, partial(_inspect_and_free, self, <uint64_t>block), False)
+
+    cdef str title(self):
+        asleep = ", asleep" if self._arena.asleep else ""
+        return f"MemPool on device {self._device.context.ordinal} ({self.backing}{asleep})"
+
+    def allocate(self, nbytes, stream=None, *, owner=None, backing=None):
+        """Return an uninitialised DeviceBuffer of `nbytes` bytes.
+
+        `owner` names it in statistics and traces. `backing` overrides the pool's for this buffer.
+        """
+        if not self._open:
+            self.refuse()
+        return (<NewBuffer>hooks.new_buffer)(
+            self, nbytes if type(nbytes) is int else parse_size(nbytes, "nbytes"), stream,
+            self._backing if backing is None else self.parse_backing(backing),
+            0 if owner is None else owner_number(owner))
+
+    @property
+    def device(self):
+        """The Device whose memory this is."""
+        return self._device.wrap() if self._open else self.refuse()
+
+    @property
+    def backing(self):
+        """What new memory is made of: "pages" or "slabs"."""
+        return "pages" if self._backing == PAGES else "slabs"
+
+    @property
+    def debug(self):
+        """Whether memory is poisoned and guarded."""
+        return self._debugger is not None
+
+    @property
+    def asleep(self):
+        """Whether the pool is between `sleep` and `wake`."""
+        return self._arena != NULL and self._arena.asleep
+
+    def live_buffers(self):
+        """Return (ptr, nbytes, "file:line") for each live buffer. Needs `debug=True`."""
+        self.stats()
+        if self._debugger is None:
+            raise ValueError("only a pool made with debug=True knows where its buffers come from")
+        return [(address, item[0], item[1]) for address, item in list(self._debugger.live.items())]
+
+    def check(self):
+        """Wait for the device, and raise RuntimeError if a live buffer's guards were written."""
+        self.device.synchronize()
+        faults = []
+        for address, _, _ in self.live_buffers():
+            if address in self._debugger.live:
+                faults.append(_inspect(self, address, False))
+        if any(faults):
+            raise RuntimeError("; ".join(filter(None, faults)))
+
+    def report(self):
+        """Return the statistics as a table for people, with the live buffers if `debug` is on."""
+        lines = [Pool.report(self)]
+        if self._debugger is not None:
+            lines += [f"  {format_size(nbytes):>12} at {address:#x}, made at {origin}"
+                      for address, nbytes, origin in self.live_buffers()]
+        return "\n".join(lines)
+
+    def access(self, location):
+        """Return what a device may do with this pool's memory."""
+        cdef int ordinal = ordinal_of(location)
+        cdef int flags = CU_MEM_ACCESS_FLAGS_PROT_NONE
+        self.lock_open()
+        for grant in self._arena.access:
+            if grant.location.id == ordinal:
+                flags = grant.flags
+        self._arena.lock.unlock()
+        return Access(flags)
+
+    def set_access(self, location, access):
+        """Let another device's kernels reach this pool's memory, present and future.
+
+        Slabs are opened by enabling peer access for the whole context, which is always read-write
+        and is not taken back.
+        """
+        cdef Arena* arena = self._arena
+        cdef int ordinal = ordinal_of(location)
+        cdef int flags = parse_enum(Access, access), possible = 0
+        cdef vector[CUmemAccessDesc] grants
+        cdef bint pushed
+        cdef CUresult status
+        if ordinal == self.device.ordinal:
+            if flags != CU_MEM_ACCESS_FLAGS_PROT_READWRITE:
+                raise ValueError("a pool's own device always has read_write access")
+            return
+        cdef DeviceState peer = device_by_ordinal(ordinal)
+        check(cu.cuDeviceCanAccessPeer(&possible, peer.context.device, arena.context.device),
+              "asking about peer access")
+        if flags and not possible:
+            raise NotSupportedError(f"device {ordinal} cannot reach device {self.device.ordinal}")
+        if self._backing == SLABS and flags != CU_MEM_ACCESS_FLAGS_PROT_READWRITE:
+            if flags or self.access(ordinal):
+                raise NotSupportedError("access to slabs is read_write, and cannot be taken back")
+            return
+        if flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE:
+            _enable_peer(peer, self._device)
+
+        self.lock_open()
+        cdef CUmemAccessDesc change = arena.access[0]
+        change.location.id = ordinal
+        change.flags = <CUmemAccess_flags>flags
+        with nogil:
+            status = enter(arena.context, &pushed)
+            if status == CUDA_SUCCESS and not arena.asleep:
+                status = grant_pages(arena, change)
+            leave(pushed)
+            if status == CUDA_SUCCESS:
+                for grant in arena.access:
+                    if grant.location.id != ordinal:
+                        grants.push_back(grant)
+                if flags:
+                    grants.push_back(change)
+                arena.access.swap(grants)
+            arena.lock.unlock()
+        check(status, "granting access")
+
+    cdef list runs(self):
+        cdef vector[uint64_t] runs
+        self.lock()
+        mapped_runs(self._arena, &runs)
+        self._arena.lock.unlock()
+        return [(runs[i], runs[i + 1] - runs[i]) for i in range(0, runs.size(), 2)]
+
+    cdef int switch_pages(self, bint on) except -1:
+        cdef bint pushed
+        cdef CUresult status
+        self.lock()
+        with nogil:
+            status = enter(self._arena.context, &pushed)
+            if status == CUDA_SUCCESS:
+                status = wake_pages(self._arena) if on else sleep_pages(self._arena)
+                if on and status != CUDA_SUCCESS:
+                    sleep_pages(self._arena)
+            leave(pushed)
+            self._arena.lock.unlock()
+        if status == CUDA_ERROR_OUT_OF_MEMORY:
+            raise self.shortage(self._arena.page_bytes)
+        return check(status, "waking a pool" if on else "putting a pool to sleep")
+
+    def sleep(self, keep=True):
+        """Give all of the pool's GPU memory back to the driver, keeping the addresses.
+
+        It waits for the device first. With `keep`, the contents move to host memory until `wake`.
+        Meanwhile cudamem refuses to use the buffers; other libraries' views of them must not be.
+        """
+        cdef bint kept = keep
+        if not self._open:
+            self.refuse()
+        with self._sleep_lock:
+            if self._arena.asleep:
+                return
+            self.lock()
+            self._arena.asleep = True
+            self._arena.lock.unlock()
+            try:
+                while self._calls:
+                    time.sleep(1e-4)
+                self._device.wrap().synchronize()
+                self.shrink(0, True)
+                if self._arena.reserved != self._arena.page_bytes:
+                    raise NotSupportedError("this pool has live slabs, which cannot keep their "
+                                            "addresses while asleep; use backing='pages'")
+                saved = [(address, np.empty(size, np.uint8))
+                         for address, size in (self.runs() if kept else ())]
+                for address, array in saved:
+                    (<Transfer>hooks.transfer)(default_stream(self._device), address, array, False)
+            except BaseException:
+                self._arena.asleep = False
+                raise
+            self._saved = saved if kept else None
+            self.switch_pages(False)
+
+    def wake(self):
+        """Take the GPU memory back, at the same addresses. Without room, raise and stay asleep."""
+        if not self._open:
+            self.refuse()
+        with self._sleep_lock:
+            if not self._arena.asleep:
+                return
+            self._device.wrap().synchronize()
+            self.shrink(0, True)  # what was dropped meanwhile need not come back
+            try:
+                self.switch_pages(True)
+            except OutOfMemoryError:
+                with nogil:
+                    relieve(self._arena.context, self._arena)
+                self.switch_pages(True)
+            stream = default_stream(self._device)
+            for address, size in self.runs():
+                for start, array in self._saved or ():
+                    if start <= address < start + len(array):
+                        (<Transfer>hooks.transfer)(
+                            stream, address, array[address - start:][:size], True)
+            if self._saved is None and self._debugger is not None:
+                self._debugger.rearm()
+            stream.synchronize()
+            self._saved = None
+            self._arena.asleep = False
+
+    def close(self):
+        """Return the cache to the driver. Live buffers stay valid, and follow as they are freed."""
+        if not self._open or forked:
+            return
+        self.lock()
+        self._open = False
+        self._arena.release_threshold = 0
+        self._arena.lock.unlock()
+        self._saved = None
+        if self._device.default_pool is self:
+            self._device.default_pool = None
+        self.shrink(0, True)
+
+    def __enter__(self):
+        return self if self._open else self.refuse()
+
+    def __exit__(self, *exc_info):
+        self.close()
+
+
+cdef int _enable_peer(DeviceState peer, DeviceState home) except -1:
+    cdef bint pushed
+    cdef CUresult status = enter(peer.context, &pushed)
+    if status == CUDA_SUCCESS:
+        status = cu.cuCtxEnablePeerAccess(home.context.handle, 0)
+    leave(pushed)
+    if status != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED:
+        check(status, "enabling peer access")
+    return 0
+
+
+cdef str _inspect(MemPool pool, uint64_t address, bint freeing):
+    if pool._arena.asleep:
+        if freeing:
+            del pool._debugger.live[address]
+        return None
+    pool._calls += 1
+    try:
+        return pool._debugger.inspect(address, freeing)
+    finally:
+        pool._calls -= 1
+
+
+def _inspect_and_free(MemPool pool not None, uint64_t block):
+    try:
+        fault = _inspect(pool, (<Block*>block).address + GUARD, True)
+    finally:
+        free_after(pool._arena, <Block*>block, Ticket(NULL, 0))
+    if fault:
+        warnings.warn(fault, RuntimeWarning)
+
+
+cdef MemPool default_pool(DeviceState device):
+    if device.default_pool is None:
+        if device.context.primary != device.context:
+            return default_pool(device_by_ordinal(device.context.ordinal))
+        max_size = os.environ.get("CUDAMEM_MAX_SIZE", "").strip()
+        backing = os.environ.get("CUDAMEM_BACKING", "").strip().lower() or "auto"
+        if backing not in ("auto", "pages", "slabs"):
+            raise ValueError(f"CUDAMEM_BACKING must be auto, pages or slabs, not {backing!r}")
+        pool = MemPool(device.context.ordinal, backing=backing, debug=env_flag("CUDAMEM_DEBUG"),
+                       max_size=parse_size(max_size, "CUDAMEM_MAX_SIZE") if max_size else None)
+        if device.default_pool is None:  # unless another thread got here first
+            device.default_pool = pool
+    return <MemPool>device.default_pool
+
+
+def get_pool(device=None):
+    """Return the pool that a device's buffers come from unless they name another."""
+    return default_pool(resolve_device(device))
+
+
+def set_pool(MemPool pool not None):
+    """Make `pool` the default for its device. Buffers from the former one stay valid."""
+    if not pool._open:
+        pool.refuse()
+    pool._device.default_pool = pool

@@ -1,0 +1,32 @@
+from libc.stdint cimport uint64_t
+
+from cudamem.driver.cuda cimport CUresult
+from cudamem.memory.audit cimport observe
+from cudamem.memory.blocks cimport Arena, Backing, Block, Lane
+from cudamem.runtime.deferred cimport Patience
+from cudamem.runtime.timeline cimport Context, Tickets
+
+cdef Arena* arena_new(Context*) noexcept nogil
+cdef void arena_abandon(Arena*) noexcept nogil
+cdef void arena_lock(Arena*) noexcept nogil
+cdef void accept_returned(Arena*) noexcept nogil
+cdef void put_away(Arena*, Block*, Tickets*) noexcept nogil
+
+cdef uint64_t collect(Arena*, Lane* skip) noexcept nogil
+cdef uint64_t collect_within(Arena*, Lane* skip, double patience) noexcept nogil
+cdef CUresult wait_for_frees(Arena*) noexcept nogil
+cdef CUresult trim(Arena*, uint64_t target, bint overshoot, bint slabs_too) noexcept nogil
+cdef CUresult tidy_arenas(Patience) noexcept nogil
+cdef void relieve(Context*, Arena* needy) noexcept nogil
+
+
+cdef inline uint64_t kept_bytes(Arena* arena) noexcept nogil:
+    return min(arena.max_size, arena.release_threshold)
+
+
+cdef inline void count_free(Arena* arena, Block* block) noexcept nogil:
+    if arena.observed:
+        observe(arena, block, False)
+    arena.used -= block.requested
+    arena.used_by_owner[block.owner] -= block.requested
+    arena.allocations -= 1

@@ -1,0 +1,317 @@
+"""Getting memory back: from streams that have finished with it, and for the driver.
+
+It also keeps the list of all arenas, so that one can ask the others, and so that an arena whose
+pool is gone can outlive it until its last work is done. Nothing here needs the GIL.
+"""
+
+from posix.time cimport nanosleep, timespec
+
+from libc.stdlib cimport free
+from libcpp.mutex cimport mutex
+from libcpp.unordered_set cimport unordered_set
+from libcpp.vector cimport vector
+
+from cudamem.driver.cuda cimport (
+    CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    CU_MEM_LOCATION_TYPE_DEVICE,
+    CUDA_SUCCESS,
+    CUmemAccessDesc,
+)
+from cudamem.memory.audit cimport seconds
+from cudamem.memory.blocks cimport (
+    PAGES,
+    SLABS,
+    BlockPointer,
+    LanePointer,
+    Stitch,
+    give,
+    give_whole,
+    lane_of,
+    list_blocks,
+    unlist,
+)
+from cudamem.memory.pages cimport trim_pages
+from cudamem.memory.slabs cimport trim_slabs
+from cudamem.runtime.deferred cimport POLL
+from cudamem.runtime.timeline cimport (
+    CAPTURED,
+    Ticket,
+    Timeline,
+    known_finished,
+    looks_idle,
+    poll,
+    release,
+    tickets_add,
+    tickets_clear,
+    tickets_poll,
+    tickets_wait,
+)
+from cudamem.runtime.witness cimport any_capture_running
+
+ctypedef Arena* ArenaPointer
+
+cdef cppclass Registry:
+    mutex lock
+    unordered_set[ArenaPointer] arenas
+
+cdef Registry* _registry = new Registry()
+
+
+cdef Arena* arena_new(Context* context) noexcept nogil:
+    """An empty arena for a device's primary context, or for pinned memory if that is NULL."""
+    cdef Arena* arena = new Arena()
+    cdef CUmemAccessDesc own
+    arena.context = context
+    arena.recent_lane = &arena.clean
+    arena.max_size = arena.release_threshold = <uint64_t>-1
+    arena.trace_fd = -1
+    arena.references.store(1)
+    if context != NULL:
+        own.location.type = CU_MEM_LOCATION_TYPE_DEVICE
+        own.location.id = context.ordinal
+        own.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        arena.access.push_back(own)
+    _registry.lock.lock()
+    _registry.arenas.insert(arena)
+    _registry.lock.unlock()
+    return arena
+
+
+cdef void _release_arena(Arena* arena) noexcept nogil:
+    if arena.references.fetch_sub(1) != 1:
+        return
+    for lane in arena.lanes:
+        release(lane.first)
+        del lane.second
+    for chunk in arena.node_chunks:
+        free(chunk)
+    del arena
+
+
+cdef void _unregister(Arena* arena) noexcept nogil:
+    _registry.lock.lock()
+    cdef bint found = _registry.arenas.erase(arena)
+    _registry.lock.unlock()
+    if found:
+        _release_arena(arena)
+
+
+cdef void arena_abandon(Arena* arena) noexcept nogil:
+    """Give up an arena with no live blocks. It is destroyed once all its memory is returned."""
+    arena.references.fetch_add(1)
+    arena.release_threshold = 0
+    arena.abandoned.store(True)
+    _tidy(arena, POLL)
+    _release_arena(arena)
+
+
+cdef void put_away(Arena* arena, Block* block, Tickets* tickets) noexcept nogil:
+    """File a freed block under the work that still uses it. Empties `tickets`."""
+    cdef Stitch* stitch = <Stitch*>block.stitch
+    if block.pieces != NULL:
+        tickets_clear(&stitch.tickets)
+        for ticket in tickets[0]:
+            tickets_add(&stitch.tickets, ticket)
+    if tickets.empty():
+        give_whole(arena, &arena.clean, block, 0)
+    elif tickets.size() == 1:
+        give_whole(arena, lane_of(arena, tickets.back().timeline), block, tickets.back().epoch)
+        tickets_clear(tickets)
+    else:
+        block.tickets = new Tickets()
+        block.tickets.swap(tickets[0])
+        arena.pending.push_back(block)
+
+
+cdef void accept_returned(Arena* arena) noexcept nogil:
+    cdef Block* block = arena.returned.exchange(NULL)
+    cdef Block* following
+    cdef Tickets* tickets
+    while block != NULL:
+        following, tickets = block.next, block.tickets
+        count_free(arena, block)
+        put_away(arena, block, tickets)
+        del tickets
+        block = following
+
+
+cdef void arena_lock(Arena* arena) noexcept nogil:
+    """Take the lock, which may mean waiting: not for callers that hold the GIL."""
+    arena.lock.lock()
+    accept_returned(arena)
+
+
+cdef inline bint _finished(Ticket ticket, vector[Ticket]* busy) noexcept nogil:
+    # `busy` spares the driver a question whose answer follows from an earlier no.
+    for earlier in busy[0]:
+        if earlier.timeline == ticket.timeline and earlier.epoch <= ticket.epoch:
+            return known_finished(ticket)
+    if poll(ticket):
+        return True
+    busy.push_back(ticket)
+    return False
+
+
+cdef uint64_t _collect_lane(Arena* arena, Lane* lane) noexcept nogil:
+    cdef vector[BlockPointer] blocks
+    cdef vector[Ticket] busy
+    list_blocks(lane, PAGES, 0, &blocks)
+    list_blocks(lane, SLABS, 0, &blocks)
+    for block in blocks:
+        if _finished(Ticket(lane.timeline, block.epoch), &busy):
+            unlist(block)
+            give(arena, &arena.clean, block, 0)
+    return 0 if lane.timeline.reach == CAPTURED else lane.nbytes[0] + lane.nbytes[1]
+
+
+cdef uint64_t _collect_pending(Arena* arena) noexcept nogil:
+    cdef vector[Ticket] busy
+    cdef uint64_t waiting = 0
+    cdef size_t kept = 0
+    cdef bint finished, captured
+    for block in arena.pending:
+        finished, captured = True, False
+        for ticket in block.tickets[0]:
+            if not _finished(ticket, &busy):
+                finished = False
+                captured = captured or ticket.timeline.reach == CAPTURED
+        if finished:
+            tickets_clear(block.tickets)
+            del block.tickets
+            give_whole(arena, &arena.clean, block, 0)
+        else:
+            arena.pending[kept] = block
+            kept += 1
+            waiting += 0 if captured else block.size
+    arena.pending.resize(kept)
+    return waiting
+
+
+cdef uint64_t collect(Arena* arena, Lane* skip) noexcept nogil:
+    """Move finished blocks to the clean lane, and return the bytes that running work still uses."""
+    cdef vector[LanePointer] lanes
+    cdef uint64_t busy = _collect_pending(arena)
+    for entry in arena.lanes:
+        if entry.second != skip:
+            lanes.push_back(entry.second)
+    for lane in lanes:
+        busy += _collect_lane(arena, lane)
+        if (lane.nbytes[0] + lane.nbytes[1] == 0 and not lane.timeline.immortal
+                and lane.timeline.references.load() == 1):  # nobody else knows its stream
+            arena.recent_lane = &arena.clean
+            arena.lanes.erase(lane.timeline)
+            release(lane.timeline)
+            del lane
+    return busy
+
+
+cdef uint64_t collect_within(Arena* arena, Lane* skip, double patience) noexcept nogil:
+    """Like `collect`, giving running work `patience` seconds. The lock is dropped in pauses."""
+    cdef timespec pause = timespec(0, 200_000)
+    cdef uint64_t busy = collect(arena, skip)
+    cdef double start = seconds(), waited = 0
+    while busy and waited < patience:
+        waited = seconds() - start
+        if 1e-3 < waited < patience and patience > 1e-2:
+            arena.lock.unlock()
+            nanosleep(&pause, NULL)
+            arena_lock(arena)
+        busy = collect(arena, skip)
+    return busy
+
+
+cdef CUresult wait_for_frees(Arena* arena) noexcept nogil:
+    """Wait for the work on every freed block, with the lock dropped meanwhile."""
+    cdef Tickets tickets
+    cdef vector[BlockPointer] blocks
+    for block in arena.pending:
+        for ticket in block.tickets[0]:
+            tickets_add(&tickets, ticket)
+    for entry in arena.lanes:
+        blocks.clear()
+        list_blocks(entry.second, PAGES, 0, &blocks)
+        list_blocks(entry.second, SLABS, 0, &blocks)
+        for block in blocks:
+            tickets_add(&tickets, Ticket(entry.first, block.epoch))
+    arena.lock.unlock()
+    cdef CUresult status = tickets_wait(&tickets)
+    tickets_clear(&tickets)
+    arena_lock(arena)
+    return status
+
+
+cdef CUresult trim(Arena* arena, uint64_t target, bint overshoot, bint slabs_too) noexcept nogil:
+    """Return clean memory to the driver until `target` bytes are reserved."""
+    cdef CUresult status = trim_pages(arena, target, overshoot)
+    # Waiting for the device, as freeing a slab does, would ruin a capture.
+    if status == CUDA_SUCCESS and slabs_too and not any_capture_running():
+        status = trim_slabs(arena, target, overshoot)
+    arena.demand_high = min(arena.demand_high, arena.reserved)
+    return status
+
+
+cdef CUresult _shed_excess(Arena* arena, Patience patience) noexcept nogil:
+    """Return what is idle above the release threshold or the limit."""
+    if arena.spans.empty() or (arena.reserved <= kept_bytes(arena) and arena.reserved):
+        return CUDA_SUCCESS
+    collect(arena, NULL)
+    return trim(arena, kept_bytes(arena), True, arena.clean.nbytes[<int>SLABS] != 0
+                and (patience != POLL or looks_idle()))
+
+
+cdef CUresult _tidy(Arena* arena, Patience patience) noexcept nogil:
+    if not arena.lock.try_lock():
+        return CUDA_SUCCESS
+    accept_returned(arena)
+    cdef CUresult status = _shed_excess(arena, patience)
+    if patience != POLL and not arena.lanes.empty():
+        _forget_dead_streams(arena)
+    cdef bint finished = arena.abandoned.load() and arena.spans.empty()
+    arena.lock.unlock()
+    if finished:
+        _unregister(arena)
+    return status
+
+
+cdef void _forget_dead_streams(Arena* arena) noexcept nogil:
+    # The default stream keeps its lane, so that where its blocks go does not depend on when
+    # the program synchronises.
+    cdef Timeline* keep = <Timeline*>NULL if arena.context == NULL else arena.context.legacy
+    collect(arena, lane_of(arena, keep))
+    for entry in arena.stitches:
+        tickets_poll(&entry.second.tickets)
+
+
+cdef void _snapshot(vector[ArenaPointer]* arenas) noexcept nogil:
+    _registry.lock.lock()
+    for arena in _registry.arenas:
+        arena.references.fetch_add(1)
+        arenas.push_back(arena)
+    _registry.lock.unlock()
+
+
+cdef CUresult tidy_arenas(Patience patience) noexcept nogil:
+    """Have every arena that is not in use right now shed its excess."""
+    cdef vector[ArenaPointer] arenas
+    cdef CUresult status, result = CUDA_SUCCESS
+    _snapshot(&arenas)
+    for arena in arenas:
+        status = _tidy(arena, patience)
+        if status != CUDA_SUCCESS:
+            result = status
+        _release_arena(arena)
+    return result
+
+
+cdef void relieve(Context* context, Arena* needy) noexcept nogil:
+    """Have the device's other arenas give up their caches. No arena's lock may be held."""
+    cdef vector[ArenaPointer] arenas
+    _snapshot(&arenas)
+    for arena in arenas:
+        if arena != needy and arena.context == context:
+            arena_lock(arena)
+            wait_for_frees(arena)
+            collect(arena, NULL)
+            trim(arena, 0, True, True)
+            arena.lock.unlock()
+        _release_arena(arena)

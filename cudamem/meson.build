@@ -1,0 +1,23 @@
+cython_args = [
+  '--include-dir', meson.project_source_root(),
+  '--directive', ','.join([
+    'language_level=3',
+    'auto_pickle=False',
+    'binding=False',
+    'cdivision=True',
+    'embedsignature=True',
+    'embedsignature.format=clinic',
+  ]),
+]
+extension = {
+  'cython_args': cython_args,
+  'dependencies': [dependency('threads'), dependency('dl')],
+  'include_directories': [cuda_inc, include_directories('../include')],
+  'install': true,
+}
+
+foreach folder : ['driver', 'runtime', 'memory', 'transfer', 'buffers', 'testing', 'cli', 'sim']
+  subdir(folder)
+endforeach
+
+py.install_sources('__init__.py', '__main__.py', 'py.typed', subdir: 'cudamem')

@@ -1,0 +1,1 @@
+"""Devices, streams, events, and knowing when queued work has finished."""

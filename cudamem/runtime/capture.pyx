@@ -1,0 +1,124 @@
+"""Graph captures that cudamem has met, whoever began them.
+
+A capturing stream gets a timeline of its own, whose tickets finish only when the graph and every
+executable made from it are destroyed. So whatever a replay may touch is never reused before then.
+"""
+
+from libc.stdint cimport uint64_t
+from libcpp.mutex cimport mutex
+
+from cudamem.driver.cuda cimport (
+    CU_GRAPH_USER_OBJECT_MOVE,
+    CU_STREAM_CAPTURE_STATUS_ACTIVE,
+    CU_USER_OBJECT_NO_DESTRUCTOR_SYNC,
+    CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
+    CUDA_SUCCESS,
+    CUgraph,
+    CUstreamCaptureStatus,
+    CUuserObject,
+)
+from cudamem.driver.loader cimport cu
+from cudamem.runtime.deferred cimport Patience, add_chore
+from cudamem.runtime.timeline cimport (
+    CAPTURED,
+    Ticket,
+    enter,
+    known_finished,
+    leave,
+    retain,
+    ticket_now,
+    tickets_add,
+    tickets_poll,
+    timeline_new,
+)
+from cudamem.runtime.witness cimport add_witness, any_capture_running, capture_is_running
+
+
+cdef cppclass Captures:
+    mutex lock
+    Tickets graphs  # one for each timeline, which keeps it alive for `_graph_destroyed`
+
+cdef Captures* _captures = new Captures()
+
+
+cdef void _graph_destroyed(void* timeline) noexcept nogil:
+    # Runs on a driver thread that may not call CUDA.
+    (<Timeline*>timeline).completed.store(<uint64_t>-1)
+
+
+cdef CUresult _watch(Timeline* timeline, CUgraph graph) noexcept nogil:
+    cdef CUuserObject watcher = NULL
+    cdef CUresult status = add_witness(timeline.handle, timeline.driver_id)
+    if status == CUDA_SUCCESS:
+        status = cu.cuUserObjectCreate(&watcher, timeline, _graph_destroyed, 1,
+                                       CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
+    if status != CUDA_SUCCESS:
+        _graph_destroyed(timeline)
+        return status
+    status = cu.cuGraphRetainUserObject(graph, watcher, 1, CU_GRAPH_USER_OBJECT_MOVE)
+    if status != CUDA_SUCCESS:
+        timeline.handle = NULL  # so that it is not found again
+        cu.cuUserObjectRelease(watcher, 1)
+    return status
+
+
+cdef Timeline* _find(CUstream handle, uint64_t capture_id) noexcept nogil:
+    cdef size_t index = _captures.graphs.size()
+    while index:
+        index -= 1
+        graph = _captures.graphs[index]
+        if (graph.timeline.driver_id == capture_id and graph.timeline.handle == handle
+                and not known_finished(graph)):
+            return graph.timeline
+    return NULL
+
+
+cdef CUresult capture_timeline(Context* context, CUstream handle, Timeline** found) noexcept nogil:
+    """A new reference to the timeline of a stream that is capturing."""
+    cdef CUstreamCaptureStatus state
+    cdef uint64_t capture_id = 0
+    cdef CUgraph graph = NULL
+    cdef bint pushed
+    cdef CUresult status = cu.cuStreamGetCaptureInfo(
+        handle, &state, &capture_id, &graph, NULL, NULL)
+    if status != CUDA_SUCCESS:
+        return status
+    if state != CU_STREAM_CAPTURE_STATUS_ACTIVE:
+        return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
+
+    _captures.lock.lock()
+    cdef Timeline* timeline = _find(handle, capture_id)
+    if timeline == NULL:
+        status = enter(context, &pushed)
+        if status == CUDA_SUCCESS:
+            timeline = timeline_new(context, handle, CAPTURED, capture_id)
+            _captures.graphs.push_back(Ticket(timeline, 1))
+            status = _watch(timeline, graph)
+        leave(pushed)
+    if status == CUDA_SUCCESS:
+        found[0] = retain(timeline)
+    _captures.lock.unlock()
+    return status
+
+
+cdef void add_running_captures(Context* context, CUstream handle, Tickets* tickets) noexcept nogil:
+    """Add a ticket for each capture running on `handle`, or on any stream if that is NULL."""
+    if not any_capture_running():
+        return
+    _captures.lock.lock()
+    for graph in _captures.graphs:
+        if (graph.timeline.context == context
+                and (handle == NULL or graph.timeline.handle == handle)
+                and capture_is_running(graph.timeline.driver_id)):
+            tickets_add(tickets, ticket_now(graph.timeline))
+    _captures.lock.unlock()
+
+
+cdef void _forget_destroyed(Patience patience) noexcept:
+    if _captures.lock.try_lock():
+        tickets_poll(&_captures.graphs)
+        _captures.lock.unlock()
+    any_capture_running()
+
+
+add_chore(_forget_destroyed)

@@ -1,0 +1,33 @@
+cimport cython
+from libc.stdint cimport uintptr_t
+
+from cudamem.driver.cuda cimport CUcontext
+from cudamem.runtime.timeline cimport Context
+
+
+@cython.final
+cdef class DeviceState:
+    cdef Context* context
+    cdef object owner
+    cdef object default_stream
+    cdef object default_pool
+    cdef object private_stream  # for housekeeping that must not queue behind the user's work
+    cdef object __weakref__
+
+    cdef int open(self) except -1
+    cdef Device wrap(self)
+
+
+cdef class Device:
+    cdef DeviceState _state
+    cdef object _owner
+    cdef object __weakref__
+
+    cdef DeviceState state(self)
+
+
+cdef DeviceState device_by_ordinal(int ordinal)
+cdef DeviceState device_of_context(CUcontext handle)
+cdef DeviceState resolve_device(object device)
+cdef DeviceState any_device()
+cdef uintptr_t parse_handle(object handle, str name) except? 0

@@ -1,0 +1,345 @@
+"""Devices and their contexts."""
+
+cimport cython
+from libc.stdlib cimport calloc
+
+from cudamem.driver.cuda cimport (
+    CU_STREAM_LEGACY,
+    CUDA_SUCCESS,
+    CUdevice,
+    CUdevice_attribute,
+    CUresult,
+    CUuuid,
+)
+from cudamem.driver.loader cimport check, cu, forked, require_driver
+from cudamem.runtime.deferred cimport IDLE, tidy
+from cudamem.runtime.timeline cimport (
+    FOREIGN,
+    OURS,
+    context_forget,
+    context_synchronize,
+    enter,
+    leave,
+    release,
+    timeline_new,
+)
+from cudamem.runtime.workers cimport configure_workers
+
+import weakref
+from enum import Enum
+from importlib import import_module
+
+from cudamem.driver.loader import device_count
+from cudamem.runtime.enums import DeviceAttribute
+from cudamem.runtime.host import numa_node
+from cudamem.runtime.options import parse_enum, parse_integer
+
+cdef list _devices = None
+cdef object _borrowed = weakref.WeakValueDictionary()
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class DeviceState:
+    """A context as the rest of cudamem sees it. Unlike a Device, a user cannot close it.
+
+    Those of primary contexts live for ever, and open their context on first use.
+    """
+
+    def __dealloc__(self):
+        # The Context itself stays, because finished timelines still point to it.
+        if self.context != NULL and self.context.legacy != NULL and not forked:
+            with nogil:
+                context_forget(self.context)
+            release(self.context.legacy)
+            release(self.context.anywhere)
+
+    cdef int open(self) except -1:
+        cdef CUcontext handle = NULL
+        cdef CUresult status
+        if self.context.handle != NULL:
+            return 0
+        with nogil:
+            status = cu.cuDevicePrimaryCtxRetain(&handle, self.context.device)
+        check(status, "opening the device's context")
+        if self.context.handle == NULL:  # unless another thread got here first
+            _start(self.context, handle)
+            self.context.legacy.immortal = self.context.anywhere.immortal = True
+        return 0
+
+    cdef Device wrap(self):
+        cdef Device device = Device.__new__(Device)
+        device._state = self
+        return device
+
+
+cdef void _start(Context* context, CUcontext handle) noexcept:
+    context.handle = handle
+    context.legacy = timeline_new(context, CU_STREAM_LEGACY, OURS, 0)
+    context.anywhere = timeline_new(context, NULL, FOREIGN, 0)
+
+
+cdef DeviceState _new_state():
+    cdef DeviceState state = DeviceState.__new__(DeviceState)
+    state.context = <Context*>calloc(1, sizeof(Context))
+    if state.context == NULL:
+        raise MemoryError()
+    return state
+
+
+cdef DeviceState _describe(int ordinal):
+    cdef DeviceState state = _new_state()
+    cdef Context* context = state.context
+    cdef char[32] bus_id
+    context.ordinal = ordinal
+    context.primary = context
+    check(cu.cuDeviceGet(&context.device, ordinal), "finding a device")
+    check(cu.cuDeviceTotalMem(&context.total_memory, context.device), "reading a device's size")
+    check(cu.cuDeviceGetPCIBusId(bus_id, sizeof(bus_id), context.device), "locating a device")
+    context.numa_node = numa_node((<char*>bus_id).decode())
+    return state
+
+
+cdef inline list _all_devices():
+    global _devices
+    require_driver()
+    if _devices is None:
+        configure_workers()
+        found = [_describe(ordinal) for ordinal in range(device_count())]
+        if _devices is None:
+            _devices = found
+    return _devices
+
+
+cdef DeviceState _numbered(object ordinal):
+    cdef list devices = _all_devices()
+    if not 0 <= ordinal < len(devices):
+        raise ValueError(f"there is no device {ordinal}: this process sees {len(devices)}")
+    return <DeviceState>devices[ordinal]
+
+
+cdef DeviceState _current():
+    cdef list devices = _all_devices()
+    cdef CUcontext current = NULL
+    cdef CUdevice device = 0
+    if len(devices) > 1:
+        check(cu.cuCtxGetCurrent(&current), "reading the current context")
+        if current != NULL:
+            check(cu.cuCtxGetDevice(&device), "reading the current device")
+    return <DeviceState>devices[device]
+
+
+cdef DeviceState _find(object device):
+    if device is None:
+        return _current()
+    if isinstance(device, Device):
+        return (<Device>device).state()
+    return _numbered(parse_integer(device, "device (unless it is a Device)"))
+
+
+cdef DeviceState resolve_device(object device):
+    """The opened device that a `device=` argument names."""
+    cdef DeviceState state = _find(device)
+    if state.context.handle == NULL:
+        state.open()
+    return state
+
+
+cdef DeviceState device_by_ordinal(int ordinal):
+    return resolve_device(ordinal)
+
+
+cdef DeviceState any_device():
+    """A device for work that any will do for, without opening a context needlessly."""
+    cdef DeviceState state
+    for state in _all_devices():
+        if state.context.handle != NULL:
+            return state
+    return resolve_device(None)
+
+
+cdef DeviceState _primary_beside(CUcontext handle):
+    cdef CUdevice device = 0
+    check(cu.cuCtxPushCurrent(handle), "entering a borrowed context")
+    cdef CUresult status = cu.cuCtxGetDevice(&device)
+    leave(True)
+    check(status, "finding a context's device")
+    return device_by_ordinal(device)
+
+
+cdef DeviceState device_of_context(CUcontext handle):
+    """The device whose primary or borrowed context this is, else None."""
+    cdef DeviceState state
+    for state in _all_devices():
+        if state.context.handle == handle:
+            return state
+    state = _primary_beside(handle)
+    return state if state.context.handle == handle else _borrowed.get(<uintptr_t>handle)
+
+
+cdef uintptr_t parse_handle(object handle, str name) except? 0:
+    """An address or handle given as an integer, or as one of cuda-python's handle types."""
+    if type(handle) is not int:
+        if type(handle).__module__.startswith("cuda.") and hasattr(handle, "getPtr"):
+            handle = int(handle)
+        elif isinstance(handle, bool):
+            raise TypeError(f"{name} must be an integer, not bool")
+        else:
+            handle = parse_integer(handle, name)
+    if not 0 <= handle <= <uintptr_t>-1:
+        raise ValueError(f"{name} must be between 0 and 2**64, not {handle}")
+    return handle
+
+
+cdef class Device:
+    """A GPU, used through its primary context, which CuPy, Numba and PyTorch share.
+
+    `ordinal` defaults to the device of the thread's current context, else 0. The context is
+    opened when it is first needed.
+    """
+
+    def __init__(self, ordinal=None):
+        self._state = _find(ordinal)
+
+    @classmethod
+    def borrow(cls, handle, owner=None):
+        """Wrap a context that someone else made, keeping `owner` alive. It is never destroyed."""
+        cdef uintptr_t address = parse_handle(handle, "handle")
+        cdef DeviceState state
+        if address < 4096:
+            raise ValueError(f"{address} is not a context; for an ordinal, use Device({address})")
+        state = device_of_context(<CUcontext>address)
+        if state is None:
+            state = _new_state()
+            state.context[0] = _primary_beside(<CUcontext>address).context[0]
+            state.owner = owner
+            _start(state.context, <CUcontext>address)
+            _borrowed[address] = state
+        device = state.wrap()
+        device._owner = owner
+        return device
+
+    cdef DeviceState state(self):
+        if self._state is None:
+            raise ValueError("this Device is closed")
+        return self._state
+
+    @property
+    def ordinal(self):
+        """The device's number in this process."""
+        return self.state().context.ordinal
+
+    @property
+    def context(self):
+        """The CUcontext, as an integer."""
+        return <uintptr_t>resolve_device(self).context.handle
+
+    @property
+    def handle(self):
+        """The same as `context`; what `borrow` takes."""
+        return self.context
+
+    @property
+    def name(self):
+        """The product name."""
+        cdef char[256] name
+        check(cu.cuDeviceGetName(name, sizeof(name), self.state().context.device),
+              "reading the device's name")
+        return (<char*>name).decode()
+
+    @property
+    def uuid(self):
+        """The UUID, as nvidia-smi prints it after "GPU-"."""
+        cdef CUuuid uuid
+        check(cu.cuDeviceGetUuid(&uuid, self.state().context.device), "reading the device's UUID")
+        text = (<char*>uuid.bytes)[:16].hex()
+        return "-".join([text[:8], text[8:12], text[12:16], text[16:20], text[20:]])
+
+    @property
+    def compute_capability(self):
+        """The major and minor architecture version."""
+        return (self.attribute(DeviceAttribute.COMPUTE_CAPABILITY_MAJOR),
+                self.attribute(DeviceAttribute.COMPUTE_CAPABILITY_MINOR))
+
+    @property
+    def total_memory(self):
+        """The size of the device's memory in bytes."""
+        return self.state().context.total_memory
+
+    @property
+    def l2_cache_size(self):
+        """The size of the L2 cache in bytes."""
+        return self.attribute(DeviceAttribute.L2_CACHE_SIZE)
+
+    @property
+    def default_stream(self):
+        """The legacy default stream."""
+        return import_module("cudamem.runtime.stream").Stream.borrow(0, device=self)
+
+    def attribute(self, attribute):
+        """Return an attribute, named by DeviceAttribute, its lower-case name, or cuda-python."""
+        cdef int value = 0
+        if isinstance(attribute, str):
+            attribute = parse_enum(DeviceAttribute, attribute)
+        number = parse_integer(attribute.value if isinstance(attribute, Enum) else attribute,
+                               "attribute")
+        if not 0 < number < 2 ** 31:
+            raise ValueError(f"{number} is not a device attribute")
+        check(cu.cuDeviceGetAttribute(&value, <CUdevice_attribute><int>number,
+                                      self.state().context.device), "reading a device attribute")
+        return value
+
+    def memory_info(self):
+        """Return the driver's count of (free, total) bytes. Cached pool memory is not free."""
+        cdef DeviceState state = resolve_device(self)
+        cdef size_t free = 0, total = 0
+        cdef bint pushed
+        cdef CUresult status = enter(state.context, &pushed)
+        if status == CUDA_SUCCESS:
+            status = cu.cuMemGetInfo(&free, &total)
+        leave(pushed)
+        check(status, "reading free memory")
+        return free, total
+
+    def synchronize(self):
+        """Wait for all work on the device, and release whatever was waiting for it."""
+        cdef DeviceState state = resolve_device(self)
+        cdef CUresult status
+        require_driver()
+        with nogil:
+            status = context_synchronize(state.context)
+        check(status, "synchronising the device")
+        tidy(IDLE)
+
+    def make_current(self):
+        """Make this the calling thread's current context, and so what `device=None` means."""
+        check(cu.cuCtxSetCurrent(resolve_device(self).context.handle), "changing the context")
+
+    def close(self):
+        """Let go of this object. The context, and everything made in it, lives on."""
+        self._state = self._owner = None
+
+    def __enter__(self):
+        self.state()
+        return self
+
+    def __exit__(self, *exc_info):
+        self.close()
+
+    def __eq__(self, other):
+        if not isinstance(other, Device):
+            return NotImplemented
+        return self is other or (self._state is not None and self._state is (<Device>other)._state)
+
+    def __hash__(self):
+        return self.state().context.ordinal
+
+    def __reduce__(self):
+        if self.state().context.primary != self._state.context:
+            raise TypeError("a borrowed context cannot be pickled: it belongs to this process")
+        return Device, (self.ordinal,)
+
+    def __repr__(self):
+        if self._state is None:
+            return "<Device closed>"
+        return f"<Device {self.ordinal}>" if forked else f"<Device {self.ordinal}: {self.name}>"

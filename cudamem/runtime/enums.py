@@ -1,0 +1,27 @@
+"""Enumerations with the driver's own values."""
+
+from enum import IntEnum
+
+
+class DeviceAttribute(IntEnum):
+    """What `Device.attribute` reads. Any other number from cuda.h is accepted too."""
+
+    MAX_THREADS_PER_BLOCK = 1
+    MAX_SHARED_MEMORY_PER_BLOCK = 8
+    WARP_SIZE = 10
+    MULTIPROCESSOR_COUNT = 16
+    INTEGRATED = 18
+    CAN_MAP_HOST_MEMORY = 19
+    MEMORY_CLOCK_RATE = 36
+    GLOBAL_MEMORY_BUS_WIDTH = 37
+    L2_CACHE_SIZE = 38
+    ASYNC_ENGINE_COUNT = 40
+    UNIFIED_ADDRESSING = 41
+    COMPUTE_CAPABILITY_MAJOR = 75
+    COMPUTE_CAPABILITY_MINOR = 76
+    MANAGED_MEMORY = 83
+    HOST_REGISTER_SUPPORTED = 99
+    VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 102
+    GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED = 110
+    READ_ONLY_HOST_REGISTER_SUPPORTED = 113
+    MEMORY_POOLS_SUPPORTED = 115

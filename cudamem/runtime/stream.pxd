@@ -1,0 +1,43 @@
+from cudamem.driver.cuda cimport CUstream
+from cudamem.runtime.device cimport DeviceState
+from cudamem.runtime.timeline cimport Tickets, Timeline
+
+
+cdef enum Tenure:
+    UNSET
+    LEGACY  # the default stream, which always exists and never captures
+    OWNED
+    HELD  # borrowed, and kept alive through its owner
+    BARE  # a handle that may be dead after any call; the per-thread stream too
+
+
+cdef class Stream:
+    cdef CUstream _handle
+    cdef Tenure _tenure
+    cdef DeviceState _device
+    cdef Timeline* _timeline
+    cdef object _owner
+    cdef bint _ask_owner
+    cdef bint _closed
+    cdef Py_ssize_t _users  # buffers and running calls, which the handle outlives `close` for
+    cdef object __weakref__
+
+
+cdef Stream default_stream(DeviceState device)
+cdef Stream resolve_stream(object stream, DeviceState device)
+cdef Timeline* stream_timeline(Stream stream) except NULL
+cdef Stream reopened(Stream stream)
+cdef int stream_confirm(Stream stream) except -1
+cdef Timeline* reachable_timeline(Stream stream) noexcept
+cdef void add_last_use(Stream stream, Timeline* known, Tickets* tickets) noexcept
+cdef void stream_finish(Stream stream) noexcept
+
+
+cdef inline void stream_acquire(Stream stream) noexcept:
+    stream._users += 1
+
+
+cdef inline void stream_release(Stream stream) noexcept:
+    stream._users -= 1
+    if stream._closed and stream._users == 0:
+        stream_finish(stream)

@@ -1,0 +1,471 @@
+"""Streams, ours and other libraries'."""
+
+cimport cython
+from libc.stdint cimport uintptr_t
+
+from cudamem.driver.cuda cimport (
+    CU_STREAM_CAPTURE_STATUS_NONE,
+    CU_STREAM_DEFAULT,
+    CU_STREAM_LEGACY,
+    CU_STREAM_NON_BLOCKING,
+    CU_STREAM_PER_THREAD,
+    CUDA_ERROR_NOT_READY,
+    CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+    CUDA_SUCCESS,
+    CUcontext,
+    CUevent,
+    CUresult,
+    CUstreamCaptureMode,
+    CUstreamCaptureStatus,
+)
+from cudamem.driver.loader cimport check, cu, fail, forked, require_driver, warn
+from cudamem.runtime.capture cimport add_running_captures, capture_timeline
+from cudamem.runtime.deferred cimport POLL, tidy
+from cudamem.runtime.device cimport device_of_context, parse_handle, resolve_device
+from cudamem.runtime.timeline cimport (
+    CAPTURED,
+    FOREIGN,
+    OURS,
+    enter,
+    fence,
+    leave,
+    relax,
+    release,
+    retain,
+    stream_synchronize,
+    ticket_now,
+    tickets_add,
+    timeline_destroy_stream,
+    timeline_new,
+    timeline_of_stream,
+    unrelax,
+)
+from cudamem.runtime.witness cimport capture_is_running
+
+from contextlib import contextmanager
+from importlib import import_module
+
+from cudamem.runtime.options import parse_integer
+
+
+cdef Stream default_stream(DeviceState device):
+    cdef Stream stream = <Stream>device.default_stream
+    if stream is None:
+        stream = Stream.__new__(Stream)
+        stream._handle = CU_STREAM_LEGACY
+        stream._tenure = LEGACY
+        stream._device = device
+        stream._timeline = retain(device.context.legacy)
+        if device.context.legacy.immortal:  # for a borrowed context this would be a cycle
+            device.default_stream = stream
+    return stream
+
+
+cdef uintptr_t _protocol_handle(object owner) except? 0:
+    answer = owner.__cuda_stream__
+    if callable(answer):
+        answer = answer()
+    if not (isinstance(answer, tuple) and len(answer) == 2 and answer[0] == 0):
+        raise TypeError(f"__cuda_stream__ must return (0, handle), not {answer!r}")
+    return parse_handle(answer[1], "the handle from __cuda_stream__")
+
+
+cdef Stream _borrow(uintptr_t handle, object owner, DeviceState device):
+    cdef CUcontext context = NULL
+    require_driver()
+    if handle > 2:
+        if handle < 4096:
+            raise ValueError(f"{handle} is not a stream handle")
+        check(cu.cuStreamGetCtx(<CUstream>handle, &context), "finding a stream's context")
+        device = device_of_context(context)
+        if device is None:
+            raise ValueError("this stream is not in a primary context; "
+                             "wrap its context with Device.borrow first")
+    elif device is None:
+        device = resolve_device(None)
+    if handle < 2:
+        return default_stream(device)
+    cdef Stream stream = Stream.__new__(Stream)
+    stream._handle = <CUstream>handle
+    stream._tenure = BARE if owner is None or handle == 2 else HELD
+    stream._device = device
+    stream._owner = owner
+    return stream
+
+
+cdef Stream resolve_stream(object stream, DeviceState device):
+    """The Stream for a `stream=` argument. `device` places the default streams; it may be None."""
+    cdef Stream result
+    if isinstance(stream, Stream):
+        result = <Stream>stream
+        _require_open(result)
+    elif type(stream) is not int and hasattr(stream, "__cuda_stream__"):
+        result = _borrow(_protocol_handle(stream), stream, device)
+        result._ask_owner = result._tenure == HELD
+    else:
+        result = _borrow(parse_handle(stream, "stream (unless it has __cuda_stream__)"), None,
+                         device)
+    return result
+
+
+cdef inline int _require_open(Stream stream) except -1:
+    if stream._closed or stream._tenure == UNSET:
+        raise ValueError("this Stream is closed")
+    return stream_confirm(stream) if stream._ask_owner else 0
+
+
+cdef bint _owner_agrees(Stream stream) noexcept:
+    # An owner that is alive may still have been closed.
+    try:
+        return not stream._ask_owner or _protocol_handle(stream._owner) == <uintptr_t>stream._handle
+    except Exception:
+        return False
+
+
+cdef int stream_confirm(Stream stream) except -1:
+    """Check a remembered stream before its handle goes to the driver again."""
+    if not _owner_agrees(stream):
+        raise ValueError("the stream was closed by the library that made it; pass another stream")
+    return 0
+
+
+cdef CUresult _look_up(Stream stream, Timeline** found) noexcept:
+    cdef CUstreamCaptureStatus capture
+    cdef unsigned long long stream_id = 0
+    cdef Timeline* stale
+    # This comes first: nearly any other question ruins a capture.
+    cdef CUresult status = cu.cuStreamIsCapturing(stream._handle, &capture)
+    if status != CUDA_SUCCESS:
+        return status
+    if capture != CU_STREAM_CAPTURE_STATUS_NONE:
+        return capture_timeline(stream._device.context, stream._handle, found)
+    if stream._tenure == BARE or stream._timeline == NULL:
+        # Handles are reused, and the per-thread one differs by thread. Ids tell them apart.
+        status = cu.cuStreamGetId(stream._handle, &stream_id)
+        if status != CUDA_SUCCESS:
+            return status
+        stale = stream._timeline
+        if stale == NULL or stale.driver_id != stream_id:
+            stream._timeline = timeline_of_stream(stream._device.context, stream._handle, stream_id)
+            release(stale)
+    found[0] = retain(stream._timeline)
+    return CUDA_SUCCESS
+
+
+cdef CUresult _timeline_now(Stream stream, Timeline** found) noexcept:
+    cdef bint pushed
+    if stream._handle != CU_STREAM_PER_THREAD and _look_up(stream, found) == CUDA_SUCCESS:
+        return CUDA_SUCCESS
+    cdef CUresult status = enter(stream._device.context, &pushed)
+    if status == CUDA_SUCCESS:
+        status = _look_up(stream, found)
+    leave(pushed)
+    return status
+
+
+cdef Timeline* stream_timeline(Stream stream) except NULL:
+    """A new reference to the timeline that work queued on `stream` now belongs to."""
+    cdef Timeline* timeline = NULL
+    require_driver()
+    if stream._tenure == LEGACY:
+        return retain(stream._timeline)
+    check(_timeline_now(stream, &timeline), "using a stream")
+    return timeline
+
+
+@cython.final
+@cython.internal
+@cython.no_gc_clear
+cdef class Lease:
+    """Keeps a closed stream's handle alive, as a buffer does."""
+
+    cdef Stream stream
+
+    def __dealloc__(self):
+        stream_release(self.stream)
+
+
+cdef Stream reopened(Stream stream):
+    """`stream`, or if it was closed while a buffer still uses it, an open wrapper of its handle."""
+    if not stream._closed:
+        return stream
+    cdef Lease lease = Lease.__new__(Lease)
+    lease.stream = stream
+    stream_acquire(stream)
+    stream_confirm(stream)
+    return _borrow(<uintptr_t>stream._handle, lease, stream._device)
+
+
+cdef Timeline* reachable_timeline(Stream stream) noexcept:
+    """Like `stream_timeline` for a call that did not bring the stream: NULL unless that is safe."""
+    cdef Timeline* timeline = NULL
+    if stream._tenure == LEGACY:
+        return retain(stream._timeline)
+    if stream._tenure == OWNED or (stream._tenure == HELD and _owner_agrees(stream)):
+        _timeline_now(stream, &timeline)
+    return timeline
+
+
+cdef void add_last_use(Stream stream, Timeline* known, Tickets* tickets) noexcept:
+    """Add tickets for everything queued so far on a stream last seen with timeline `known`."""
+    cdef Timeline* timeline = reachable_timeline(stream)
+    if timeline != NULL:
+        tickets_add(tickets, ticket_now(timeline))
+        if timeline.reach == FOREIGN:
+            fence(timeline, True)
+        release(timeline)
+        return
+    add_running_captures(known.context, stream._handle, tickets)
+    if known.reach != CAPTURED:
+        tickets_add(tickets, ticket_now(known))
+    elif not capture_is_running(known.driver_id):
+        tickets_add(tickets, ticket_now(known.context.anywhere))
+
+
+cdef void stream_finish(Stream stream) noexcept:
+    cdef Timeline* timeline = stream._timeline
+    cdef bint owned = stream._tenure == OWNED
+    cdef CUresult status = CUDA_SUCCESS
+    stream._tenure = UNSET
+    stream._timeline = NULL
+    if not forked:
+        if owned:
+            with nogil:
+                status = timeline_destroy_stream(timeline)
+        release(timeline)
+        warn(status, "destroying a stream")
+    stream._ask_owner = False
+    stream._owner = None
+
+
+cdef CUresult _create(CUstream* handle, unsigned flags, int priority,
+                      unsigned long long* stream_id) noexcept nogil:
+    cdef CUresult status = cu.cuStreamCreateWithPriority(handle, flags, priority)
+    if status == CUDA_SUCCESS:
+        status = cu.cuStreamGetId(handle[0], stream_id)
+        if status != CUDA_SUCCESS:
+            cu.cuStreamDestroy(handle[0])
+    return status
+
+
+cdef enum Call:
+    SYNCHRONIZE
+    QUERY
+    WAIT_EVENT
+    GET_PRIORITY
+
+
+cdef CUresult _call(Stream stream, Call call, void* argument) except *:
+    """Make one driver call on `stream`, in its context and without the GIL."""
+    cdef bint pushed
+    cdef CUresult status
+    cdef CUstreamCaptureMode mode
+    _require_open(stream)
+    cdef Timeline* timeline = stream_timeline(stream)
+    stream_acquire(stream)
+    with nogil:
+        status = enter(timeline.context, &pushed)
+        if status != CUDA_SUCCESS:
+            pass
+        elif call == WAIT_EVENT:
+            if timeline.unfenced.load() and timeline.reach == OURS:
+                fence(timeline, True)  # or earlier tickets would inherit this wait
+            status = cu.cuStreamWaitEvent(stream._handle, <CUevent>argument, 0)
+        elif timeline.reach == CAPTURED:  # the driver would ruin the capture
+            status = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+        elif call == SYNCHRONIZE:
+            status = stream_synchronize(timeline, stream._handle)
+        elif call == GET_PRIORITY:
+            status = cu.cuStreamGetPriority(stream._handle, <int*>argument)
+        else:
+            mode = relax()
+            status = cu.cuStreamQuery(stream._handle)
+            unrelax(mode)
+        leave(pushed)
+        release(timeline)
+    stream_release(stream)
+    return status
+
+
+cdef object _event_class():
+    return import_module("cudamem.runtime.event").Event
+
+
+@contextmanager
+def _scope(stream):
+    try:
+        yield stream
+    finally:
+        stream.synchronize()
+
+
+@cython.no_gc_clear
+cdef class Stream:
+    """A queue of GPU work.
+
+    A `blocking` stream synchronises with the legacy default stream. A lower `priority` number
+    runs sooner. Closing never waits, and buffers made on the stream can go on using it.
+    """
+
+    def __init__(self, device=None, *, blocking=False, priority=0):
+        cdef DeviceState state = resolve_device(device)
+        cdef unsigned flags = CU_STREAM_DEFAULT if blocking else CU_STREAM_NON_BLOCKING
+        # The driver clamps it further, to what the device offers.
+        cdef int level = max(-1000, min(parse_integer(priority, "priority"), 1000))
+        cdef unsigned long long stream_id = 0
+        cdef bint pushed
+        cdef CUresult status
+        if self._device is not None:
+            raise TypeError("this Stream is already initialised")
+        self._device = state
+        with nogil:
+            status = enter(state.context, &pushed)
+            if status == CUDA_SUCCESS:
+                status = _create(&self._handle, flags, level, &stream_id)
+            leave(pushed)
+        check(status, "creating a stream")
+        self._timeline = timeline_new(state.context, self._handle, OURS, stream_id)
+        self._tenure = OWNED
+
+    def __del__(self):
+        # As garbage, the owner may be finalised before the buffers that still use the handle.
+        if self._tenure == HELD:
+            self._tenure = BARE
+
+    def __dealloc__(self):
+        stream_finish(self)
+
+    @classmethod
+    def borrow(cls, handle, owner=None, *, device=None):
+        """Wrap a stream that someone else made, keeping `owner` alive. It is never destroyed.
+
+        `handle` is anything that `stream=` takes. `device` places the default streams 0, 1 and 2.
+        """
+        cdef DeviceState state = None if device is None else resolve_device(device)
+        cdef Stream stream
+        if hasattr(handle, "__cuda_stream__"):
+            if isinstance(handle, Stream) and state is None:
+                state = (<Stream>handle)._device
+            stream = _borrow(_protocol_handle(handle), handle if owner is None else (handle, owner),
+                             state)
+            stream._ask_owner = owner is None and stream._tenure == HELD
+        else:
+            stream = _borrow(parse_handle(handle, "handle"), owner, state)
+            stream._ask_owner = isinstance(owner, Stream) and stream._tenure == HELD
+        if state is not None and stream._device is not state:
+            raise ValueError(f"the stream is on device {stream._device.context.ordinal}, "
+                             f"not in the context given for device {state.context.ordinal}")
+        return stream
+
+    @property
+    def handle(self):
+        """The CUstream, as an integer. The legacy default stream is 1."""
+        _require_open(self)
+        return <uintptr_t>self._handle
+
+    @property
+    def device(self):
+        """The Device that the stream runs on."""
+        _require_open(self)
+        return self._device.wrap()
+
+    @property
+    def priority(self):
+        """The priority that the driver gave the stream."""
+        cdef int priority = 0
+        check(_call(self, GET_PRIORITY, &priority), "reading a stream's priority")
+        return priority
+
+    @property
+    def is_capturing(self):
+        """Whether work queued now goes into a graph."""
+        _require_open(self)
+        cdef Timeline* timeline = stream_timeline(self)
+        cdef bint capturing = timeline.reach == CAPTURED
+        release(timeline)
+        return capturing
+
+    def __cuda_stream__(self):
+        """Return (0, handle), the protocol by which other libraries take a stream."""
+        return 0, self.handle
+
+    def synchronize(self):
+        """Wait until all queued work has finished."""
+        check(_call(self, SYNCHRONIZE, NULL), "synchronising a stream")
+        tidy(POLL)
+
+    def query(self):
+        """Return whether all queued work has finished."""
+        cdef CUresult status = _call(self, QUERY, NULL)
+        if status == CUDA_SUCCESS:
+            tidy(POLL)
+        elif status != CUDA_ERROR_NOT_READY:
+            fail(status, "querying a stream")
+        return status == CUDA_SUCCESS
+
+    def record(self, event=None):
+        """Record `event`, or a new one, after the work queued so far, and return it."""
+        if event is None:
+            event = _event_class()(self.device)
+        elif not isinstance(event, _event_class()):
+            raise TypeError(f"event must be an Event, not {type(event).__name__}")
+        event.record(self)
+        return event
+
+    def wait(self, event_or_stream):
+        """Make later work wait for an Event, or for all queued so far on another stream."""
+        _require_open(self)
+        event = event_or_stream
+        if not isinstance(event, _event_class()):
+            event = resolve_stream(event_or_stream, self._device).record()
+        cdef uintptr_t handle = event._acquire()
+        try:
+            check(_call(self, WAIT_EVENT, <void*>handle), "making a stream wait")
+        finally:
+            event._release()
+
+    def fork(self):
+        """Return a new stream that starts after the work queued so far on this one."""
+        stream = Stream(self.device, priority=0 if self.is_capturing else self.priority)
+        stream.wait(self)
+        return stream
+
+    def scope(self):
+        """Return a context manager that yields the stream and synchronises it on exit."""
+        _require_open(self)
+        return _scope(self)
+
+    def close(self):
+        """Let go of the stream; queued work still runs. The default stream stays open."""
+        if self._tenure != LEGACY and not self._closed:
+            self._closed = True
+            if self._users == 0:
+                stream_finish(self)
+
+    def __enter__(self):
+        _require_open(self)
+        return self
+
+    def __exit__(self, *exc_info):
+        self.close()
+
+    def __eq__(self, other):
+        if not isinstance(other, Stream):
+            return NotImplemented
+        cdef Stream stream = <Stream>other
+        return self is stream or (
+            self._tenure != UNSET and stream._tenure != UNSET
+            and self._handle == stream._handle and self._device is stream._device)
+
+    def __hash__(self):
+        return hash(<uintptr_t>self._handle)
+
+    def __reduce__(self):
+        raise TypeError("a Stream cannot be pickled: it belongs to this process")
+
+    def __repr__(self):
+        if self._closed or self._tenure == UNSET:
+            return "<Stream closed>"
+        name = "default" if self._tenure == LEGACY else hex(<uintptr_t>self._handle)
+        borrowed = ", borrowed" if self._tenure == HELD or self._tenure == BARE else ""
+        return f"<Stream {name} on device {self._device.context.ordinal}{borrowed}>"

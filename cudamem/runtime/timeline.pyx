@@ -1,0 +1,446 @@
+"""Knowing when queued work has finished, without an event for each operation.
+
+A timeline divides a stream's work into epochs. A ticket names an epoch and is free to take. Only
+when somebody must wait for a ticket is its epoch closed with a fence, an event on the stream. A
+late fence also covers later work, which is safe, and the callers fence early where it would hurt.
+
+Nothing here needs the GIL. Locks nest as registry, then timeline, and neither is held over a wait.
+"""
+
+from libcpp.unordered_map cimport unordered_map
+from libcpp.unordered_set cimport unordered_set
+
+from cudamem.driver.cuda cimport (
+    CU_EVENT_DISABLE_TIMING,
+    CU_STREAM_CAPTURE_STATUS_NONE,
+    CUDA_ERROR_NOT_READY,
+    CUDA_ERROR_NOT_SUPPORTED,
+    CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
+    CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+    CUstreamCaptureStatus,
+)
+from cudamem.runtime.witness cimport any_capture_running
+
+cdef enum:
+    RECYCLE_AT = 16  # fences outstanding before we look for finished ones
+    MAX_FENCES = 1024
+    EAGER_SPELL = 64
+    SETTLING_POLLS = 128
+
+ctypedef Timeline* TimelinePointer
+
+cdef cppclass Registry:
+    mutex lock
+    uint64_t serials
+    unordered_set[TimelinePointer] timelines
+    unordered_map[uint64_t, TimelinePointer] by_stream_id
+
+# Never destroyed: other threads may still be running at exit.
+cdef Registry* _registry = new Registry()
+
+
+cdef Timeline* _create(
+    Context* context, CUstream handle, Reach reach, uint64_t driver_id
+) noexcept nogil:
+    cdef Timeline* timeline = new Timeline()
+    _registry.serials += 1
+    timeline.serial = _registry.serials
+    timeline.context = context
+    timeline.handle = handle
+    timeline.reach = reach
+    timeline.driver_id = driver_id
+    timeline.references.store(1)
+    timeline.epoch.store(1)
+    _registry.timelines.insert(timeline)
+    if reach != CAPTURED and driver_id:
+        _registry.by_stream_id[driver_id] = timeline
+    return timeline
+
+
+cdef Timeline* timeline_new(
+    Context* context, CUstream handle, Reach reach, uint64_t driver_id
+) noexcept nogil:
+    _registry.lock.lock()
+    cdef Timeline* timeline = _create(context, handle, reach, driver_id)
+    _registry.lock.unlock()
+    return timeline
+
+
+cdef bint _retain_if_alive(Timeline* timeline) noexcept nogil:
+    cdef long count = timeline.references.load()
+    if timeline.immortal:
+        return True
+    while count != 0:
+        if timeline.references.compare_exchange_weak(count, count + 1):
+            return True
+    return False
+
+
+cdef Timeline* timeline_of_stream(
+    Context* context, CUstream handle, uint64_t driver_id
+) noexcept nogil:
+    """A new reference to the one timeline of a stream, however many wrappers it has."""
+    _registry.lock.lock()
+    cdef Timeline* timeline = _registry.by_stream_id[driver_id]
+    if timeline == NULL or not _retain_if_alive(timeline):
+        timeline = _create(context, handle, FOREIGN, driver_id)
+    _registry.lock.unlock()
+    return timeline
+
+
+cdef void timelines_of(Context* context, Tickets* found) noexcept nogil:
+    """Add a ticket for the open epoch of each timeline in `context`, or in all if it is NULL."""
+    _registry.lock.lock()
+    for timeline in _registry.timelines:
+        if (context == NULL or timeline.context == context) and _retain_if_alive(timeline):
+            found.push_back(Ticket(timeline, timeline.epoch.load()))
+    _registry.lock.unlock()
+
+
+cdef void _destroy_events(Timeline* timeline) noexcept nogil:
+    for item in timeline.fences:
+        cu.cuEventDestroy(item.event)
+    for event in timeline.spare_events:
+        cu.cuEventDestroy(event)
+    timeline.fences.clear()
+    timeline.spare_events.clear()
+
+
+cdef void timeline_destroy(Timeline* timeline) noexcept nogil:
+    _registry.lock.lock()
+    _registry.timelines.erase(timeline)
+    if (_registry.by_stream_id.count(timeline.driver_id)
+            and _registry.by_stream_id[timeline.driver_id] == timeline):
+        _registry.by_stream_id.erase(timeline.driver_id)
+    _registry.lock.unlock()
+    _destroy_events(timeline)
+    del timeline
+
+
+cdef void _advance(Timeline* timeline, uint64_t epoch) noexcept nogil:
+    cdef uint64_t seen = timeline.completed.load()
+    while seen < epoch and not timeline.completed.compare_exchange_weak(seen, epoch):
+        pass
+
+
+cdef void _recycle(Timeline* timeline) noexcept nogil:
+    # An event is only ever recorded again on its own timeline, so a thread that still waits
+    # on it waits longer than it must, never shorter.
+    while not timeline.fences.empty() and (
+        timeline.fences.front().epoch <= timeline.completed.load()
+        or timeline.fences.size() >= MAX_FENCES
+    ):
+        timeline.spare_events.push_back(timeline.fences.front().event)
+        timeline.fences.pop_front()
+
+
+cdef bint _query(Timeline* timeline, Fence item) noexcept nogil:
+    cdef CUstreamCaptureMode mode = relax()
+    cdef bint finished = cu.cuEventQuery(item.event) == CUDA_SUCCESS
+    unrelax(mode)
+    if finished:
+        _advance(timeline, item.epoch)
+    return finished
+
+
+cdef CUresult _refuse_if_capturing(CUstream handle) noexcept nogil:
+    cdef CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE
+    cdef CUresult status = cu.cuStreamIsCapturing(handle, &capture)
+    if status == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT or capture != CU_STREAM_CAPTURE_STATUS_NONE:
+        return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+    return status
+
+
+cdef CUresult _record(Timeline* timeline, bint on_stream) noexcept nogil:
+    cdef CUevent event
+    cdef CUresult status
+    cdef size_t count = timeline.fences.size()
+    if timeline.spare_events.empty() and count >= RECYCLE_AT and timeline.reach != CAPTURED:
+        _query(timeline, timeline.fences[count // 2])
+    _recycle(timeline)
+    if timeline.spare_events.empty():
+        status = cu.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING)
+        if status != CUDA_SUCCESS:
+            return status
+        timeline.spare_events.push_back(event)
+    event = timeline.spare_events.back()
+
+    # The epoch closes first: whoever still saw it open had queued their work already.
+    timeline.unfenced.store(False)
+    cdef uint64_t epoch = timeline.epoch.fetch_add(1)
+    if on_stream:
+        status = cu.cuEventRecord(event, timeline.handle)
+    else:
+        status = cu.cuCtxRecordEvent(timeline.context.handle, event)
+    if status == CUDA_SUCCESS:
+        timeline.spare_events.pop_back()
+        timeline.fences.push_back(Fence(epoch, event))
+    else:
+        timeline.unfenced.store(True)
+    return status
+
+
+cdef CUresult _fence_locked(Timeline* timeline, bint handle_in_hand) noexcept nogil:
+    cdef bint pushed
+    cdef CUresult status = enter(timeline.context, &pushed)
+    if status == CUDA_SUCCESS and not handle_in_hand:
+        if timeline.reach == OURS:
+            status = _refuse_if_capturing(timeline.handle)
+        elif timeline.reach == FOREIGN:
+            # A context-wide event ruins every capture in the context.
+            status = (CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED if any_capture_running()
+                      else _refuse_if_capturing(NULL))
+    if status == CUDA_SUCCESS:
+        status = _record(timeline, handle_in_hand or timeline.reach != FOREIGN)
+    leave(pushed)
+    return status
+
+
+cdef CUresult fence(Timeline* timeline, bint handle_in_hand) noexcept nogil:
+    """Close the open epoch. With the handle in hand, the caller has checked it for capture."""
+    timeline.lock.lock()
+    cdef CUresult status = _fence_locked(timeline, handle_in_hand)
+    timeline.lock.unlock()
+    return status
+
+
+cdef CUresult _fence_for(Ticket ticket, Fence* found) noexcept nogil:
+    """The earliest fence that covers `ticket`, made now if need be; no event if it has finished."""
+    cdef Timeline* timeline = ticket.timeline
+    cdef CUresult status = CUDA_SUCCESS
+    cdef size_t low = 0, high, middle
+    found.event = NULL
+    timeline.lock.lock()
+    if not known_finished(ticket):
+        if timeline.fences.empty() or timeline.fences.back().epoch < ticket.epoch:
+            status = _fence_locked(timeline, False)
+        if status == CUDA_SUCCESS:
+            high = timeline.fences.size() - 1
+            while low < high:
+                middle = (low + high) // 2
+                if timeline.fences[middle].epoch < ticket.epoch:
+                    low = middle + 1
+                else:
+                    high = middle
+            found[0] = timeline.fences[low]
+    timeline.lock.unlock()
+    return status
+
+
+cdef bint poll(Ticket ticket) noexcept nogil:
+    """Whether the ticket's work has finished. It never waits, and any doubt is a no."""
+    cdef Fence item
+    if known_finished(ticket):
+        return True
+    if ticket.timeline.reach == CAPTURED or _fence_for(ticket, &item) != CUDA_SUCCESS:
+        return False
+    return item.event == NULL or _query(ticket.timeline, item)
+
+
+cdef CUresult host_wait(Ticket ticket) noexcept nogil:
+    """Wait for the ticket. Captured work is not running, so there is nothing to wait for."""
+    cdef Fence item
+    if known_finished(ticket) or ticket.timeline.reach == CAPTURED:
+        return CUDA_SUCCESS
+    cdef CUresult status = _fence_for(ticket, &item)
+    if status == CUDA_ERROR_NOT_SUPPORTED:  # no context-wide events before CUDA 12.5
+        return context_synchronize(ticket.timeline.context)
+    if status != CUDA_SUCCESS or item.event == NULL:
+        return status
+    cdef CUstreamCaptureMode mode = relax()
+    status = cu.cuEventSynchronize(item.event)
+    unrelax(mode)
+    if status == CUDA_SUCCESS:
+        _advance(ticket.timeline, item.epoch)
+    return status
+
+
+cdef CUresult stream_wait(Timeline* waiter, CUstream handle, Ticket ticket) noexcept nogil:
+    """Order the stream in hand, whose context is current, after `ticket`."""
+    cdef Timeline* other = ticket.timeline
+    cdef Fence item
+    cdef CUresult status
+    if other == waiter or known_finished(ticket):
+        return CUDA_SUCCESS
+    if other.reach == CAPTURED:
+        if waiter.reach != CAPTURED or waiter.driver_id != other.driver_id:
+            return CUDA_SUCCESS
+    elif waiter.reach == CAPTURED:
+        # A graph cannot wait for outside work, so the host does. What cannot be fenced during
+        # the capture precedes it on the capturing stream or on the legacy stream.
+        status = CUDA_SUCCESS if other.handle == handle else host_wait(ticket)
+        return CUDA_SUCCESS if status == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED else status
+
+    waiter.lock.lock()
+    cdef bint waited = (waiter.awaited_serial == other.serial
+                        and waiter.awaited_epoch >= ticket.epoch)
+    waiter.lock.unlock()
+    if waited:
+        return CUDA_SUCCESS
+
+    # Streams that depend on each other once tend to again, and a late fence costs them overlap.
+    other.eager.store(EAGER_SPELL)
+    status = _fence_for(ticket, &item)
+    if status == CUDA_ERROR_NOT_SUPPORTED:
+        return host_wait(ticket)
+    if status != CUDA_SUCCESS or item.event == NULL:
+        return status
+    if waiter.unfenced.load():  # or its earlier tickets would inherit this wait
+        fence(waiter, True)
+    status = cu.cuStreamWaitEvent(handle, item.event, 0)
+    if status == CUDA_SUCCESS:
+        waiter.lock.lock()
+        waiter.awaited_serial = other.serial
+        waiter.awaited_epoch = item.epoch
+        waiter.lock.unlock()
+    return status
+
+
+cdef CUresult stream_synchronize(Timeline* timeline, CUstream handle) noexcept nogil:
+    """Wait for the stream in hand, whose context is current."""
+    cdef uint64_t epoch = timeline.epoch.fetch_add(1)
+    timeline.unfenced.store(False)
+    cdef CUstreamCaptureMode mode = relax()
+    cdef CUresult status = cu.cuStreamSynchronize(handle)
+    unrelax(mode)
+    if status == CUDA_SUCCESS:
+        _advance(timeline, epoch)
+    return status
+
+
+cdef CUresult context_synchronize(Context* context) noexcept nogil:
+    cdef Tickets before
+    cdef bint pushed
+    cdef size_t index
+    if any_capture_running():  # the driver would ruin it
+        return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+    timelines_of(context, &before)
+    for index in range(before.size()):
+        before[index].epoch = before[index].timeline.epoch.fetch_add(1)
+    cdef CUresult status = enter(context, &pushed)
+    if status == CUDA_SUCCESS:
+        status = cu.cuCtxSynchronize()
+    leave(pushed)
+    if status == CUDA_SUCCESS:
+        for ticket in before:
+            if ticket.timeline.reach != CAPTURED:
+                _advance(ticket.timeline, ticket.epoch)
+    tickets_clear(&before)
+    return status
+
+
+cdef void context_forget(Context* context) noexcept nogil:
+    """Finish with a borrowed context, which its owner may now destroy."""
+    cdef Tickets found
+    context_synchronize(context)
+    timelines_of(context, &found)
+    for ticket in found:
+        ticket.timeline.lock.lock()
+        if ticket.timeline.reach != CAPTURED:
+            _advance(ticket.timeline, <uint64_t>-1)
+        _destroy_events(ticket.timeline)
+        ticket.timeline.lock.unlock()
+    tickets_clear(&found)
+
+
+cdef CUresult timeline_destroy_stream(Timeline* timeline) noexcept nogil:
+    """Destroy a stream of ours. A last fence answers for its tickets from then on."""
+    cdef bint pushed
+    timeline.lock.lock()
+    if timeline.references.load() > 1:
+        _fence_locked(timeline, False)
+    timeline.reach = FOREIGN
+    cdef CUresult status = enter(timeline.context, &pushed)
+    if status == CUDA_SUCCESS:
+        status = cu.cuStreamDestroy(timeline.handle)
+    leave(pushed)
+    timeline.lock.unlock()
+    return status
+
+
+cdef bint _looks_idle(Timeline* timeline) noexcept nogil:
+    cdef bint pushed
+    cdef bint idle = True
+    timeline.lock.lock()
+    if timeline.reach == OURS and timeline.completed.load() != <uint64_t>-1:
+        idle = (enter(timeline.context, &pushed) == CUDA_SUCCESS
+                and _refuse_if_capturing(timeline.handle) == CUDA_SUCCESS
+                and cu.cuStreamQuery(timeline.handle) != CUDA_ERROR_NOT_READY)
+        leave(pushed)
+    timeline.lock.unlock()
+    return idle
+
+
+cdef bint _context_looks_idle(Context* context) noexcept nogil:
+    cdef Tickets everything
+    cdef Ticket ticket = ticket_now(context.anywhere)
+    if known_finished(ticket) or fence(context.anywhere, False) == CUDA_ERROR_NOT_SUPPORTED:
+        return True
+    tickets_add(&everything, ticket)
+    cdef bint idle = tickets_settle(&everything)
+    tickets_clear(&everything)
+    return idle
+
+
+cdef bint looks_idle() noexcept nogil:
+    """Whether every stream has drained: the time for driver calls that wait for them all."""
+    cdef Tickets found
+    cdef bint idle = not any_capture_running()
+    cdef CUstreamCaptureMode mode = relax()
+    timelines_of(NULL, &found)
+    for ticket in found:
+        idle = idle and _looks_idle(ticket.timeline)
+    for ticket in found:
+        if idle and ticket.timeline == ticket.timeline.context.anywhere:
+            idle = _context_looks_idle(ticket.timeline.context)
+    tickets_clear(&found)
+    unrelax(mode)
+    return idle
+
+
+cdef void tickets_add(Tickets* tickets, Ticket ticket) noexcept nogil:
+    cdef size_t index
+    if known_finished(ticket):
+        return
+    for index in range(tickets.size()):
+        if tickets[0][index].timeline == ticket.timeline:
+            tickets[0][index].epoch = max(tickets[0][index].epoch, ticket.epoch)
+            return
+    retain(ticket.timeline)
+    tickets.push_back(ticket)
+
+
+cdef void tickets_clear(Tickets* tickets) noexcept nogil:
+    for ticket in tickets[0]:
+        release(ticket.timeline)
+    tickets.clear()
+
+
+cdef bint tickets_poll(Tickets* tickets) noexcept nogil:
+    """Drop the tickets that have finished, and say whether all have."""
+    cdef size_t index = tickets.size()
+    while index:
+        index -= 1
+        if poll(tickets[0][index]):
+            release(tickets[0][index].timeline)
+            tickets[0][index] = tickets.back()
+            tickets.pop_back()
+    return tickets.empty()
+
+
+cdef bint tickets_settle(Tickets* tickets) noexcept nogil:
+    """Like `tickets_poll`, allowing the microseconds that a new fence needs on an idle stream."""
+    cdef int _attempt
+    for _attempt in range(SETTLING_POLLS):
+        if tickets_poll(tickets):
+            return True
+    return False
+
+
+cdef CUresult tickets_wait(Tickets* tickets) noexcept nogil:
+    cdef CUresult status, result = CUDA_SUCCESS
+    for ticket in tickets[0]:
+        status = host_wait(ticket)
+        if status != CUDA_SUCCESS:
+            result = status
+    return result

@@ -1,0 +1,7 @@
+from libc.stdint cimport uint64_t
+
+from cudamem.driver.cuda cimport CUresult, CUstream
+
+cdef CUresult add_witness(CUstream capturing, uint64_t capture_id) noexcept nogil
+cdef bint capture_is_running(uint64_t capture_id) noexcept nogil
+cdef bint any_capture_running() noexcept nogil

@@ -1,0 +1,150 @@
+"""Tools for testing GPU code. All but `hold` need the simulator (CUDAMEM_DRIVER=sim)."""
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import TYPE_CHECKING, SupportsIndex
+
+from cudamem.driver import loader
+from cudamem.driver.errors import CudaError, NotSupportedError
+from cudamem.runtime.options import parse_integer
+from cudamem.testing import gate
+
+if TYPE_CHECKING:
+    from cudamem.runtime.stream import StreamLike
+
+__all__ = ["Fault", "calls", "fail", "handles", "hold", "is_simulated", "races"]
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(loader.library_path())
+
+
+def is_simulated() -> bool:
+    """Return whether the driver in use is the simulator."""
+    return hasattr(_library(), "cudamem_sim_fail")
+
+
+def _simulator() -> ctypes.CDLL:
+    if not is_simulated():
+        raise NotSupportedError("this needs the simulator; set CUDAMEM_DRIVER=sim")
+    return _library()
+
+
+def _lines(function: str) -> list[str]:
+    ask = getattr(_simulator(), function)
+    ask.restype = ctypes.c_char_p
+    text: bytes = ask()
+    return text.decode().splitlines()
+
+
+def _counts(function: str) -> dict[str, int]:
+    return {name: int(count) for name, count in map(str.split, _lines(function))}
+
+
+def calls() -> dict[str, int]:
+    """Return how often each driver function has been called so far."""
+    return _counts("cudamem_sim_calls")
+
+
+def handles() -> dict[str, int]:
+    """Return how many of each kind of driver object are alive, and the bytes that they hold."""
+    return _counts("cudamem_sim_handles")
+
+
+def races() -> list[str]:
+    """Take the races, and other undefined behaviour, that have been found so far."""
+    return _lines("cudamem_sim_races")
+
+
+@contextlib.contextmanager
+def hold(stream: "StreamLike", *, timeout: float = 20.0) -> Iterator[None]:
+    """Keep `stream` busy: work queued on it inside the block starts only when the block ends.
+
+    Waiting for that work inside the block would never end, so after `timeout` seconds the stream
+    is let go, and the block raises TimeoutError at its end.
+    """
+    leaving = threading.Event()
+    expired = []
+    key = gate.shut(stream)
+
+    def let_go() -> None:
+        try:
+            if not leaving.wait(timeout):
+                expired.append(True)
+        finally:
+            gate.open(key)
+
+    keeper = threading.Thread(target=let_go, name="cudamem-hold", daemon=True)
+    try:
+        keeper.start()
+    except BaseException:
+        gate.open(key)
+        raise
+    try:
+        yield
+    finally:
+        leaving.set()
+        keeper.join()
+    if expired:
+        raise TimeoutError(f"the stream was still held after {timeout} s: did something wait for it?")
+
+
+@dataclass
+class Fault:
+    """What `fail` yields. Once the block has ended, `count` is the number of calls that failed."""
+
+    count: int = 0
+
+
+def _status(error: SupportsIndex | str | Enum | type[CudaError]) -> int:
+    if isinstance(error, type):
+        if not issubclass(error, CudaError):
+            raise TypeError(f"error must be a driver status or a CudaError class, not {error}")
+        return error.code
+    if isinstance(error, str):
+        wanted = b"CUDA_ERROR_" + error.upper().removeprefix("CUDA_ERROR_").encode()
+        name = ctypes.c_char_p()
+        for code in range(1, 1000):
+            if _simulator().cuGetErrorName(code, ctypes.byref(name)) == 0 and name.value == wanted:
+                return code
+        raise ValueError(f"{error!r} is not the name of a driver status")
+    code = parse_integer(error.value if isinstance(error, Enum) else error, "error")
+    if not 0 < code < 1000:
+        raise ValueError(f"error must be a driver status from 1 to 999, not {code}")
+    return code
+
+
+@contextlib.contextmanager
+def fail(
+    function: str,
+    nth: int = 1,
+    error: SupportsIndex | str | Enum | type[CudaError] = "unknown",
+    *,
+    count: int | None = 1,
+) -> Iterator[Fault]:
+    """Make the `nth` call to a driver function inside the block fail, with no effect.
+
+    `function` is a name such as "cuMemCreate", or "*" for any. `error` is a status, by number or
+    name, or a CudaError class. `count` calls in a row fail; None means all from there on.
+    """
+    simulator = _simulator()
+    if not isinstance(function, str):
+        raise TypeError(f"function must be a str, not {type(function).__name__}")
+    if not all(0 < parse_integer(n, "nth and count") < 2**62 for n in (nth, 1 if count is None else count)):
+        raise ValueError("nth and count must be at least 1")
+    rule = simulator.cudamem_sim_fail(
+        function.encode(), ctypes.c_long(nth), ctypes.c_long(count or -1), _status(error)
+    )
+    if rule < 0:
+        raise ValueError(f"the simulator has no function {function!r}")
+    fault = Fault()
+    try:
+        yield fault
+    finally:
+        fault.count = simulator.cudamem_sim_unfail(rule)

@@ -1,0 +1,58 @@
+"""Holding a stream at a word of pinned memory, which needs no kernel and no host function."""
+
+from libc.stdint cimport uint32_t, uint64_t
+
+from cudamem.driver.cuda cimport CU_STREAM_WAIT_VALUE_GEQ, CUDA_SUCCESS, CUdeviceptr, CUresult
+from cudamem.driver.loader cimport check, cu
+from cudamem.memory.slabs cimport pin_memory
+from cudamem.runtime.device cimport any_device
+from cudamem.runtime.stream cimport Stream, resolve_stream, stream_timeline
+from cudamem.runtime.timeline cimport CAPTURED, Timeline, enter, fence, leave, release
+
+cdef enum:
+    WORDS = 1024
+
+# Unpinning waits for held streams, so the page is kept, and each word only ever counts up.
+cdef volatile uint32_t* _words = NULL
+cdef list _unused = list(range(WORDS))
+
+
+def shut(stream):
+    """Stop `stream` after the work queued so far, and return the key for `open`."""
+    global _words
+    cdef Stream held = resolve_stream(stream, None)
+    cdef uint64_t page = 0
+    cdef CUdeviceptr address = 0
+    cdef bint pushed
+    if _words == NULL:
+        check(pin_memory(any_device().context, WORDS * sizeof(uint32_t), &page), "pinning a page")
+        _words = <uint32_t*>page
+    if not _unused:
+        raise RuntimeError(f"at most {WORDS} holds can be active at once")
+    cdef Timeline* timeline = stream_timeline(held)
+    if timeline.reach == CAPTURED:
+        release(timeline)
+        raise ValueError("a capturing stream cannot be held")
+    cdef int key = _unused.pop()
+    cdef CUresult status = enter(timeline.context, &pushed)
+    if status == CUDA_SUCCESS:
+        status = fence(timeline, True)  # what came before is not held
+    if status == CUDA_SUCCESS:
+        status = cu.cuMemHostGetDevicePointer(&address, <void*>(_words + key), 0)
+    if status == CUDA_SUCCESS:
+        status = cu.cuStreamWaitValue32(held._handle, address, _words[key] + 1,
+                                        CU_STREAM_WAIT_VALUE_GEQ)
+    leave(pushed)
+    release(timeline)
+    if status != CUDA_SUCCESS:
+        _unused.append(key)
+    check(status, "holding a stream")
+    return key
+
+
+def open(int key):
+    """Let the stream that `shut` gave this key for go on."""
+    if not 0 <= key < WORDS or key in _unused:
+        raise ValueError(f"{key} is not the key of a held stream")
+    _words[key] += 1
+    _unused.append(key)

@@ -1,0 +1,1 @@
+"""The copy engine: threaded staging between ordinary host memory and the device."""

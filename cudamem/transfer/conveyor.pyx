@@ -1,0 +1,184 @@
+"""A copy that the calling thread drives, through one slot used as a ring.
+
+Helper threads move small pieces between the array and the ring, which spreads the work evenly.
+Only the caller talks to the driver, in few, large transfers on its own stream: each one costs the
+link several microseconds, and threads that share the driver spend their time on its lock.
+"""
+
+from posix.time cimport nanosleep, timespec
+
+from libcpp.atomic cimport atomic
+from libcpp.deque cimport deque
+from libcpp.pair cimport pair
+
+from cudamem.driver.cuda cimport CUDA_ERROR_NOT_READY, CUDA_SUCCESS
+from cudamem.driver.loader cimport cu
+from cudamem.runtime.timeline cimport Ticket, fence, host_wait, poll, ticket_now
+from cudamem.runtime.workers cimport Task, thread_limit, workers
+from cudamem.transfer.layout cimport gather, is_plain, scatter
+
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
+cdef enum:
+    KIB = 1 << 10
+    MIB = 1 << 20
+    MAX_PLACES = 1024  # pieces in a ring
+    PATIENT_SPINS = 2000
+
+cdef cppclass Belt:
+    Copy copy
+    char* ring
+    uint64_t piece  # bytes
+    uint64_t skew  # by which the first piece is short
+    uint64_t count  # of pieces
+    uint64_t places
+    uint64_t batch  # the most pieces in one transfer
+    atomic[uint64_t] claimed
+    atomic[uint64_t] open_until  # the pieces before this one may be moved
+    atomic[bint] over
+    atomic[uint64_t] moved[MAX_PLACES]  # one more than the last piece moved at each place
+    uint64_t finished  # the caller has seen every piece before this one moved
+    uint64_t queued
+    deque[pair[uint64_t, uint64_t]] flights  # each transfer's last piece plus one, and its epoch
+
+
+cdef CUresult queue_dma(Copy* copy, uint64_t offset, char* host, uint64_t nbytes) noexcept nogil:
+    if copy.upload:
+        return cu.cuMemcpyHtoDAsync(copy.device + offset, host, nbytes, copy.stream)
+    return cu.cuMemcpyDtoHAsync(host, copy.device + offset, nbytes, copy.stream)
+
+
+cdef inline uint64_t _offset(Belt* belt, uint64_t piece) noexcept nogil:
+    return 0 if piece == 0 else min(piece * belt.piece - belt.skew, belt.copy.host.nbytes)
+
+
+cdef inline char* _place(Belt* belt, uint64_t piece) noexcept nogil:
+    return belt.ring + (belt.skew if piece == 0 else piece % belt.places * belt.piece)
+
+
+cdef bint _move_one(Belt* belt) noexcept nogil:
+    cdef uint64_t piece = belt.claimed.load(), start
+    while piece < belt.open_until.load():
+        if belt.claimed.compare_exchange_weak(piece, piece + 1):
+            start = _offset(belt, piece)
+            if belt.copy.upload:
+                gather(belt.copy.host, start, _offset(belt, piece + 1) - start, _place(belt, piece))
+            else:
+                scatter(belt.copy.host, start, _offset(belt, piece + 1) - start,
+                        _place(belt, piece))
+            belt.moved[piece % belt.places].store(piece + 1)
+            return True
+    return False
+
+
+cdef inline void _pause(int* idle_turns) noexcept nogil:
+    cdef timespec nap = timespec(0, 50_000)
+    if idle_turns[0] < PATIENT_SPINS:
+        idle_turns[0] += 1
+        sched_yield()
+    else:
+        nanosleep(&nap, NULL)
+
+
+cdef void _help(void* argument) noexcept nogil:
+    cdef Belt* belt = <Belt*>argument
+    cdef int idle_turns = 0
+    while belt.claimed.load() < belt.count and not belt.over.load():
+        if _move_one(belt):
+            idle_turns = 0
+        else:
+            _pause(&idle_turns)
+
+
+cdef CUresult _queue(Belt* belt, uint64_t until, bint tracked) noexcept nogil:
+    cdef uint64_t start = _offset(belt, belt.queued), epoch
+    cdef CUresult status = queue_dma(&belt.copy, start, _place(belt, belt.queued),
+                                     _offset(belt, until) - start)
+    belt.queued = until
+    if status == CUDA_SUCCESS and tracked:
+        epoch = ticket_now(belt.copy.timeline).epoch
+        belt.flights.push_back(pair[uint64_t, uint64_t](until, epoch))
+        status = fence(belt.copy.timeline, True)
+    return status
+
+
+cdef inline uint64_t _batch_end(Belt* belt, uint64_t batch) noexcept nogil:
+    cdef uint64_t wrap = (belt.queued // belt.places + 1) * belt.places
+    return min(belt.queued + batch, wrap, belt.count)
+
+
+cdef CUresult _land(Belt* belt, bint wait) noexcept nogil:
+    """Open the pieces that the oldest transfer stands in the way of, if it is over."""
+    cdef Ticket ticket = Ticket(belt.copy.timeline, belt.flights.front().second)
+    cdef CUresult status = CUDA_SUCCESS
+    if wait:
+        status = host_wait(ticket)
+    elif not poll(ticket):
+        status = CUDA_ERROR_NOT_READY
+    if status == CUDA_SUCCESS:
+        belt.open_until.store(min(
+            belt.flights.front().first + (belt.places if belt.copy.upload else 0), belt.count))
+        belt.flights.pop_front()
+    return status
+
+
+cdef CUresult _drive(Belt* belt) noexcept nogil:
+    cdef CUresult status = CUDA_SUCCESS
+    cdef uint64_t until
+    cdef int idle_turns = 0
+    while status == CUDA_SUCCESS and min(belt.queued, belt.finished) < belt.count:
+        while belt.moved[belt.finished % belt.places].load() == belt.finished + 1:
+            belt.finished += 1
+        # Transfers start small, so that the other side gets going, and double.
+        until = _batch_end(belt, min(max(belt.queued, <uint64_t>2), belt.batch))
+        if belt.copy.upload and until <= belt.finished:
+            until = min(belt.finished, _batch_end(belt, belt.batch))
+            status = _queue(belt, until, belt.queued + belt.places < belt.count)
+        elif not belt.copy.upload and belt.queued < until <= belt.finished + belt.places:
+            status = _queue(belt, until, True)
+        elif not belt.flights.empty() and _land(belt, False) == CUDA_SUCCESS:
+            pass
+        elif _move_one(belt):
+            idle_turns = 0
+        elif not belt.flights.empty() and belt.finished == belt.open_until.load():
+            status = _land(belt, True)
+        else:
+            _pause(&idle_turns)
+    return status
+
+
+cdef void _plan(Belt* belt, uint64_t ring_size) noexcept nogil:
+    cdef Layout* host = belt.copy.host
+    belt.piece = 64 * KIB
+    while belt.piece < 256 * KIB and belt.piece * 128 < host.nbytes:
+        belt.piece *= 2
+    if not belt.copy.upload and is_plain(host) and host.nbytes >= 64 * MIB:
+        # A new array faults in huge pages, and threads that share one wait for each other.
+        belt.piece = 2 * MIB
+        belt.skew = <uint64_t>host.base % belt.piece // 4096 * 4096
+    belt.piece -= belt.piece % host.itemsize
+    belt.count = (host.nbytes + belt.skew + belt.piece - 1) // belt.piece
+    belt.places = min(ring_size // belt.piece, <uint64_t>MAX_PLACES)
+    # A download ends with the whole of its last transfer still to be moved.
+    belt.batch = min(8 * MIB // belt.piece, belt.count // (2 if belt.copy.upload else 6))
+    belt.batch = max(belt.batch, <uint64_t>2)
+    belt.open_until.store(min(belt.places, belt.count) if belt.copy.upload else 0)
+
+
+cdef CUresult convey(Copy* copy, Slot* slot) noexcept nogil:
+    """Run `copy` until the host array is done with. Uploads may still be reading the slot."""
+    cdef Belt* belt = new Belt()
+    cdef Task task
+    belt.copy = copy[0]
+    belt.ring = slot.memory
+    _plan(belt, slot.size)
+    task.run = _help
+    task.argument = belt
+    workers.post(&task, <int>min(belt.count // 3, <uint64_t>thread_limit) - 1)
+    cdef CUresult status = _drive(belt)
+    belt.over.store(True)
+    workers.join(&task)
+    del belt
+    return status

@@ -1,0 +1,14 @@
+from cudamem.driver.cuda cimport CUresult
+from cudamem.transfer.conveyor cimport Copy
+from cudamem.transfer.layout cimport Layout
+from cudamem.transfer.relay cimport Relay
+
+
+cdef enum Pinning:
+    PINNED  # the device can reach it as it is
+    PAGEABLE  # the driver can stage it
+    AWKWARD  # strided, in another byte order, or partly pinned
+
+cdef Pinning pinning_of(Layout*) noexcept nogil
+cdef CUresult copy_now(Copy*, Pinning) noexcept nogil
+cdef CUresult copy_later(Copy*, Pinning, Relay*, bint host_ready, bint* host_in_use) noexcept nogil

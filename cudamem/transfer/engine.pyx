@@ -1,0 +1,131 @@
+"""Choosing how to copy between the device and host memory that is not pinned."""
+
+from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
+from libc.stdint cimport uint64_t
+
+from cudamem.driver.cuda cimport (
+    CU_MEMORYTYPE_HOST,
+    CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+    CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+    CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+    CUDA_ERROR_INVALID_VALUE,
+    CUDA_SUCCESS,
+    CUpointer_attribute,
+)
+from cudamem.driver.loader cimport check, cu
+from cudamem.memory.pool cimport hooks
+from cudamem.runtime.stream cimport Stream
+from cudamem.runtime.timeline cimport enter, leave, stream_synchronize
+from cudamem.transfer.conveyor cimport convey, queue_dma
+from cudamem.transfer.layout cimport MAX_SWAPPED_ITEM, describe, is_plain
+from cudamem.transfer.relay cimport queue_relay
+from cudamem.transfer.slots cimport Slot, main_slot, pin_slot, return_slot, try_side_slot
+
+cdef enum:
+    DIRECT = 16 << 10  # up to here the driver's own staging is the fastest
+    NEVER_BLOCKS = 64 << 10  # up to here it does not wait for the stream
+
+
+cdef int _memory_type(uint64_t address, uint64_t* end) noexcept nogil:
+    cdef unsigned kind = 0
+    cdef uint64_t start = 0, size = 0
+    cdef CUpointer_attribute[3] asked = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                                         CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                                         CU_POINTER_ATTRIBUTE_RANGE_SIZE]
+    cdef void* answers[3]
+    answers[0], answers[1], answers[2] = &kind, &start, &size
+    if cu.cuPointerGetAttributes(3, asked, answers, address) != CUDA_SUCCESS:
+        return -1
+    end[0] = start + size
+    return kind
+
+
+cdef Pinning pinning_of(Layout* host) noexcept nogil:
+    cdef uint64_t end = 0
+    if not is_plain(host):
+        return AWKWARD
+    cdef int kind = _memory_type(host.low, &end)
+    if kind == 0:
+        return PAGEABLE
+    return PINNED if kind == CU_MEMORYTYPE_HOST and host.high <= end else AWKWARD
+
+
+cdef bint _copy_directly(Copy* copy, CUresult* status) noexcept nogil:
+    status[0] = queue_dma(copy, 0, copy.host.base, copy.host.nbytes)
+    return status[0] != CUDA_ERROR_INVALID_VALUE  # as when the array's end has been registered
+
+
+cdef bint _upload_aside(Copy* copy, bint direct, CUresult* status) noexcept nogil:
+    """Take the array's bytes now and leave the rest to the stream, if there is room for them."""
+    cdef uint64_t nbytes = copy.host.nbytes
+    if direct and nbytes <= DIRECT and _copy_directly(copy, status):
+        return True
+    # Pieces are cut between items, which can leave a part of the slot unused.
+    cdef Slot* slot = try_side_slot(nbytes if copy.host.itemsize == 1 else
+                                    2 * nbytes + MAX_SWAPPED_ITEM)
+    if slot == NULL:
+        return direct and nbytes <= NEVER_BLOCKS and _copy_directly(copy, status)
+    status[0] = pin_slot(slot, copy.timeline.context)
+    if status[0] == CUDA_SUCCESS:
+        status[0] = convey(copy, slot)
+    return_slot(slot, copy.timeline)
+    return True
+
+
+cdef CUresult copy_now(Copy* copy, Pinning pinning) noexcept nogil:
+    """Copy, and be done with the host array on return."""
+    cdef CUresult status = CUDA_SUCCESS, drained
+    if copy.upload and _upload_aside(copy, pinning == PAGEABLE, &status):
+        return status
+    if (not copy.upload and pinning == PAGEABLE and copy.host.nbytes <= DIRECT
+            and _copy_directly(copy, &status)):
+        return stream_synchronize(copy.timeline, copy.stream) if status == CUDA_SUCCESS else status
+
+    # A slot and its helpers are taken only once the stream is ready to use them.
+    status = stream_synchronize(copy.timeline, copy.stream)
+    if status != CUDA_SUCCESS:
+        return status
+    cdef Slot* slot = <Slot*>NULL if copy.upload else try_side_slot(copy.host.nbytes)
+    if slot == NULL:
+        slot = main_slot()
+    status = pin_slot(slot, copy.timeline.context)
+    if status == CUDA_SUCCESS:
+        status = convey(copy, slot)
+        if copy.upload or status != CUDA_SUCCESS:
+            drained = stream_synchronize(copy.timeline, copy.stream)
+            if drained != CUDA_SUCCESS:
+                status = drained
+                stream_synchronize(copy.timeline, copy.stream)  # the slot must be left idle
+    return_slot(slot, NULL)
+    return status
+
+
+cdef CUresult copy_later(
+    Copy* copy, Pinning pinning, Relay* relay, bint host_ready, bint* host_in_use
+) noexcept nogil:
+    """Queue a copy. Unless `host_ready`, the array may be touched only in stream order."""
+    cdef CUresult status = CUDA_SUCCESS
+    host_in_use[0] = not (
+        copy.upload and host_ready and _upload_aside(copy, pinning == PAGEABLE, &status))
+    return queue_relay(copy, relay) if host_in_use[0] else status
+
+
+cdef int _transfer(Stream stream, uint64_t address, object array, bint upload) except -1:
+    """Copy for a sleeping pool, on a default stream."""
+    cdef Py_buffer view
+    cdef Layout host
+    cdef Copy copy = Copy(&host, address, stream._handle, stream._timeline, upload)
+    cdef bint pushed
+    cdef CUresult status
+    PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
+    describe(&host, &view)
+    with nogil:
+        status = enter(copy.timeline.context, &pushed)
+        if status == CUDA_SUCCESS:
+            status = copy_now(&copy, PAGEABLE)
+        leave(pushed)
+    PyBuffer_Release(&view)
+    return check(status, "copying a pool's contents")
+
+
+hooks.transfer = <void*>_transfer

@@ -1,0 +1,31 @@
+from libc.stdint cimport uint64_t
+from libcpp.pair cimport pair
+from libcpp.vector cimport vector
+
+
+cdef enum:
+    MAX_DIMS = 64
+    MAX_SWAPPED_ITEM = 65536
+
+
+cdef cppclass Layout:  # of a host array, seen as one stream of bytes in C order
+    char* base
+    uint64_t nbytes
+    uint64_t low  # the bounds of the bytes that it touches
+    uint64_t high
+    uint64_t run  # contiguous bytes at each index of the dimensions below
+    int ndim
+    uint64_t shape[MAX_DIMS]
+    Py_ssize_t strides[MAX_DIMS]
+    uint64_t itemsize  # 1 unless bytes are swapped; copies are cut only between items
+    vector[pair[size_t, size_t]] swaps  # the offset and width of each number in an item
+
+
+cdef void describe(Layout*, Py_buffer*) noexcept
+cdef int convert_byte_order(Layout*, object dtype) except -1
+cdef void gather(Layout*, uint64_t offset, uint64_t nbytes, char* packed) noexcept nogil
+cdef void scatter(Layout*, uint64_t offset, uint64_t nbytes, char* packed) noexcept nogil
+
+
+cdef inline bint is_plain(Layout* layout) noexcept nogil:
+    return layout.ndim == 0 and layout.swaps.empty()

@@ -1,0 +1,92 @@
+"""The pinned staging memory: a fixed set of slots, 240 MiB in all, each pinned on first use.
+
+The main slot is never left with work queued, so a blocking copy can always count on it. Side
+slots let an upload return before its stream has run. Relay slots serve queued copies.
+"""
+
+from libcpp.atomic cimport atomic
+
+from cudamem.driver.cuda cimport CUDA_SUCCESS
+from cudamem.memory.blocks cimport MIB
+from cudamem.memory.slabs cimport pin_memory
+from cudamem.runtime.timeline cimport fence, poll, release, retain, ticket_now
+
+cdef enum:
+    SIDE_SLOTS = 10
+
+cdef cppclass Staging:
+    Slot main
+    Slot side[SIDE_SLOTS]
+    Slot relay[RELAY_SLOTS]
+    atomic[unsigned] turn
+
+cdef Staging* _staging = new Staging()
+
+
+cdef void _set_sizes() noexcept nogil:
+    cdef int index
+    _staging.main.size = 64 * MIB
+    for index in range(SIDE_SLOTS):  # smallest first
+        _staging.side[index].size = 2 * MIB if index < 8 else LARGEST_SIDE_SLOT
+    for index in range(RELAY_SLOTS):
+        _staging.relay[index].size = 32 * MIB
+
+
+cdef inline bint _is_idle(Slot* slot) noexcept nogil:
+    return slot.last_use.timeline == NULL or poll(slot.last_use)
+
+
+cdef Slot* main_slot() noexcept nogil:
+    _staging.main.lock.lock()
+    return &_staging.main
+
+
+cdef Slot* try_side_slot(uint64_t size) noexcept nogil:
+    """The smallest idle side slot that holds `size`, or NULL."""
+    cdef Slot* slot
+    cdef int index
+    for index in range(SIDE_SLOTS):
+        slot = &_staging.side[index]
+        if slot.size >= size and slot.lock.try_lock():
+            if _is_idle(slot):
+                return slot
+            slot.lock.unlock()
+    return NULL
+
+
+cdef Slot* relay_slot(Timeline* timeline, int* number) noexcept nogil:
+    """The stream's own relay slot, else an idle one, else one that it must queue behind."""
+    cdef Slot* slot
+    cdef int attempt
+    for attempt in range(2 * RELAY_SLOTS):
+        number[0] = attempt % RELAY_SLOTS
+        slot = &_staging.relay[number[0]]
+        if slot.lock.try_lock():
+            if slot.last_use.timeline == timeline or (attempt >= RELAY_SLOTS and _is_idle(slot)):
+                return slot
+            slot.lock.unlock()
+    number[0] = _staging.turn.fetch_add(1) % RELAY_SLOTS
+    slot = &_staging.relay[number[0]]
+    slot.lock.lock()
+    return slot
+
+
+cdef CUresult pin_slot(Slot* slot, Context* context) noexcept nogil:
+    cdef uint64_t address = 0
+    if slot.memory != NULL:
+        return CUDA_SUCCESS
+    cdef CUresult status = pin_memory(context.primary, slot.size, &address)
+    slot.memory = <char*>address
+    return status
+
+
+cdef void return_slot(Slot* slot, Timeline* in_hand) noexcept nogil:
+    """Give a slot back, in use by the work queued so far on `in_hand` unless that is NULL."""
+    if in_hand != NULL:
+        release(slot.last_use.timeline)
+        slot.last_use = ticket_now(retain(in_hand))
+        fence(in_hand, True)
+    slot.lock.unlock()
+
+
+_set_sizes()

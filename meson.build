@@ -1,0 +1,20 @@
+project(
+  'cudamem', 'cpp', 'cython',
+  version: run_command(
+    'sed', '-n', 's/^__version__ = "\\(.*\\)"/\\1/p', 'cudamem/__init__.py', check: true,
+  ).stdout().strip(),
+  meson_version: '>=1.3',
+  default_options: ['cpp_std=c++17', 'cython_language=cpp', 'optimization=2'],
+)
+
+py = import('python').find_installation(pure: false)
+
+# cuda.h comes from NVIDIA's runtime wheel, a build requirement.
+cuda_header = run_command(
+  py, '-c',
+  'from importlib.metadata import files; print(next(f.locate().parent for f in files("nvidia-cuda-runtime") if f.name == "cuda.h"))',
+  check: true,
+).stdout().strip()
+cuda_inc = include_directories(cuda_header, is_system: true)
+
+subdir('cudamem')

@@ -1,0 +1,86 @@
+"""One suite for the simulator and for a GPU, with a check for races and leaks after every test."""
+
+import gc
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# `python -m pytest` puts the clone on the path, where the unbuilt source hides the package.
+ROOT = Path(__file__).resolve().parent.parent
+sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import cudamem as cm  # noqa: E402
+
+if not os.environ.get("CUDAMEM_DRIVER") and not cm.is_available():
+    os.environ["CUDAMEM_DRIVER"] = "sim"
+SIMULATED = cm.testing.is_simulated()
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"cudamem {cm.__version__} on {cm.Device().name}"
+
+
+def pytest_collection_modifyitems(items):
+    wrong, reason = ("gpu", "needs a GPU") if SIMULATED else ("sim", "needs the simulator")
+    for item in items:
+        if item.get_closest_marker(wrong):
+            item.add_marker(pytest.mark.skip(reason=reason))
+    gc.freeze()  # keeps the collection after each test quick
+
+
+def _leftovers():
+    cm.Device(0).synchronize()
+    pools = {"device": cm.get_pool(0), "pinned": cm.pinned_pool()}
+    for pool in pools.values():
+        pool._audit()
+    return {name: count for name, pool in pools.items() if (count := pool.stats().allocations)}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    item.failed = getattr(item, "failed", False) or report.failed
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    item.blocks_before = _leftovers()
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    yield
+    item.funcargs = {}
+    if _leftovers() != item.blocks_before:
+        gc.collect()
+    left = _leftovers()
+    races = cm.testing.races() if SIMULATED else []
+    assert not races, "\n".join(races)
+    # A failed test's traceback keeps its buffers alive.
+    leaked = {name: n for name, n in left.items() if n > item.blocks_before.get(name, 0)}
+    assert item.failed or not leaked, f"blocks still live after the test: {leaked}"
+
+
+@pytest.fixture
+def pool():
+    """A new pool, whose bookkeeping is checked at every allocation and free."""
+    with cm.MemPool() as made:
+        made._audit(always=True)
+        yield made
+        made._audit()
