@@ -1,4 +1,5 @@
 cimport cython
+from cpython.object cimport PyObject, PyTypeObject
 from libc.stdint cimport uint64_t
 
 from cudamem.buffers.items cimport ItemType
@@ -66,6 +67,12 @@ cdef int watch(Buffer root, Stream stream, bint consumer) except -1
 cdef void find_users(Buffer root, Tickets* tickets) noexcept
 cdef void release_memory(Buffer root) noexcept
 cdef void close_buffer(Buffer buf) noexcept
+
+
+cdef inline Buffer blank(type cls):
+    """An instance of a Buffer class that is not yet initialised, and so counts as closed."""
+    cdef tuple empty = ()
+    return <Buffer>(<PyTypeObject*>cls).tp_new(cls, <PyObject*>empty, NULL)
 
 
 cdef inline Buffer root_of(Buffer buf):

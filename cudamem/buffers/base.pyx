@@ -98,7 +98,7 @@ cdef int refuse(Buffer buf) except -1:
 
 
 cdef Buffer new_view(Buffer buf, uint64_t offset, tuple shape, uint64_t nbytes, ItemType item):
-    cdef Buffer view = Buffer.__new__(type(buf))
+    cdef Buffer view = blank(type(buf))
     require_open(buf)  # checking the arguments may have run any code
     view._base = root_of(buf)
     view._base._holds += 1

@@ -6,6 +6,7 @@ from cpython.object cimport PyObject
 
 from cudamem.buffers.base cimport (
     allocate_from,
+    blank,
     close_buffer,
     new_view,
     require_open,
@@ -66,12 +67,6 @@ cdef inline int _allocate(Buffer buf, shape, ItemType item, stream, pool, device
     return allocate_from(buf, source, chosen, source._backing, 0)
 
 
-cdef inline DeviceBuffer _blank(object cls):
-    if cls is DeviceBuffer:
-        return DeviceBuffer.__new__(DeviceBuffer)
-    return DeviceBuffer.__new__(cls)
-
-
 cdef object _fast_call(object cls, PyObject* const* args, size_t count, PyObject* names):
     cdef DeviceBuffer buf
     if not single_argument(count, names):
@@ -98,8 +93,8 @@ cdef object _new_in_pool(MemPool pool, object nbytes, object stream, Backing bac
     return buf
 
 
-cdef DeviceBuffer _upload(cls, source, stream, pool, device, bint blocking):
-    cdef DeviceBuffer buf = _blank(cls)
+cdef Buffer _upload(cls, source, stream, pool, device, bint blocking):
+    cdef Buffer buf = blank(cls)
     cdef bint pinned = isinstance(source, Buffer) and (<Buffer>source)._on_host
     if not pinned:
         source = require_host_array(source)
@@ -143,7 +138,7 @@ cdef class DeviceBuffer(Buffer):
     @classmethod
     def zeros(cls, shape, dtype="uint8", *, stream=None, pool=None, device=None):
         """Return a new buffer of zero bytes."""
-        cdef DeviceBuffer buf = _blank(cls)
+        cdef Buffer buf = blank(cls)
         _allocate(buf, shape, item_type(dtype), stream, pool, device)
         fill_bytes(buf, 0, None)
         return buf
@@ -151,7 +146,7 @@ cdef class DeviceBuffer(Buffer):
     @classmethod
     def full(cls, shape, value, dtype=None, *, stream=None, pool=None, device=None):
         """Return a new buffer filled with `value`. Without `dtype`, it has the value's."""
-        cdef DeviceBuffer buf = _blank(cls)
+        cdef Buffer buf = blank(cls)
         cdef ItemType item = item_type(np.asarray(value).dtype if dtype is None else dtype)
         cdef bytes pattern = item_bytes(item, value)
         _allocate(buf, shape, item, stream, pool, device)
@@ -171,7 +166,7 @@ cdef class DeviceBuffer(Buffer):
     @classmethod
     def unpooled(cls, shape, dtype="uint8", *, stream=None, device=None):
         """Return a new buffer that is one cuMemAlloc of its own."""
-        cdef DeviceBuffer buf = _blank(cls)
+        cdef Buffer buf = blank(cls)
         set_layout(buf, shape, item_type(dtype))
         allocate_unpooled(buf, _place(stream, None, device))
         return buf
@@ -182,14 +177,14 @@ cdef class DeviceBuffer(Buffer):
 
         `owner` is kept alive until the buffer is gone and the work queued on it has finished.
         """
-        cdef DeviceBuffer buf = _blank(cls)
+        cdef Buffer buf = blank(cls)
         finish_import(buf, _point_at(buf, ptr, shape, dtype, stream, device), owner)
         return buf
 
     @classmethod
     def adopt(cls, ptr, shape, dtype="uint8", *, stream=None, device=None):
         """Take over a pointer from cuMemAlloc, and free it with the buffer."""
-        cdef DeviceBuffer buf = _blank(cls)
+        cdef Buffer buf = blank(cls)
         adopt_allocation(buf, _point_at(buf, ptr, shape, dtype, stream, device))
         return buf
 
@@ -249,7 +244,7 @@ cdef class DeviceBuffer(Buffer):
     def copy(self, stream=None):
         """Queue a copy into a new, writable buffer from the same pool, and return that."""
         cdef Stream chosen = choose_stream(self, stream)
-        cdef DeviceBuffer twin = _blank(type(self))
+        cdef Buffer twin = blank(type(self))
         require_open(self)
         cdef MemPool pool = <MemPool>root_of(self)._pool
         if pool is None or not pool._open:

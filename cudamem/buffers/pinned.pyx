@@ -19,6 +19,7 @@ from cudamem.buffers.base cimport (
     PINNED_POOL,
     REGISTERED,
     WRITE_COMBINED,
+    blank,
     close_buffer,
     drop_hold,
     new_view,
@@ -177,7 +178,7 @@ cdef class PinnedHostBuffer(Buffer):
     def zeros(cls, shape, dtype="uint8", *, bint portable=True, bint mapped=False,
               bint write_combined=False):
         """Return a new buffer of zero bytes."""
-        cdef Buffer pin = Buffer.__new__(cls)
+        cdef Buffer pin = blank(cls)
         _allocate(pin, shape, item_type(dtype), _flags(portable, mapped, write_combined))
         if pin._nbytes:
             with nogil:
@@ -187,7 +188,7 @@ cdef class PinnedHostBuffer(Buffer):
     @classmethod
     def from_host(cls, array, *, bint portable=True, bint mapped=False, bint write_combined=False):
         """Return a pinned copy of a host array of any layout, or of a buffer-protocol object."""
-        cdef Buffer pin = Buffer.__new__(cls)
+        cdef Buffer pin = blank(cls)
         cdef Py_buffer view
         cdef Layout layout
         array = require_host_array(array)
@@ -207,7 +208,7 @@ cdef class PinnedHostBuffer(Buffer):
         An array that is not writable needs `read_only`. `io_memory` is for another device's
         memory-mapped range.
         """
-        cdef Buffer pin = Buffer.__new__(cls)
+        cdef Buffer pin = blank(cls)
         cdef unsigned flags = (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP
                                | CU_MEMHOSTREGISTER_READ_ONLY * read_only
                                | CU_MEMHOSTREGISTER_IOMEMORY * io_memory)
