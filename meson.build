@@ -4,7 +4,7 @@ project(
     'sed', '-n', 's/^__version__ = "\\(.*\\)"/\\1/p', 'cudamem/__init__.py', check: true,
   ).stdout().strip(),
   meson_version: '>=1.3',
-  default_options: ['cpp_std=c++17', 'cython_language=cpp', 'optimization=2'],
+  default_options: ['cpp_std=c++17', 'cython_language=cpp', 'optimization=3'],
 )
 
 py = import('python').find_installation(pure: false)

@@ -11,6 +11,7 @@ cython_args = [
 ]
 extension = {
   'cython_args': cython_args,
+  'cpp_args': ['-fno-plt'],
   'dependencies': [dependency('threads'), dependency('dl')],
   'include_directories': [cuda_inc, include_directories('../include')],
   'install': true,

@@ -264,7 +264,7 @@ cdef str _why_not_viewable(Buffer buf, ItemType item):
     if buf._nbytes % item.size:
         return f"{buf._nbytes} bytes are not a whole number of {item.size}-byte items"
     # A GPU reads a complex number in one access, so it needs the alignment of the whole.
-    alignment = min(item.size, 16) if item.dtype.kind == "c" else item.dtype.alignment
+    alignment = min(item.size, <uint64_t>16) if item.dtype.kind == "c" else item.dtype.alignment
     if buf._ptr % alignment:
         return f"the address {buf._ptr:#x} is not a multiple of {alignment}"
     return None

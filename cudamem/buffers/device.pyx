@@ -26,7 +26,7 @@ from cudamem.buffers.pinned cimport new_pinned
 from cudamem.buffers.unpooled cimport adopt_allocation, allocate_unpooled, detach_allocation
 from cudamem.memory.blocks cimport Backing
 from cudamem.memory.pool cimport MemPool, default_pool, hooks
-from cudamem.runtime.device cimport DeviceState, parse_handle, resolve_device
+from cudamem.runtime.device cimport DeviceState, only_device, parse_handle, resolve_device
 from cudamem.runtime.stream cimport Stream, default_stream, reopened, resolve_stream
 
 import numpy as np
@@ -61,9 +61,15 @@ cdef Stream _place(object stream, object pool, object device):
 
 
 cdef inline int _allocate(Buffer buf, shape, ItemType item, stream, pool, device) except -1:
+    cdef Stream chosen
+    cdef MemPool source
     set_layout(buf, shape, item)
-    cdef Stream chosen = _place(stream, pool, device)
-    cdef MemPool source = default_pool(chosen._device) if pool is None else <MemPool>pool
+    if (stream is None and pool is None and device is None and only_device is not None
+            and only_device.default_pool is not None and only_device.default_stream is not None):
+        chosen, source = <Stream>only_device.default_stream, <MemPool>only_device.default_pool
+    else:
+        chosen = _place(stream, pool, device)
+        source = default_pool(chosen._device) if pool is None else <MemPool>pool
     return allocate_from(buf, source, chosen, source._backing, 0)
 
 

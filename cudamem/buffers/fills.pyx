@@ -46,7 +46,7 @@ cdef CUresult _fill(uint64_t address, uint64_t nbytes, const char* item, uint64_
         memcpy(&four, item, 4)
         return cu.cuMemsetD32Async(address, four, nbytes // 4, stream)
     # Columns are slow over a large buffer, so a seed is doubled by copies from there.
-    cdef uint64_t filled = min(nbytes, max(SEED_BYTES // size, 1) * size)
+    cdef uint64_t filled = min(nbytes, max(SEED_BYTES // size, <uint64_t>1) * size)
     cdef CUresult status = _seed(address, item, size, filled // size, stream)
     while status == CUDA_SUCCESS and filled < nbytes:
         status = cu.cuMemcpyDtoDAsync(address + filled, address, min(filled, nbytes - filled),

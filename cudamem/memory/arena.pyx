@@ -16,7 +16,6 @@ from cudamem.memory.blocks cimport (
     BlockPointer,
     Lane,
     LanePointer,
-    carve,
     give,
     give_whole,
     lane_of,
@@ -24,8 +23,9 @@ from cudamem.memory.blocks cimport (
     move_blocks,
     reserve_nodes,
     round_up,
+    take_front,
 )
-from cudamem.memory.pages cimport grow_pages, stitch
+from cudamem.memory.pages cimport grow_pages
 from cudamem.memory.reclaim cimport (
     accept_returned,
     arena_lock,
@@ -40,6 +40,7 @@ from cudamem.memory.reclaim cimport (
     wait_for_frees,
 )
 from cudamem.memory.slabs cimport grow_slabs, trim_slabs
+from cudamem.memory.stitches cimport stitch
 from cudamem.runtime.deferred cimport POLL
 from cudamem.runtime.timeline cimport (
     CAPTURED,
@@ -61,7 +62,7 @@ cdef inline Block* _fit(Arena* arena, Lane* lane, Backing backing, uint64_t size
     cdef Block* block = lane.index[<int>backing].best_fit(size)
     if block == NULL:
         block = arena.clean.index[<int>backing].best_fit(size)
-    return block if block == NULL else carve(arena, block, block.address, size)
+    return block if block == NULL else take_front(arena, block, size)
 
 
 cdef inline void _hand_out(Arena* arena, Block* block, Request* request) noexcept nogil:

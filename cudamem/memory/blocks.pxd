@@ -4,7 +4,6 @@
 from libc.stdint cimport uint64_t
 from libcpp.atomic cimport atomic
 from libcpp.map cimport map
-from libcpp.mutex cimport mutex
 from libcpp.string cimport string
 from libcpp.unordered_map cimport unordered_map
 from libcpp.unordered_set cimport unordered_set
@@ -19,8 +18,16 @@ cdef extern from "cudamem/extent_index.hpp" namespace "cudamem" nogil:
         bint empty()
         void insert(Node*)
         void erase(Node*)
+        void resize(Node*, uint64_t address, uint64_t size)
         Node* best_fit(uint64_t)
         Node* after(Node*)
+
+
+cdef extern from "cudamem/light_lock.hpp" namespace "cudamem" nogil:
+    cdef cppclass LightLock:
+        bint try_lock()
+        void lock()
+        void unlock()
 
 
 cdef enum:
@@ -91,7 +98,7 @@ ctypedef Timeline* TimelinePointer
 
 
 cdef cppclass Arena:
-    mutex lock
+    LightLock lock
     atomic[BlockPointer] returned  # freed while another thread held the lock
     Block* spare
     Lane* recent_lane
@@ -183,58 +190,65 @@ cdef inline void relist(Lane* lane, Block* block) noexcept nogil:
     lane.nbytes[<int>block.backing] += block.size
 
 
-cdef inline Block* split(Arena* arena, Block* block, uint64_t size) noexcept nogil:
-    """Cut an unlisted block down to `size`, and return the rest. Needs a spare node."""
-    cdef Block* rest = new_node(arena)
-    rest.address = block.address + size
-    rest.size = block.size - size
-    rest.epoch = block.epoch
-    rest.backing = block.backing
-    rest.lane = NULL
-    rest.before = block
-    rest.after = block.after
-    block.after.before = rest
-    block.after = rest
-    block.size = size
-    return rest
+cdef inline void resize(Block* block, uint64_t address, uint64_t size) noexcept nogil:
+    cdef Lane* lane = <Lane*>block.lane
+    lane.nbytes[<int>block.backing] += size - block.size
+    lane.index[<int>block.backing].resize(block, address, size)
+
+
+cdef inline Block* take_front(Arena* arena, Block* block, uint64_t size) noexcept nogil:
+    """Take the start of a free block, which goes on as the rest. Needs a spare node."""
+    cdef Block* front = block
+    if size == block.size:
+        unlist(block)
+    else:
+        front = new_node(arena)
+        front.address = block.address
+        front.size = size
+        front.epoch = block.epoch
+        front.backing = block.backing
+        front.lane = NULL
+        front.before = block.before
+        front.after = block
+        front.before.after = front
+        block.before = front
+        resize(block, block.address + size, block.size - size)
+    front.pieces = NULL
+    return front
 
 
 cdef inline Block* carve(
     Arena* arena, Block* block, uint64_t address, uint64_t size
 ) noexcept nogil:
-    """Take a part of a free block, leaving the rest in its lane. Needs up to two spare nodes."""
-    cdef Lane* lane = <Lane*>block.lane
-    cdef Block* front = block
-    unlist(block)
+    """Take any part of a free block, which goes on as what follows. Needs two spare nodes."""
     if address != block.address:
-        block = split(arena, front, address - front.address)
-        relist(lane, front)
-    if size != block.size:
-        relist(lane, split(arena, block, size))
-    block.pieces = NULL
-    return block
+        relist(<Lane*>block.lane, take_front(arena, block, address - block.address))
+    return take_front(arena, block, size)
 
 
-cdef inline void swallow_next(Arena* arena, Block* block) noexcept nogil:
-    cdef Block* other = block.after
-    block.size += other.size
-    block.epoch = max(block.epoch, other.epoch)
-    block.after = other.after
-    other.after.before = block
+cdef inline void absorb(Arena* arena, Block* free, Block* other) noexcept nogil:
+    """Extend a free block over an unlisted neighbour."""
+    free.epoch = max(free.epoch, other.epoch)
+    resize(free, min(free.address, other.address), free.size + other.size)
+    other.before.after = other.after
+    other.after.before = other.before
     drop_node(arena, other)
 
 
 cdef inline void give(Arena* arena, Lane* lane, Block* block, uint64_t epoch) noexcept nogil:
     """Free an unlisted block into `lane`, merging it with its neighbours there."""
+    cdef Block* before = block.before
+    cdef Block* after = block.after
     block.epoch = epoch
-    if block.after.lane == lane:
-        unlist(block.after)
-        swallow_next(arena, block)
-    if block.before.lane == lane:
-        block = block.before
-        unlist(block)
-        swallow_next(arena, block)
-    relist(lane, block)
+    if before.lane == lane:
+        absorb(arena, before, block)
+        if after.lane == lane:
+            unlist(after)
+            absorb(arena, before, after)
+    elif after.lane == lane:
+        absorb(arena, after, block)
+    else:
+        relist(lane, block)
 
 
 cdef bint reserve_nodes(Arena*, size_t count) noexcept nogil

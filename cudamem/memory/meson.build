@@ -9,6 +9,7 @@ foreach name : [
   'pool',
   'reclaim',
   'slabs',
+  'stitches',
 ]
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/memory', kwargs: extension)
   py.install_sources(name + '.pyi', subdir: 'cudamem/memory')

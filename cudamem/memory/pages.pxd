@@ -2,10 +2,9 @@ from libc.stdint cimport uint64_t
 from libcpp.vector cimport vector
 
 from cudamem.driver.cuda cimport CUmemAccessDesc, CUresult
-from cudamem.memory.blocks cimport Arena, Block, Lane
+from cudamem.memory.blocks cimport Arena, Lane
 
 cdef CUresult grow_pages(Arena*, Lane*, uint64_t size) noexcept nogil
-cdef CUresult stitch(Arena*, Lane*, uint64_t size, Block** found) noexcept nogil
 cdef CUresult trim_pages(Arena*, uint64_t target, bint overshoot) noexcept nogil
 cdef void mapped_runs(Arena*, vector[uint64_t]* runs) noexcept nogil
 cdef CUresult grant_pages(Arena*, CUmemAccessDesc) noexcept nogil

@@ -1,18 +1,11 @@
 """The pages backing: physical pages mapped into one reserved address range.
 
-A page keeps its home address for life, so blocks split and merge as in any heap. When no free
-block is large enough, idle pages from several are mapped a second time, side by side, at a new
-address: a stitch. Where a block goes never depends on which stitches exist, so they are a pure
-cache, and a program that repeats itself finds every one of them there the next time.
-
-Everything here needs the arena's lock.
+A page keeps its home address for life, so blocks split and merge as in any heap. The parts of the
+range that have no pages are blocks too, in a lane of gaps. Everything here needs the arena's lock.
 """
 
 from cython.operator cimport dereference, predecrement, preincrement
 from libc.string cimport memset
-from libcpp.algorithm cimport sort
-from libcpp.map cimport map
-from libcpp.pair cimport pair
 
 from cudamem.driver.cuda cimport (
     CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
@@ -28,27 +21,28 @@ from cudamem.driver.loader cimport cu
 from cudamem.memory.blocks cimport (
     MIB,
     PAGES,
+    Block,
     BlockPointer,
     Page,
-    Stitch,
-    StitchPointer,
     add_reserved,
     add_span,
     carve,
     give,
     list_blocks,
-    new_node,
     remove_span,
     reserve_nodes,
     round_up,
 )
-from cudamem.runtime.timeline cimport enter, leave, tickets_clear, tickets_poll
-
-cdef enum:
-    MAX_STITCHED_PAGES = 32768
-
-ctypedef map[uint64_t, Page].iterator PageCursor
-ctypedef pair[uint64_t, uint64_t] Numbers
+from cudamem.memory.stitches cimport (
+    PageCursor,
+    Run,
+    drop_stitches_over,
+    remap_stitches,
+    stitchable_bytes,
+    unmap_stitches,
+    whole_pages,
+)
+from cudamem.runtime.timeline cimport enter, leave
 
 
 cdef CUmemAllocationProp _properties(Arena* arena) noexcept nogil:
@@ -83,38 +77,16 @@ cdef CUresult _reserve_range(Arena* arena) noexcept nogil:
     return status
 
 
-cdef uint64_t _page_size(Arena* arena, uint64_t address, uint64_t backed) noexcept nogil:
+cdef uint64_t _page_size(Arena* arena, uint64_t address, uint64_t pool_size) noexcept nogil:
     # Mapping costs the same whatever the size, while each end of a free block strands part of a
     # page. So pages grow with the pool, and the waste stays a small share of it.
-    cdef uint64_t size = 2 * MIB if backed < 512 * MIB else 4 * MIB
-    if backed >= 2048 * <uint64_t>MIB:
-        size = 8 * MIB
+    cdef uint64_t size = 2 * MIB
+    while size < 8 * MIB and pool_size >= 128 * size and arena.max_size > 512 * size:
+        size *= 2
     size = round_up(size, arena.granularity)
     while size > arena.granularity and (address - arena.page_span.head.address) % size:
         size //= 2
     return size
-
-
-cdef Numbers _whole_pages(Arena* arena, Block* block) noexcept nogil:
-    """The start and length of the pages that lie wholly inside `block`."""
-    cdef uint64_t end = block.address + block.size
-    cdef PageCursor first = arena.pages.lower_bound(block.address)
-    cdef PageCursor last = arena.pages.lower_bound(end)
-    if first == last:
-        return Numbers(0, 0)
-    predecrement(last)
-    if dereference(last).first + dereference(last).second.size > end:
-        end = dereference(last).first
-    return Numbers(dereference(first).first, end - dereference(first).first)
-
-
-cdef uint64_t _idle_page_bytes(Arena* arena, Lane* lane) noexcept nogil:
-    cdef vector[BlockPointer] blocks
-    cdef uint64_t total = 0
-    list_blocks(lane, PAGES, arena.granularity, &blocks)
-    for block in blocks:
-        total += _whole_pages(arena, block).second
-    return total
 
 
 cdef CUresult _open_page(Arena* arena, uint64_t address, Page* page) noexcept nogil:
@@ -140,10 +112,6 @@ cdef CUresult _close_page(uint64_t address, Page* page) noexcept nogil:
     return status
 
 
-cdef inline CUresult _allow(Arena* arena, uint64_t address, uint64_t size) noexcept nogil:
-    return cu.cuMemSetAccess(address, size, arena.access.data(), arena.access.size())
-
-
 cdef CUresult _fill_gap(Arena* arena, Lane* lane, Block* gap, uint64_t need) noexcept nogil:
     """Back the start of `gap` with pages, `need` bytes if it is that long, or with none."""
     cdef uint64_t start = gap.address, filled = 0, size
@@ -151,14 +119,14 @@ cdef CUresult _fill_gap(Arena* arena, Lane* lane, Block* gap, uint64_t need) noe
     cdef CUresult status = CUDA_SUCCESS
     cdef PageCursor cursor
     while status == CUDA_SUCCESS and filled < min(need, gap.size):
-        size = _page_size(arena, start + filled, arena.page_bytes + filled)
+        size = _page_size(arena, start + filled, arena.page_bytes + need)
         while size > room - filled:
             size //= 2
         arena.pages[start + filled] = Page(size, 0, False, False)
         status = _open_page(arena, start + filled, &arena.pages[start + filled])
         filled += size
     if status == CUDA_SUCCESS:
-        status = _allow(arena, start, filled)
+        status = cu.cuMemSetAccess(start, filled, arena.access.data(), arena.access.size())
     if status != CUDA_SUCCESS:
         cursor = arena.pages.find(start)
         while cursor != arena.pages.end() and dereference(cursor).first < start + filled:
@@ -176,7 +144,7 @@ cdef CUresult _grow(Arena* arena, Lane* lane, uint64_t size) noexcept nogil:
     cdef CUresult status = CUDA_SUCCESS if arena.page_span != NULL else _reserve_range(arena)
     if status != CUDA_SUCCESS:
         return status
-    cdef uint64_t need = size - _idle_page_bytes(arena, lane)
+    cdef uint64_t need = size - stitchable_bytes(arena, lane, size)
     cdef Block* gap = arena.gaps.index[0].best_fit(need)
     if gap == NULL:
         gap = arena.gaps.index[0].best_fit(0)
@@ -203,177 +171,13 @@ cdef CUresult grow_pages(Arena* arena, Lane* lane, uint64_t size) noexcept nogil
     return status
 
 
-cdef CUresult _map_stitch(Arena* arena, Stitch* item) noexcept nogil:
-    cdef PageCursor cursor
-    cdef CUresult status
-    cdef uint64_t offset = 0
-    cdef size_t run
-    item.page_count = 0
-    for run in range(0, item.runs.size(), 2):
-        cursor = arena.pages.find(item.runs[run])
-        while cursor != arena.pages.end() and dereference(cursor).first < item.runs[run + 1]:
-            page = dereference(cursor).second
-            if offset == item.mapped:
-                status = cu.cuMemMap(item.address + offset, page.size, 0, page.handle, 0)
-                if status != CUDA_SUCCESS:
-                    return status
-                item.mapped += page.size
-            offset += page.size
-            item.page_count += 1
-            preincrement(cursor)
-    return _allow(arena, item.address, item.size)
-
-
-cdef CUresult _unmap_stitch(Stitch* item) noexcept nogil:
-    cdef CUresult status = cu.cuMemUnmap(item.address, item.mapped) if item.mapped else CUDA_SUCCESS
-    if status == CUDA_SUCCESS:
-        item.mapped = 0
-    return status
-
-
-cdef CUresult _drop_stitch(Arena* arena, Stitch* item) noexcept nogil:
-    cdef CUresult status = _unmap_stitch(item)
-    if status == CUDA_SUCCESS:
-        status = cu.cuMemAddressFree(item.address, item.size)
-        arena.stitches.erase(item.runs)
-        arena.stitched_pages -= item.page_count
-        arena.address_space -= item.size
-        tickets_clear(&item.tickets)
-        del item
-    return status
-
-
-cdef void _evict_stitches(Arena* arena) noexcept nogil:
-    cdef vector[pair[uint64_t, StitchPointer]] idle
-    for entry in arena.stitches:
-        if not entry.second.live:
-            idle.push_back(pair[uint64_t, StitchPointer](entry.second.last_used, entry.second))
-    sort(idle.begin(), idle.end())
-    for oldest in idle:
-        if arena.stitched_pages <= MAX_STITCHED_PAGES:
-            break
-        if tickets_poll(&oldest.second.tickets):
-            _drop_stitch(arena, oldest.second)
-
-
-cdef CUresult _new_stitch(Arena* arena, vector[uint64_t]* runs, Stitch** made) noexcept nogil:
-    cdef CUdeviceptr address = 0
-    cdef uint64_t size = 0
-    cdef size_t run
-    cdef Stitch* item
-    if arena.stitched_pages > MAX_STITCHED_PAGES:
-        _evict_stitches(arena)
-    for run in range(0, runs.size(), 2):
-        size += runs[0][run + 1] - runs[0][run]
-    cdef CUresult status = cu.cuMemAddressReserve(&address, size, 0, 0, 0)
-    if status != CUDA_SUCCESS:
-        return status
-    item = made[0] = new Stitch()
-    item.runs = runs[0]
-    item.address = address
-    item.size = size
-    arena.stitches[item.runs] = item
-    arena.address_space += size
-    status = _map_stitch(arena, item)
-    arena.stitched_pages += item.page_count
-    item.usable = status == CUDA_SUCCESS
-    if not item.usable:
-        _drop_stitch(arena, item)
-    return status
-
-
-cdef CUresult stitch(Arena* arena, Lane* lane, uint64_t size, Block** found) noexcept nogil:
-    """Make a block of `size` from the lane's idle pages. `found` stays NULL if they are too few."""
-    cdef vector[BlockPointer] blocks, chosen
-    cdef vector[Numbers] order  # the length of each block's whole pages, and its place in `blocks`
-    cdef vector[uint64_t] runs
-    cdef uint64_t left = size, total = 0, start, length
-    cdef size_t index
-    cdef Stitch* item = NULL
-    cdef Block* piece
-    cdef bint pushed
-    cdef CUresult status
-    if lane.nbytes[<int>PAGES] < size:
-        return CUDA_SUCCESS
-    list_blocks(lane, PAGES, arena.granularity, &blocks)
-    for index in range(blocks.size()):
-        order.push_back(Numbers(_whole_pages(arena, blocks[index]).second, index))
-        total += order.back().first
-    if total < size:
-        return CUDA_SUCCESS
-
-    # The longest runs first, for few pieces; then the shortest that completes the block.
-    sort(order.begin(), order.end())
-    while left:
-        index = order.size() - 1
-        while index and order[index - 1].first >= left:
-            index -= 1
-        chosen.push_back(blocks[order[index].second])
-        start = _whole_pages(arena, chosen.back()).first
-        length = min(left, order[index].first)
-        last = predecrement(arena.pages.lower_bound(start + length))
-        runs.push_back(start)
-        runs.push_back(dereference(last).first + dereference(last).second.size)
-        left -= length
-        order.pop_back()
-
-    if not reserve_nodes(arena, 2 * chosen.size() + 1):
-        return CUDA_ERROR_OUT_OF_MEMORY
-    if arena.stitches.count(runs):
-        item = arena.stitches[runs]
-    if item == NULL or not item.usable:
-        status = enter(arena.context, &pushed)
-        if status == CUDA_SUCCESS and item != NULL:
-            status = _drop_stitch(arena, item)
-        if status == CUDA_SUCCESS:
-            status = _new_stitch(arena, &runs, &item)
-        leave(pushed)
-        if status != CUDA_SUCCESS:
-            return status
-    item.live = True
-    item.last_used = arena.total_allocations
-
-    cdef Block* whole = new_node(arena)
-    whole.address = item.address
-    whole.size = left = size
-    whole.backing = PAGES
-    whole.epoch = 0
-    whole.stitch = item
-    whole.pieces = NULL
-    for index in range(chosen.size()):
-        length = min(left, runs[2 * index + 1] - runs[2 * index])
-        piece = carve(arena, chosen[index], runs[2 * index], length)
-        piece.next = whole.pieces
-        whole.pieces = piece
-        whole.epoch = max(whole.epoch, piece.epoch)
-        left -= length
-    found[0] = whole
-    return CUDA_SUCCESS
-
-
-cdef CUresult _drop_stitches_over(Arena* arena, uint64_t start, uint64_t end) noexcept nogil:
-    # The pages are idle and their work is over, so the same holds for any stitch over them.
-    cdef vector[StitchPointer] doomed
-    cdef size_t run
-    cdef CUresult status = CUDA_SUCCESS
-    for entry in arena.stitches:
-        for run in range(0, entry.second.runs.size(), 2):
-            if entry.second.runs[run] < end and start < entry.second.runs[run + 1]:
-                doomed.push_back(entry.second)
-                break
-    for item in doomed:
-        if status == CUDA_SUCCESS:
-            status = _drop_stitch(arena, item)
-    return status
-
-
 cdef CUresult _trim_block(
     Arena* arena, Block* block, uint64_t target, bint overshoot
 ) noexcept nogil:
-    cdef Numbers whole = _whole_pages(arena, block)
-    cdef uint64_t end = whole.first + whole.second, start = end, size
+    cdef Run whole = whole_pages(arena, block)
+    cdef uint64_t end = whole.start + whole.length, start = end, size
     cdef PageCursor cursor = arena.pages.lower_bound(end)
-    while start > whole.first and arena.reserved - (end - start) > target:
+    while start > whole.start and arena.reserved - (end - start) > target:
         size = dereference(predecrement(cursor)).second.size
         if not overshoot and arena.reserved - (end - start) - size < target:
             break
@@ -382,7 +186,7 @@ cdef CUresult _trim_block(
         return CUDA_SUCCESS
     if not reserve_nodes(arena, 2):
         return CUDA_ERROR_OUT_OF_MEMORY
-    cdef CUresult status = _drop_stitches_over(arena, start, end)
+    cdef CUresult status = drop_stitches_over(arena, start, end)
     cdef uint64_t released = start
     cdef Page* page
     cursor = arena.pages.find(start)
@@ -451,11 +255,8 @@ cdef CUresult grant_pages(Arena* arena, CUmemAccessDesc grant) noexcept nogil:
 
 cdef CUresult sleep_pages(Arena* arena) noexcept nogil:
     """Release the memory of every page, keeping the addresses. The context is current and idle."""
-    cdef CUresult status = CUDA_SUCCESS
+    cdef CUresult status = unmap_stitches(arena)
     cdef PageCursor cursor = arena.pages.begin()
-    for entry in arena.stitches:
-        if status == CUDA_SUCCESS:
-            status = _unmap_stitch(entry.second)
     while status == CUDA_SUCCESS and cursor != arena.pages.end():
         status = _close_page(dereference(cursor).first, &dereference(cursor).second)
         preincrement(cursor)
@@ -465,16 +266,10 @@ cdef CUresult sleep_pages(Arena* arena) noexcept nogil:
 cdef CUresult wake_pages(Arena* arena) noexcept nogil:
     """Undo `sleep_pages`, however far it got. The context is current."""
     cdef CUresult status = CUDA_SUCCESS
-    cdef vector[StitchPointer] stitches
     cdef PageCursor cursor = arena.pages.begin()
     while status == CUDA_SUCCESS and cursor != arena.pages.end():
         status = _open_page(arena, dereference(cursor).first, &dereference(cursor).second)
         preincrement(cursor)
     if status == CUDA_SUCCESS:
         status = _set_access(arena, arena.access.data(), arena.access.size())
-    for entry in arena.stitches:
-        stitches.push_back(entry.second)
-    for item in stitches:
-        if status == CUDA_SUCCESS:
-            status = _map_stitch(arena, item) if item.live else _drop_stitch(arena, item)
-    return status
+    return remap_stitches(arena) if status == CUDA_SUCCESS else status

@@ -26,6 +26,8 @@ cdef class Device:
     cdef DeviceState state(self)
 
 
+cdef DeviceState only_device  # once it is open, where there is no other; else None
+
 cdef DeviceState device_by_ordinal(int ordinal)
 cdef DeviceState device_of_context(CUcontext handle)
 cdef DeviceState resolve_device(object device)

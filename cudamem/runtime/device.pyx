@@ -34,6 +34,7 @@ from cudamem.runtime.enums import DeviceAttribute
 from cudamem.runtime.host import numa_node
 from cudamem.runtime.options import parse_enum, parse_integer
 
+only_device = None
 cdef list _devices = None
 cdef object _borrowed = weakref.WeakValueDictionary()
 
@@ -55,6 +56,7 @@ cdef class DeviceState:
             release(self.context.anywhere)
 
     cdef int open(self) except -1:
+        global only_device
         cdef CUcontext handle = NULL
         cdef CUresult status
         if self.context.handle != NULL:
@@ -65,6 +67,8 @@ cdef class DeviceState:
         if self.context.handle == NULL:  # unless another thread got here first
             _start(self.context, handle)
             self.context.legacy.immortal = self.context.anywhere.immortal = True
+        if len(_devices) == 1:
+            only_device = self
         return 0
 
     cdef Device wrap(self):

@@ -42,6 +42,16 @@ class ExtentIndex {
       words_ &= ~(1u << bin / 64);
   }
 
+  // Changes an indexed extent. One that has its bin to itself, and stays there, need not move.
+  void resize(Node* node, uint64_t address, uint64_t size) {
+    const bool stays =
+        !node->parent && !node->left && !node->right && bin_of(size) == bin_of(node->size);
+    if (!stays) erase(node);
+    node->address = address;
+    node->size = size;
+    if (!stays) insert(node);
+  }
+
   // The smallest extent of at least `size` bytes, lowest address first; null if there is none.
   Node* best_fit(uint64_t size) const {
     const unsigned bin = bin_of(size);
