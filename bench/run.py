@@ -92,12 +92,17 @@ def main() -> int:
         settings.limits = compile_limits(Path(stack.enter_context(tempfile.TemporaryDirectory())))
 
         results = report.Results(hardware, rows, settings.full)
+        libraries = []
         for name in dict.fromkeys(options.libraries or LIBRARIES):
             library = LIBRARIES[name]
             if hardware["simulated"] and not library.simulates:
                 continue
-            version, cells = runner.run_library(library, rows, settings)
-            results.add(name, version, cells, time.perf_counter() - started)
+            if name == "cudamem" or library.installed():
+                libraries.append(library)
+            else:
+                results.versions[name] = "not installed"
+        for versions, cells in runner.run(libraries, rows, settings):
+            results.add(versions, cells, time.perf_counter() - started)
             if options.json:  # after each library, so that a run cut short leaves something
                 results.save(options.json)
     print(results.smoke_summary() if settings.smoke else results.table())

@@ -80,6 +80,19 @@ def test_verdict_takes_medians_of_the_named_cells_only():
     assert (verdict.value, verdict.reference) == (3, "chosen")
 
 
+@pytest.mark.parametrize(
+    ("target", "value"), [(Target("speedup", 2), 2), (Target("within", 0), -10)]
+)
+def test_paired_cells_are_judged_round_by_round(target, value):
+    cells = [
+        cell("cudamem", "subject", 10, 10, 17, 17, 17),
+        cell("best by median", "peer", 21, 21, 18, 18, 90, paired=True),
+        cell("best by round", "peer", 20, 20, 34, 34, 22, paired=True),
+    ]
+    (verdict,) = judge(row_with(target), cells)
+    assert (verdict.value, verdict.reference) == (value, "best by round")
+
+
 def test_a_faster_extra_earns_a_second_verdict():
     row = row_with(Target("speedup", 4))
     cells = [cell("cudamem", "subject", 10), cell("a", "peer", 50), cell("b", "shown", 1)]
@@ -120,15 +133,15 @@ def test_one_wrong_byte_is_found():
 )
 def test_what_fails_a_run(extra, failed):
     results = Results(MACHINE, {"group": [row_with(Target("speedup", 4))]})
-    results.add("cudamem", "1", [cell("cudamem", "subject", 10), extra], 0)
+    results.add({"cudamem": "1"}, [cell("cudamem", "subject", 10), extra], 0)
     assert results.failed() is failed
 
 
 def test_table_and_json(tmp_path):
     results = Results(MACHINE, {"group": [row_with(Target("speedup", 4))]})
-    results.add("cudamem", "1", [cell("cudamem", "subject", 90, 100, 130)], 1)
-    results.add("a", "2", [cell("a", "peer", 300)], 2)
-    results.add("b", "3", [cell("b", "peer", error="crashed")], 3)
+    results.add({"cudamem": "1"}, [cell("cudamem", "subject", 90, 100, 130)], 1)
+    results.add({"a": "2"}, [cell("a", "peer", 300)], 2)
+    results.add({"b": "3"}, [cell("b", "peer", error="crashed")], 3)
     assert "3.00x a (>=4) MISSED" in results.table()
     assert "b failed in row: crashed" in results.table()
 
@@ -177,6 +190,69 @@ def test_a_failing_case_costs_only_its_own_cell(tmp_path):
         ["wrong", "WrongBytesError: differs", True],
         ["works", "", False],
     ]
+
+
+def run_with_peers(tmp_path, statement="1", load="pass", only=("allocate", "dlpack", "pin")):
+    """Run cudamem and two stand-in peers; return the cells of the calls, and who was imported."""
+    script = f"""
+        import json, os, signal, sys
+        sys.path.insert(0, {str(BENCH)!r})
+        from run import select
+        from suite import runner
+        from suite.libraries.base import Way
+        from suite.libraries.cudamem import Cudamem
+        from suite.model import Settings
+
+        class Peer(Cudamem):
+            name, role = "peer", "peer"
+            ways = (Way("allocate", "1"), Way("dlpack", {statement!r}, setup="calls = []"))
+            def names(self):
+                return dict(super().names(), os=os, signal=signal)
+
+        class Slow(Cudamem):
+            name, role, slow_import, loaded = "slow", "peer", True, False
+            def load(self):
+                if not self.loaded:
+                    print("importing slow", file=sys.stderr)
+                    {load}
+                self.loaded = True
+                return super().load()
+
+        settings = Settings(smoke=True)
+        results = runner.run([Cudamem(), Slow(), Peer()], select(settings, {only!r}), settings)
+        cells = [c for _, cells in results for c in cells if c.row in ("allocate", "dlpack")]
+        print(json.dumps([
+            (c.row, c.library, c.error or ("paired" if c.paired else "apart"))
+            for c in cells if not c.variant
+        ]))
+    """
+    result = python("-c", textwrap.dedent(script), cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    cells = json.loads(result.stdout)
+    assert len(cells) == 6
+    outcomes = {(row, name): outcome for row, name, outcome in cells if outcome != "paired"}
+    return outcomes, result.stderr.splitlines().count("importing slow")
+
+
+@pytest.mark.parametrize("others", [(), ("pin",)])
+def test_calls_share_a_process_and_a_slow_import(others, tmp_path):
+    assert run_with_peers(tmp_path, only=("allocate", "dlpack", *others)) == ({}, 1)
+
+
+@pytest.mark.parametrize("statement", ["1 / 0", "calls.append(1) or 1 / (len(calls) - 3)"])
+def test_a_call_that_raises_costs_only_its_own_cell(statement, tmp_path):
+    outcomes, _ = run_with_peers(tmp_path, statement)
+    assert outcomes == {("dlpack", "peer"): "ZeroDivisionError: division by zero"}
+
+
+def test_calls_are_measured_apart_once_the_shared_process_dies(tmp_path):
+    outcomes, _ = run_with_peers(tmp_path, "os.kill(os.getpid(), signal.SIGKILL)")
+    assert outcomes == {("dlpack", "slow"): "apart", ("dlpack", "peer"): "the process died: Killed"}
+
+
+def test_the_rest_share_a_process_when_an_import_fails(tmp_path):
+    outcomes, _ = run_with_peers(tmp_path, load="raise ImportError('broken')")
+    assert outcomes == {(row, "slow"): "ImportError: broken" for row in ("allocate", "dlpack")}
 
 
 def test_smoke_run_covers_every_row_and_gives_no_figures(tmp_path):

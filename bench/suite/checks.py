@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 POISON = 0xA5
 _PIECE = 8 * MIB
-_READ_BACK = 128 * MIB
+_STAGE = 64 * MIB
 
 
 def _in_pieces(nbytes: int, work: Callable[[slice], T]) -> list[T]:
@@ -55,11 +55,26 @@ def poison_device(address: int, nbytes: int) -> None:
     driver.drain()
 
 
+@functools.cache
+def _stage() -> np.ndarray:
+    # Pinned, because the driver's pageable copies would take longer than most measurements.
+    return driver.pinned_array(_STAGE)
+
+
+def copy_host(destination: np.ndarray, source: np.ndarray) -> np.ndarray:
+    """Copy a flat byte array into another of its size, and return that."""
+    _in_pieces(source.size, lambda piece: np.copyto(destination[piece], source[piece]))
+    return destination
+
+
 def write_device(address: int, data: np.ndarray) -> None:
     """Put `data` into device memory, once the device is idle."""
     driver.drain()
-    driver.call("cuMemcpyHtoD_v2", address, data.ctypes.data, data.nbytes)
-    driver.drain()
+    for start in range(0, data.size, _STAGE):
+        part = data[start : start + _STAGE]
+        staged = copy_host(_stage()[: part.size], part)
+        driver.call("cuMemcpyHtoD_v2", address + start, staged.ctypes.data, part.size)
+        driver.drain()
 
 
 def expect_host(actual: np.ndarray, expected: np.ndarray, offset: int = 0) -> None:
@@ -71,17 +86,12 @@ def expect_host(actual: np.ndarray, expected: np.ndarray, offset: int = 0) -> No
         raise WrongBytesError(f"{wrong.sum()} or more wrong bytes from {offset + wrong.argmax()}")
 
 
-@functools.cache
-def _scratch() -> np.ndarray:
-    return np.empty(_READ_BACK, np.uint8)
-
-
 def expect_device(address: int, expected: np.ndarray) -> None:
     """Raise WrongBytesError unless device memory holds `expected`, once the device is idle."""
     driver.drain()
-    for start in range(0, expected.size, _READ_BACK):
-        part = expected[start : start + _READ_BACK]
-        actual = _scratch()[: part.size]
+    for start in range(0, expected.size, _STAGE):
+        part = expected[start : start + _STAGE]
+        actual = _stage()[: part.size]
         driver.call("cuMemcpyDtoH_v2", actual.ctypes.data, address + start, part.size)
         expect_host(actual, part, start)
 

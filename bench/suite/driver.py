@@ -7,6 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 _MEMORY_TYPE_ATTRIBUTE, _HOST_MEMORY = 2, 1
 
 
@@ -54,6 +56,12 @@ def drain() -> None:
 def free_memory() -> int:
     """Return the device's free bytes."""
     return fetch("cuMemGetInfo_v2", ctypes.byref(ctypes.c_uint64()))
+
+
+def pinned_array(nbytes: int) -> np.ndarray:
+    """Return page-locked bytes that last as long as the process."""
+    address = fetch("cuMemHostAlloc", nbytes, 0)
+    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)
 
 
 def is_pinned(address: int) -> bool:

@@ -27,6 +27,12 @@ class ChildError(Exception):
         self.wrong_bytes = wrong_bytes
 
 
+def explain(error: Exception) -> tuple[str, bool]:
+    """Print the error being handled; return it on one line, and whether it means wrong bytes."""
+    traceback.print_exc(limit=-2)
+    return " ".join(f"{type(error).__name__}: {error}".split()), isinstance(error, WrongBytesError)
+
+
 def _serve(produce: Callable[[], Iterable[Any]], pipe: Connection) -> None:
     # An orphan would keep the GPU busy under the next library's measurements.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
@@ -37,9 +43,7 @@ def _serve(produce: Callable[[], Iterable[Any]], pipe: Connection) -> None:
             pipe.send(("item", item))
         message = ("end", None)
     except Exception as error:
-        traceback.print_exc(limit=-2)
-        text = " ".join(f"{type(error).__name__}: {error}".split())
-        message = ("error", (text, isinstance(error, WrongBytesError)))
+        message = ("error", explain(error))
     sys.stdout.flush()
     pipe.send(message)
 

@@ -57,7 +57,6 @@ class Target:
     kind: Literal["speedup", "ratio", "within", "rounded", "bound"]
     threshold: float | None  # None: report the figure and judge nothing
     against: str = "peer"  # a role, or a cell's name
-    row: str | None = None  # where the reference is, if in another row
 
 
 @dataclass(frozen=True)
@@ -88,6 +87,7 @@ class Cell:
     note: str = ""
     error: str = ""
     wrong_bytes: bool = False
+    paired: bool = False  # took turns with the row's subject, so their samples match one to one
 
     @property
     def name(self) -> str:

@@ -77,10 +77,9 @@ class Results:
     cells: list[Cell] = dataclasses.field(default_factory=list)
     seconds: float = 0
 
-    def add(self, library: str, version: str, cells: list[Cell], seconds: float) -> None:
-        """Take in one library's cells, `seconds` into the run."""
-        if version:
-            self.versions[library] = version
+    def add(self, versions: dict[str, str], cells: list[Cell], seconds: float) -> None:
+        """Take in libraries' versions and cells, `seconds` into the run."""
+        self.versions.update({name: version for name, version in versions.items() if version})
         self.cells += cells
         self.seconds = seconds
 

@@ -1,20 +1,24 @@
-"""Takes one library through the chosen rows.
+"""Takes the libraries through the chosen rows.
 
 A process imports the library without touching CUDA, and forks a child for each group or trace. So
-each starts with a fresh context and an empty pool, yet the import is paid for once.
+each starts with a fresh context and an empty pool, yet the import is paid for once. The calls
+are measured in one more process, which all libraries share.
 """
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from suite.groups import GROUPS
-from suite.isolation import ChildError, in_child
+from suite.groups import GROUPS, calls
+from suite.isolation import ChildError, explain, in_child
 from suite.libraries.base import Library
 from suite.model import Case, Cell, Row, Settings
 
 IMPORT_TIMEOUT = 120
+
+# The versions of the libraries that were loaded, by name, and cells.
+Result = tuple[dict[str, str], list[Cell]]
 
 
 def _failure(library: Library, case: Case, error: ChildError) -> list[Cell]:
@@ -58,36 +62,93 @@ def _batches(
     return batches
 
 
-def run_library(
-    library: Library, rows: dict[str, list[Row]], settings: Settings
-) -> tuple[str, list[Cell]]:
-    """Return a library's version and cells; a peer that is not installed has no cells."""
+def _run_library(
+    library: Library,
+    rows: dict[str, list[Row]],
+    settings: Settings,
+    then: Callable[[], Iterable[Result]] = tuple,
+) -> Result:
+    """Measure a library on its own, and call `then` in the process that has imported it."""
     batches = _batches(library, rows, settings)
     if not batches:
-        return "", []
-    if library.name != "cudamem" and not library.installed():
-        return "not installed", []
+        return {}, []
 
-    def produce() -> Iterator[str | list[Cell]]:
+    def produce() -> Iterator[Result]:
         marks = [time.perf_counter()]
-        yield library.load()
+        version = library.load()
         marks.append(time.perf_counter())
         for cases in batches.values():
-            yield from run_cases(library, cases, settings.timeout)
+            for cells in run_cases(library, cases, settings.timeout):
+                yield {library.name: version}, cells
             marks.append(time.perf_counter())
         if not settings.smoke:
             spans = zip(["import", *batches], marks, marks[1:], strict=False)
             spent = ", ".join(f"{name} {end - start:.1f}" for name, start, end in spans)
             print(f"{library.name} took (s): {spent}", file=sys.stderr)
+        yield from then()
 
     waiting = [case for cases in batches.values() for case in cases]
-    version, cells = "", []
+    versions, cells = {}, []
     try:
-        items = in_child(produce, IMPORT_TIMEOUT + 2 * settings.timeout)
-        version = next(items)
-        for item in items:
-            waiting.pop(0)
-            cells += item
+        for loaded, measured in in_child(produce, IMPORT_TIMEOUT + 2 * settings.timeout):
+            del waiting[:1]
+            versions.update(loaded)
+            cells += measured
     except ChildError as error:
         cells += [cell for case in waiting for cell in _failure(library, case, error)]
-    return version, cells
+    return versions, cells
+
+
+def _run_together(
+    libraries: list[Library], rows: list[Row], settings: Settings
+) -> Iterator[Result]:
+    """Measure as many of the calls as one process for all libraries gets through."""
+
+    def produce() -> Iterator[Result]:
+        begun, ready = time.perf_counter(), []
+        for library in libraries:
+            if any(library.ways_to(row.name) for row in rows):
+                try:
+                    version = library.load()
+                    library.start()
+                except Exception as error:
+                    explain(error)
+                    print(f"{library.name} is left out of the shared process", file=sys.stderr)
+                    continue
+                ready.append(library)
+                yield {library.name: version}, []
+        for row in rows:
+            if ways := [(library, way) for library in ready for way in library.ways_to(row.name)]:
+                yield {}, calls.measure(ways, settings)
+        if ready and not settings.smoke:
+            print(f"the shared calls took (s): {time.perf_counter() - begun:.1f}", file=sys.stderr)
+
+    try:
+        yield from in_child(produce, settings.timeout)
+    except ChildError as error:
+        print(f"The shared process failed ({error}); the rest is measured apart", file=sys.stderr)
+
+
+def run(
+    libraries: list[Library], rows: dict[str, list[Row]], settings: Settings
+) -> Iterator[Result]:
+    """Yield the results as they come, never while something is being measured."""
+    apart = {group: members for group, members in rows.items() if group != "calls"}
+    shared = rows.get("calls", [])
+    together = partial(_run_together, libraries, shared, settings)
+    done: set[tuple[str, str]] = set()
+
+    def noted(result: Result) -> Result:
+        done.update((cell.library, cell.row) for cell in result[1])
+        return result
+
+    for library in libraries:
+        then = together if library.slow_import else tuple
+        versions, cells = _run_library(library, apart, settings, then)
+        if library.slow_import and versions:
+            together = tuple  # it has had its turn
+        yield noted((versions, cells))
+    yield from map(noted, list(together()))
+    for library in libraries:
+        missing = [row for row in shared if (library.name, row.name) not in done]
+        yield _run_library(library, {"calls": missing}, settings)

@@ -29,7 +29,7 @@ def sample(
     *,
     budget: float,
     least: int = 3,
-    most: int = 301,
+    most: int = 100_000,
     warm_up: int = 0,
 ) -> list[list[float]]:
     """Return each timer's samples, taking rounds until `budget` seconds have been used.

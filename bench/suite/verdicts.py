@@ -1,5 +1,6 @@
 """The arithmetic of met and missed."""
 
+import statistics
 from dataclasses import dataclass, replace
 
 from suite.model import Cell, Row, Target
@@ -16,11 +17,6 @@ class Verdict:
     incomplete: bool = False  # a cell that could have been the reference failed
 
 
-def _best(row: Row, cells: list[Cell]) -> Cell | None:
-    pick = max if row.more_is_better else min
-    return pick((cell for cell in cells if cell.samples), key=lambda c: c.median, default=None)
-
-
 def _compare(row: Row, target: Target, ours: float, theirs: float) -> float:
     if target.kind == "within":
         return ours - theirs
@@ -33,12 +29,26 @@ def _compare(row: Row, target: Target, ours: float, theirs: float) -> float:
     return ours / theirs
 
 
-def _judge(row: Row, target: Target, ours: float | None, rivals: list[Cell]) -> Verdict:
-    best = _best(row, rivals)
+def _score(row: Row, target: Target, ours: Cell, theirs: Cell) -> float:
+    if not theirs.paired:
+        return _compare(row, target, ours.median, theirs.median)
+    rounds = zip(ours.samples, theirs.samples, strict=True)
+    return statistics.median(_compare(row, target, *pair) for pair in rounds)
+
+
+def _best(row: Row, target: Target, ours: Cell, rivals: list[Cell]) -> Cell | None:
+    """Return the rival against which the subject does worst."""
+    pick = min if target.kind == "speedup" else max
+    measured = (cell for cell in rivals if cell.samples)
+    return pick(measured, key=lambda cell: _score(row, target, ours, cell), default=None)
+
+
+def _judge(row: Row, target: Target, ours: Cell | None, rivals: list[Cell]) -> Verdict:
+    best = ours and _best(row, target, ours, rivals)
     incomplete = any(cell.error for cell in rivals)
     if ours is None or (best is None and target.kind != "bound"):
         return Verdict(target, incomplete=incomplete)
-    value = ours if best is None else _compare(row, target, ours, best.median)
+    value = ours.median if best is None else _score(row, target, ours, best)
     if target.threshold is None:
         met = None
     elif target.kind == "speedup" or (target.kind == "bound" and row.more_is_better):
@@ -50,15 +60,15 @@ def _judge(row: Row, target: Target, ours: float | None, rivals: list[Cell]) -> 
 
 def judge(row: Row, cells: list[Cell]) -> list[Verdict]:
     """Return a row's verdicts, given the cells of the whole run."""
-    ours = next((c.median for c in cells if c.row == row.name and c.role == "subject"), None)
+    cells = [cell for cell in cells if cell.row == row.name]
+    ours = next((c for c in cells if c.role == "subject" and c.samples), None)
     verdicts = []
     for target in row.targets:
-        near = [c for c in cells if c.row == (target.row or row.name) and target.kind != "bound"]
-        rivals = [c for c in near if target.against in (c.role, c.name)]
+        rivals = [c for c in cells if target.against in (c.role, c.name) and target.kind != "bound"]
         verdicts.append(_judge(row, target, ours, rivals))
-        if target.against == "peer":
-            extras = [c for c in near if c.role == "extra"]
-            best = _best(row, rivals + extras)
-            if ours is not None and best is not None and best.role == "extra":
+        if ours is not None and target.against == "peer" and target.kind != "bound":
+            extras = [c for c in cells if c.role == "extra"]
+            best = _best(row, target, ours, rivals + extras)
+            if best is not None and best.role == "extra":
                 verdicts.append(_judge(row, replace(target, against="extra"), ours, extras))
     return verdicts

@@ -1,22 +1,29 @@
-"""What one call from Python costs."""
+"""What one call from Python costs.
+
+A CPU's speed may change from second to second, so the libraries share a process and take turns.
+`cases` is the fallback, for whatever that process did not measure.
+"""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from suite import checks
+from suite import checks, driver
+from suite.isolation import explain
 from suite.libraries.base import Library, Way
 from suite.limits import limit_timers
 from suite.model import KIB, MIB, Case, Cell, Row, Settings, Target
 from suite.timing import Timer, sample, scaled, statement_timer
 
 _ALLOCATIONS = ("allocate", "allocate_pinned")
+_QUEUED = ("memset", "pinned_upload", "from_host")
 # The driver's launch queue holds about a thousand entries, and a call may add two.
 _QUEUED_BATCH = 256
-_BATCH = 4096
+_BATCH = 1024
+_WINDOW = 0.5  # seconds for a row
 
 
 def rows(settings: Settings) -> list[Row]:
@@ -40,8 +47,8 @@ def cases(library: Library, settings: Settings) -> Iterator[Case]:
     """Yield a case for each of the library's ways."""
     for row in rows(settings):
         for way in library.ways_to(row.name):
-            measure = partial(_measure, library, way, settings)
-            yield Case((row.name,), measure, way.variant, way.role or library.role)
+            run = partial(measure, [(library, way)], settings)
+            yield Case((row.name,), run, way.variant, way.role or library.role)
 
 
 def _check(library: Library, way: Way, names: dict[str, Any]) -> None:
@@ -76,23 +83,48 @@ def _limit(work: str, names: dict[str, Any], count: int, settings: Settings) -> 
     return []
 
 
-def _measure(library: Library, way: Way, settings: Settings) -> Iterator[Cell]:
+def _attempt(cell: Cell, step: Callable[..., Any], *arguments: Any) -> Any:
+    """Take a step unless the cell has failed, and put an error into the cell."""
+    if not cell.error:
+        try:
+            return step(*arguments)
+        except Exception as error:
+            cell.error, cell.wrong_bytes = explain(error)
+    return None
+
+
+def _prepare(library: Library, way: Way) -> dict[str, Any]:
     n = MIB if way.work in _ALLOCATIONS else 4 * KIB
-    count = _BATCH if way.work in (*_ALLOCATIONS, "array_interface") else _QUEUED_BATCH
-    count = 3 if settings.smoke else count
-    names = library.prepare(
-        way,
-        n=n,
-        a=np.empty(n, np.uint8),
-        buf=library.device(n),
-        **({"pin": library.pinned(n)} if way.work == "pinned_upload" else {}),
-    )
+    pin = {"pin": library.pinned(n)} if way.work == "pinned_upload" else {}
+    names = library.prepare(way, n=n, a=np.empty(n, np.uint8), buf=library.device(n), **pin)
     _check(library, way, names)
-    timers = [statement_timer(way.statement, names, count)]
-    if library.role == "subject":
-        timers += _limit(way.work, names, count, settings)
-    ours, *limits = sample(timers, settings, budget=0.08 * len(timers), least=9, warm_up=2)
-    _check(library, way, names)
-    yield library.cell(way.work, way, scaled(ours, 1e9))
-    for seconds in limits:
-        yield Cell(way.work, "driver", "", "limit", scaled(seconds, 1e9))
+    return names
+
+
+def measure(ways: list[tuple[Library, Way]], settings: Settings) -> list[Cell]:
+    """Time ways of doing the same work in turns. One that raises costs only its own cell."""
+    cells: list[Cell] = []
+    timers: list[Timer] = []
+    last_checks = []
+    paired = any((way.role or library.role) == "subject" for library, way in ways)
+    for library, way in ways:
+        count = 3 if settings.smoke else _QUEUED_BATCH if way.work in _QUEUED else _BATCH
+        cell = library.cell(way.work, way, [], paired)
+        names = _attempt(cell, _prepare, library, way) or {}
+        driver.drain()  # raises if the context is lost, which is not the next way's fault
+        cells.append(cell)
+        timers.append(statement_timer(way.statement, names, count))
+        last_checks.append(partial(_attempt, cell, _check, library, way, names))
+        if cell.role == "subject" and not cell.error:
+            for limit in _limit(way.work, names, count, settings):
+                cells.append(Cell(way.work, "driver", "", "limit", paired=True))
+                timers.append(limit)
+    turns = [partial(_attempt, *pair) for pair in zip(cells, timers, strict=True)]
+    budget = _WINDOW if len(ways) > 1 else 0.08 * len(turns)
+    samples = sample(turns, settings, budget=budget, least=9, warm_up=2)
+    for check in last_checks:
+        check()
+        driver.drain()
+    for cell, seconds in zip(cells, samples, strict=True):
+        cell.samples = [] if cell.error else scaled(seconds, 1e9)
+    return cells

@@ -47,9 +47,10 @@ def cases(library: Library, settings: Settings) -> Iterator[Case]:
 
 def smallest_cap(finishes: Callable[[float], bool]) -> float | None:
     """Return the smallest of CAPS that passes, taking it that every larger one passes too."""
-    if finishes(CAPS[0]):  # the usual answer for a good pool, in one replay rather than four
-        return CAPS[0]
-    index = bisect.bisect_left(CAPS, True, lo=1, key=finishes)
+    for cap in CAPS[:2]:  # the usual answers for a good pool, in a replay or two rather than five
+        if finishes(cap):
+            return cap
+    index = bisect.bisect_left(CAPS, True, lo=2, key=finishes)
     return CAPS[index] if index < len(CAPS) else None
 
 

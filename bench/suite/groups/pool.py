@@ -13,25 +13,33 @@ from suite.timing import Timer, function_timer, rates, sample, scaled, statement
 from suite.traces import replay
 
 _QUICK_TRACE = "cupy_analytics"
-_SLEEPERS = 8
 
 
 def _repeated_traces(settings: Settings) -> list[str]:
     return [name for name in settings.traces if settings.full or name == _QUICK_TRACE]
 
 
+def _replays(settings: Settings) -> int:
+    return 100 if settings.full else 30
+
+
+def _sleepers(settings: Settings) -> int:
+    return 8 if settings.full else 4
+
+
 def rows(settings: Settings) -> list[Row]:
     """Return the rows."""
     thrice, no_more = (Target("ratio", 3, "baseline"),), (Target("ratio", 1, "baseline"),)
+    after, size = f"after {_replays(settings)} replays", f"{_sleepers(settings)} GiB"
     return [
         Row("many_blocks", "allocate and free among 1,000,000 live blocks", "ns", thrice),
         *(
-            Row(f"steady_{kind}_{name}", f"{name}: {what} after 100 replays", "MiB", no_more, name)
+            Row(f"steady_{kind}_{name}", f"{name}: {what} {after}", "MiB", no_more, name)
             for name in _repeated_traces(settings)
             for kind, what in (("memory", "reserved memory"), ("address", "address space"))
         ),
-        Row("sleep", "put 8 GiB to sleep", "GB/s", (Target("bound", 15),)),
-        Row("wake", "wake 8 GiB", "GB/s", (Target("bound", 30),)),
+        Row("sleep", f"put {size} to sleep", "GB/s", (Target("bound", 15),)),
+        Row("wake", f"wake {size}", "GB/s", (Target("bound", 30),)),
     ]
 
 
@@ -67,7 +75,7 @@ def _many_blocks(library: Library, settings: Settings) -> Iterator[Cell]:
 
 
 def _steady(library: Library, name: str, settings: Settings) -> Iterator[Cell]:
-    stages = (("after 10", "baseline", 10), ("", "subject", 90))
+    stages = (("after 10", "baseline", 10), ("", "subject", _replays(settings) - 10))
     with library.api.MemPool() as pool:
         target = Pool(pool.allocate, lambda: pool.stats().reserved_high, pool.close)
         for variant, role, replays in stages:
@@ -80,10 +88,10 @@ def _steady(library: Library, name: str, settings: Settings) -> Iterator[Cell]:
 
 
 def _sleep(library: Library, settings: Settings) -> Iterator[Cell]:
-    n = settings.size(GIB)
-    data = checks.random_bytes(n + _SLEEPERS * KIB)
+    n, sleepers = settings.size(GIB), _sleepers(settings)
+    data = checks.random_bytes(n + sleepers * KIB)
     # Shifted views, so that pages which come back in the wrong buffer are noticed.
-    contents = [data[index * KIB :][:n] for index in range(_SLEEPERS)]
+    contents = [data[index * KIB :][:n] for index in range(sleepers)]
     pool = library.api.MemPool()
     buffers = [pool.allocate(n) for _ in contents]
     for buf, content in zip(buffers, contents, strict=True):
@@ -104,5 +112,5 @@ def _sleep(library: Library, settings: Settings) -> Iterator[Cell]:
     for buf, content in zip(buffers, contents, strict=True):
         checks.expect_device(buf.ptr, content)
     note = f"the device got {min(freed) / GIB:.2f} GiB back"
-    yield Cell("sleep", "cudamem", "", "subject", rates(_SLEEPERS * n, asleep), note)
-    yield Cell("wake", "cudamem", "", "subject", rates(_SLEEPERS * n, woken))
+    yield Cell("sleep", "cudamem", "", "subject", rates(sleepers * n, asleep), note)
+    yield Cell("wake", "cudamem", "", "subject", rates(sleepers * n, woken))

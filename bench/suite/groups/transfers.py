@@ -11,21 +11,24 @@ import numpy as np
 
 from suite import checks
 from suite.libraries.base import Library, Way
+from suite.libraries.raw import LINKS, RawDriver
 from suite.limits import limit_timers
 from suite.machine import resident_bytes
 from suite.model import GIB, KIB, MIB, Case, Cell, Row, Settings, Target
-from suite.timing import function_timer, rates, sample, scaled
+from suite.timing import Timer, function_timer, rates, sample, scaled
 
 _PIN_BYTES = 21 * GIB // 10  # just past a power of two, where rounding pools waste the most
 _STRIDED_ROW = 4 * KIB
+_PACE_SETTER = "torch pin_memory"  # the fastest peer at every size
+_WINDOW = 0.5  # seconds, for a figure that a verdict rests on
 
 
 def _copy(name: str, work: str, nbytes: int, title: str, target: Target) -> tuple[Row, str, int]:
     return Row(name, title, "GB/s", (target,)), work, nbytes
 
 
-def _faster(times: float | None, against: str = "peer", row: str | None = None) -> Target:
-    return Target("speedup", times, against, row)
+def _faster(times: float | None, against: str = "peer") -> Target:
+    return Target("speedup", times, against)
 
 
 _COPIES = (
@@ -39,14 +42,14 @@ _COPIES = (
         "upload_async",
         GIB,
         "queue an upload of a pageable 1 GiB, and wait",
-        _faster(None, "limit", "upload"),
+        _faster(None, "limit"),
     ),
     _copy(
         "download_async",
         "download_async",
         GIB,
         "queue a download into a pageable 1 GiB, and wait",
-        _faster(None, "limit", "download"),
+        _faster(None, "limit"),
     ),
     _copy(
         "upload_strided",
@@ -71,7 +74,7 @@ def cases(library: Library, settings: Settings) -> Iterator[Case]:
     """Yield a case for each of the library's ways and sizes."""
     for row, work, nbytes in _COPIES:
         for way in library.ways_to(work):
-            measure = partial(_measure_copy, library, way, row, settings.size(nbytes), settings)
+            measure = partial(_measure_copy, library, way, row, nbytes, settings)
             yield Case((row.name,), measure, way.variant, way.role or library.role)
     for way in library.ways_to("pin"):
         measure = partial(_measure_pin, library, way, settings)
@@ -89,9 +92,8 @@ def _runner(source: str, names: dict[str, Any]) -> Callable[[], None]:
     return partial(exec, compile(source, "<way>", "exec"), names)
 
 
-def _measure_copy(
-    library: Library, way: Way, row: Row, n: int, settings: Settings
-) -> Iterator[Cell]:
+def _prepare_copy(library: Library, way: Way, n: int) -> tuple[Timer, Timer]:
+    """Return a timer of the way, and another that also checks the bytes."""
     uploads, makes_array = way.work.startswith("upload"), way.work == "download_new"
     if way.work == "upload_strided":
         a = checks.random_bytes(2 * n).reshape(-1, 2 * _STRIDED_ROW)[:, :_STRIDED_ROW]
@@ -100,31 +102,63 @@ def _measure_copy(
         data = checks.random_bytes(n)
         a = data if uploads else _destination(n)
     names = library.prepare(way, n=n, a=a, buf=library.device(n))
-    run = _runner(f"a = {way.statement}" if makes_array else way.statement, names)
-    clock = function_timer(run)
+    clock = function_timer(_runner(f"a = {way.statement}" if makes_array else way.statement, names))
     if not uploads:
         checks.write_device(library.address(names["buf"]), data)
-
-    def checked_run() -> None:
-        if uploads:
-            checks.poison_device(library.address(names["buf"]), n)
-            run()
-            checks.expect_device(library.address(names["buf"]), data)
-        else:
-            checks.poison_host(names["a"])  # a new array may be given the last one's memory
-            run()
-            checks.expect_host(names["a"], data)
 
     def timer() -> float:
         if makes_array:
             names["a"] = None  # giving the last array back is not part of the copy
         return clock()
 
-    checked_run()  # also the warm-up
-    (seconds,) = sample([timer], settings, budget=0.25 if n > 64 * MIB else 0.05, least=2)
-    if library.role == "subject":
-        checked_run()  # a race may need warm threads
-    yield library.cell(row.name, way, rates(n, seconds))
+    def checked() -> float:
+        if uploads:
+            checks.poison_device(library.address(names["buf"]), n)
+            seconds = timer()
+            checks.expect_device(library.address(names["buf"]), data)
+        else:
+            checks.poison_host(names["a"])  # a new array may be given the last one's memory
+            seconds = timer()
+            checks.expect_host(names["a"], data)
+        return seconds
+
+    return timer, checked
+
+
+@cache
+def _link(way: Way, n: int) -> Timer:
+    timer, checked = _prepare_copy(RawDriver(), way, n)
+    checked()
+    return timer
+
+
+def _measure_copy(
+    library: Library, way: Way, row: Row, nbytes: int, settings: Settings
+) -> Iterator[Cell]:
+    n, bulk, (target,) = settings.size(nbytes), nbytes > 64 * MIB, row.targets
+    ours = library.role == "subject"
+    link = LINKS.get(way.work.removesuffix("_async")) if ours else None
+    timer, checked = _prepare_copy(library, way, n)
+    timers = [timer, _link(link, n)] if link else [timer]
+    first = checked()  # also the warm-up
+
+    leads = ours or f"{library.name} {way.variant}" == _PACE_SETTER
+    judged = target.threshold is not None and (ours or target.against == "peer")
+    if bulk and not leads and not settings.full:
+        # These take so long that a warm-up makes no difference, so the first run counts.
+        samples = [[first, timer()] if judged else [first]]
+    else:
+        budget = _WINDOW if leads and judged else 0.15 if bulk else 0.05
+        # Bulk copies take turns, as the host's bandwidth drifts. Small ones run back to back, as
+        # the peers' do, since a pause between them changes what they cost.
+        samples = []
+        for turns in [timers] if bulk else [[each] for each in timers]:
+            samples += sample(turns, settings, budget=budget * len(turns))
+    if ours:
+        checked()  # a race may need warm threads
+    yield library.cell(row.name, way, rates(n, samples[0]))
+    if link:
+        yield RawDriver().cell(row.name, link, rates(n, samples[1]), paired=bulk)
 
 
 def _measure_pin(library: Library, way: Way, settings: Settings) -> Iterator[Cell]:
@@ -150,7 +184,7 @@ def _measure_pin(library: Library, way: Way, settings: Settings) -> Iterator[Cel
         return seconds
 
     least = 3 if library.role == "subject" else 1
-    (seconds,) = sample([timer], settings, budget=0.8, least=least, most=5)
+    (seconds,) = sample([timer], settings, budget=0.5, least=least, most=5)
     yield library.cell("pin", way, scaled(seconds, 1e3))
     # Pinned memory is resident, so much less than its size means that it was not counted here.
     cell = library.cell("pin_ram", way, [ratio for ratio in ram if ratio > 0.9])
@@ -160,5 +194,5 @@ def _measure_pin(library: Library, way: Way, settings: Settings) -> Iterator[Cel
 def _measure_pin_limit(settings: Settings) -> Iterator[Cell]:
     threads = min(len(os.sched_getaffinity(0)), 16)
     timers = limit_timers(settings, "pin", settings.size(_PIN_BYTES), threads)
-    for seconds in sample(timers, settings, budget=0.5, least=2, most=5):
+    for seconds in sample(timers, settings, budget=0, least=2, most=5):
         yield Cell("pin", "driver", "huge pages", "limit", scaled(seconds, 1e3))

@@ -45,6 +45,7 @@ class Library:
     module: str
     role: Role = "peer"
     simulates = False  # whether it runs on cudamem's simulator
+    slow_import = False  # whether to fork the shared process from this library's
     ways: tuple[Way, ...] = ()
     pools: tuple[str, ...] = ()  # the variants that `pool` takes
 
@@ -94,6 +95,7 @@ class Library:
         exec(way.setup, names)
         return names
 
-    def cell(self, row: str, way: Way, samples: list[float]) -> Cell:
+    def cell(self, row: str, way: Way, samples: list[float], paired: bool = False) -> Cell:
         """Return a way's samples as a cell that quotes its statement."""
-        return Cell(row, self.name, way.variant, way.role or self.role, samples, way.statement)
+        role = way.role or self.role
+        return Cell(row, self.name, way.variant, role, samples, way.statement, paired=paired)

@@ -6,6 +6,7 @@ import numpy as np
 
 from suite.libraries.base import Library, Pool, Way
 
+_FILL_CACHE = "alloc_pinned_memory(n)"
 _EMPTY_CACHE = "cupy.get_default_pinned_memory_pool().free_all_blocks()"
 
 
@@ -31,7 +32,7 @@ class Cupy(Library):
         Way("dlpack", "buf.__dlpack__()"),
         Way("upload", "buf.set(a); wait()", "set"),
         # asarray stages through pinned memory. Dropping buf first gives it the poisoned block.
-        Way("upload", "buf = None; buf = asarray(a); wait()", "asarray"),
+        Way("upload", "buf = None; buf = asarray(a); wait()", "asarray", setup=_FILL_CACHE),
         Way("download", "buf.get(out=a)"),
         Way("download_new", "buf.get()"),
         Way("pin", "alloc_pinned_memory(n)", reset=_EMPTY_CACHE),

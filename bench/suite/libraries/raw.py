@@ -1,13 +1,18 @@
 """The driver's own bulk copies: the pinned link as the limit, pageable memory as the baseline."""
 
-import ctypes
 import functools
 from typing import Any
 
 import numpy as np
 
-from suite import driver
+from suite import checks, driver
 from suite.libraries.base import Library, Way
+
+# These are measured in cudamem's process.
+LINKS = {
+    "upload": Way("upload", "upload(buf, a)", "link", "limit", "a = pinned_copy(a)"),
+    "download": Way("download", "download(buf, a)", "link", "limit", "a = pinned(n)"),
+}
 
 
 # The few buffers of a process are shared by its cases, and go when it ends.
@@ -16,16 +21,11 @@ def _device(nbytes: int) -> int:
     return driver.fetch("cuMemAlloc_v2", nbytes)
 
 
-@functools.cache
-def _pinned(nbytes: int) -> np.ndarray:
-    address = driver.fetch("cuMemHostAlloc", nbytes, 0)
-    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)
+_pinned = functools.cache(driver.pinned_array)
 
 
 def _pinned_copy(array: np.ndarray) -> np.ndarray:
-    copy = _pinned(array.nbytes)
-    copy[:] = array
-    return copy
+    return checks.copy_host(_pinned(array.nbytes), array)
 
 
 def _upload(address: int, array: np.ndarray) -> None:
@@ -47,10 +47,8 @@ class RawDriver(Library):
     role = "baseline"
     simulates = True
     ways = (
-        Way("upload", "upload(buf, a)", "link", "limit", "a = pinned_copy(a)"),
         Way("upload", "upload(buf, a)", "pageable"),
         Way("upload_strided", "upload(buf, np.ascontiguousarray(a))", "pageable"),
-        Way("download", "download(buf, a)", "link", "limit", "a = pinned(n)"),
         Way("download", "download(buf, a)", "pageable"),
         Way("download_new", "download(buf, np.empty(n, np.uint8))", "pageable"),
     )

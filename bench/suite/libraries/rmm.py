@@ -11,7 +11,10 @@ _ALIGNMENT = 256
 _ALLOCATE = "DeviceBuffer(size=n, mr=mr)"
 _ARENA = f"mr = rmm.mr.ArenaMemoryResource(rmm.mr.CudaMemoryResource(), {_START})"
 _POOL = f"mr = rmm.mr.PoolMemoryResource(rmm.mr.CudaMemoryResource(), {_START})"
+# Process-wide, so ways that take turns share the last arena. Its blocks are kept by stream.
 _INSTALL = f"{_ARENA}; rmm.mr.set_current_device_resource(mr)"
+# A blocking stream would add to the cost of every library's calls on the default stream.
+_STREAM = "s = Stream(flags=rmm.pylibrmm.stream.CudaStreamFlags.NON_BLOCKING)"
 
 
 class Rmm(Library):
@@ -24,7 +27,7 @@ class Rmm(Library):
         Way("allocate", _ALLOCATE, "pool", setup=_POOL),
         Way("from_host", "to_device(a)", setup=_INSTALL),
         # RMM waits for the copy only on the default stream.
-        Way("from_host", "to_device(a, s)", "own stream", "extra", f"{_INSTALL}; s = Stream()"),
+        Way("from_host", "to_device(a, s)", "own stream", "extra", f"{_INSTALL}; {_STREAM}"),
         Way("array_interface", "buf.__cuda_array_interface__"),
         Way("upload", "buf.copy_from_host(a)"),
         Way("download", "buf.copy_to_host(a)"),

@@ -15,6 +15,7 @@ class Torch(Library):
     """PyTorch's caching allocator, with and without expandable segments."""
 
     name = module = "torch"
+    slow_import = True
     pools = ("default", "expandable")
     ways = (
         Way("allocate", "empty(n, dtype=uint8, device=gpu)"),
