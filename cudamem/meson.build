@@ -11,7 +11,7 @@ cython_args = [
 ]
 extension = {
   'cython_args': cython_args,
-  'cpp_args': ['-fno-plt'],
+  'cpp_args': ['-fno-plt', '-Wno-unused-function'],
   'dependencies': [dependency('threads'), dependency('dl')],
   'include_directories': [cuda_inc, include_directories('../include')],
   'install': true,

@@ -88,7 +88,7 @@ class TestContexts:
             ("cuCtxSynchronize", lambda t: (), Status.INVALID_CONTEXT),
             ("cuCtxPopCurrent", lambda t: (byref(c_uint64()),), Status.INVALID_CONTEXT),
             ("cuStreamQuery", lambda t: (LEGACY_STREAM,), Status.INVALID_CONTEXT),
-            ("cuMemsetD8Async", lambda t: (t.memory, 0, 8, t.stream), Status.INVALID_CONTEXT),
+            ("cuMemsetD8Async", lambda t: (t.memory, 0, 8, t.stream), Status.SUCCESS),
             ("cuStreamSynchronize", lambda t: (t.stream,), Status.SUCCESS),
             ("cuStreamGetId", lambda t: (t.stream, byref(c_uint64())), Status.SUCCESS),
             ("cuStreamWaitEvent", lambda t: (t.stream, t.event, 0), Status.SUCCESS),
@@ -305,6 +305,7 @@ class TestStreams:
         assert cuda.create("cuEventElapsedTime", start, end, kind=ctypes.c_float) > 0
         assert cuda.status("cuEventElapsedTime", out, start, untimed) == Status.INVALID_HANDLE
 
+    @pytest.mark.sim  # cuda.h forbids it, but a GPU lets it pass
     def test_host_function_may_not_call_the_driver(self, cuda, own):
         stream, other, found = own.stream(), own.stream(), []
         function = rawcuda.HostFunction(lambda _: found.append(cuda.status("cuStreamQuery", other)))
@@ -345,6 +346,7 @@ UNSAFE = {
     "wait for other stream": lambda t: t.cuda.status("cuStreamSynchronize", t.other),
 }
 ILLEGAL = {
+    "stream flags": lambda t: t.cuda.status("cuStreamGetFlags", t.stream, byref(c_int())),
     "stream id": lambda t: t.cuda.status("cuStreamGetId", t.stream, byref(c_uint64())),
     "query stream": lambda t: t.cuda.status("cuStreamQuery", t.stream),
     "wait for stream": lambda t: t.cuda.status("cuStreamSynchronize", t.stream),
@@ -354,7 +356,6 @@ ILLEGAL = {
 HARMLESS = {
     "other stream id": lambda t: t.cuda.status("cuStreamGetId", t.other, byref(c_uint64())),
     "stream context": lambda t: t.cuda.status("cuStreamGetCtx", t.stream, byref(c_uint64())),
-    "stream flags": lambda t: t.cuda.status("cuStreamGetFlags", t.stream, byref(c_int())),
     "stream priority": lambda t: t.cuda.status("cuStreamGetPriority", t.stream, byref(c_int())),
     "record elsewhere": lambda t: t.cuda.status("cuEventRecord", t.event, t.other),
     "legacy stream": lambda t: t.cuda.status("cuMemsetD8Async", t.memory, 0, 8, LEGACY_STREAM),

@@ -3,7 +3,7 @@ from cpython.object cimport PyObject, PyTypeObject
 from libc.stdint cimport uint64_t
 
 from cudamem.buffers.items cimport ItemType
-from cudamem.buffers.ledger cimport Range
+from cudamem.buffers.ledger cimport Range, Use
 from cudamem.memory.blocks cimport Backing, Block
 from cudamem.memory.cache cimport Pool
 from cudamem.memory.pool cimport MemPool
@@ -40,6 +40,8 @@ cdef class Buffer:
     cdef bint _holding
     cdef bint _readonly
     cdef bint _on_host
+    cdef Use* _sole_use  # of its bytes, as of this generation of the ledger
+    cdef uint64_t _generation
     cdef object __weakref__
 
     # The rest is kept by the root alone.
@@ -51,6 +53,7 @@ cdef class Buffer:
     cdef uint64_t _born  # the epoch there of the work that every first use must follow
     cdef object _owner
     cdef list _watchers  # other streams that may be using the memory
+    cdef bint _born_written  # that work includes its first contents, and is not in the ledger
     cdef bint _touched  # it may be in the ledger
     cdef bint _escaped  # it may be in use on streams that we were never told of
     cdef int _host_flags
@@ -63,6 +66,7 @@ cdef int allocate_from(Buffer buf, MemPool pool, Stream stream, Backing, int own
 cdef Buffer new_view(Buffer buf, uint64_t offset, tuple shape, uint64_t nbytes, ItemType item)
 cdef tuple shape_of(Buffer buf)
 cdef int refuse(Buffer buf) except -1
+cdef void publish(Buffer buf) noexcept
 cdef int watch(Buffer root, Stream stream, bint consumer) except -1
 cdef void find_users(Buffer root, Tickets* tickets) noexcept
 cdef void release_memory(Buffer root) noexcept

@@ -9,7 +9,7 @@ cimport cython
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 
 from cudamem.buffers.items cimport item_type, parse_shape
-from cudamem.buffers.ledger cimport find_conflicts, forget_range
+from cudamem.buffers.ledger cimport find_conflicts, forget_range, note_use
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult, CUstreamCaptureMode
 from cudamem.driver.loader cimport cu, forked, warn
 from cudamem.memory.arena cimport Request, free_after, free_after_all
@@ -91,6 +91,16 @@ cdef int allocate_from(
 
 cdef tuple shape_of(Buffer buf):
     return (buf._nbytes // buf._item.size,) if buf._shape is None else buf._shape
+
+
+cdef void publish(Buffer buf) noexcept:
+    """Before an address gets out, tell the ledger what other names for the memory must follow."""
+    cdef Buffer root = root_of(buf)
+    cdef Tickets none
+    if root._born_written and not forked:
+        root._born_written = False
+        root._touched = True
+        note_use(range_of(root, True), Ticket(root._home, root._born), &none)
 
 
 cdef int refuse(Buffer buf) except -1:
@@ -282,6 +292,7 @@ cdef class Buffer:
     def ptr(self):
         """The address of the first byte; 0 if the buffer is empty."""
         require_open(self)
+        publish(self)
         return self._ptr
 
     @property

@@ -1,7 +1,6 @@
 from cudamem.buffers.base cimport Buffer
+from cudamem.buffers.host cimport HostSide
 
-cdef object host_array(object source)
-cdef object require_host_array(object source)
 cdef int copy_any(Buffer buf, object other, bint into_buf, object stream, bint blocking) except -1
-cdef int copy_array(Buffer buf, object array, bint upload, object stream, bint blocking,
-                    bint matches) except -1
+cdef int copy_host(Buffer buf, HostSide host, bint upload, object stream, bint blocking,
+                   bint fresh) except -1

@@ -1,13 +1,5 @@
 """Copies between a device buffer and anything else."""
 
-cimport cython
-from cpython.buffer cimport (
-    PyBUF_STRIDES,
-    PyBuffer_Release,
-    PyObject_CheckBuffer,
-    PyObject_GetBuffer,
-)
-
 from cudamem.buffers.base cimport (
     DEVICE_POOL,
     allocate_from,
@@ -15,8 +7,9 @@ from cudamem.buffers.base cimport (
     root_of,
     shape_of,
 )
+from cudamem.buffers.host cimport host_array, host_side
 from cudamem.buffers.interface cimport import_gpu_array
-from cudamem.buffers.items cimport BYTE, ItemType, item_type
+from cudamem.buffers.items cimport BYTE, ItemType
 from cudamem.buffers.ledger cimport Range, find_conflicts
 from cudamem.buffers.operation cimport (
     Operation,
@@ -26,6 +19,7 @@ from cudamem.buffers.operation cimport (
     follow_consumers,
     host_access,
     refuse_capture,
+    refuse_write,
     start,
     stop,
     use,
@@ -48,55 +42,10 @@ from cudamem.runtime.timeline cimport (
 )
 from cudamem.transfer.conveyor cimport Copy, queue_dma
 from cudamem.transfer.engine cimport PINNED, Pinning, copy_later, copy_now, pinning_of
-from cudamem.transfer.layout cimport Layout, convert_byte_order, describe
-from cudamem.transfer.relay cimport Relay
-
-import sys
 
 import numpy as np
 
-from cudamem.buffers.items import is_native
-
 cdef object _ndarray = np.ndarray
-
-
-cdef object host_array(object source):
-    """`source` as a NumPy array that shares its memory, or None if it is not host memory."""
-    if type(source) is _ndarray:
-        return source
-    if isinstance(source, _ndarray):
-        if "numpy.ma" in sys.modules and np.ma.is_masked(source):
-            raise TypeError("a buffer cannot keep a mask; use array.filled() or array.data")
-        return np.asarray(source)
-    if isinstance(source, np.generic):
-        array = np.asarray(source)
-        array.flags.writeable = False  # it is a copy
-        return array
-    if isinstance(source, Buffer):
-        return source.numpy() if (<Buffer>source)._on_host else None
-    if hasattr(source, "__cuda_array_interface__"):
-        return None
-    if hasattr(source, "__dlpack__"):
-        try:
-            return np.from_dlpack(source)
-        except (BufferError, RuntimeError, TypeError):
-            if not PyObject_CheckBuffer(source):
-                raise
-    return np.asarray(memoryview(source)) if PyObject_CheckBuffer(source) else None
-
-
-cdef object require_host_array(object source):
-    """Like `host_array`, for a source: it also takes lists and numbers, and raises for the rest."""
-    array = host_array(source)
-    if array is not None:
-        return array
-    if isinstance(source, (list, tuple, range, int, float, complex)):
-        return np.asarray(source)
-    if isinstance(source, Buffer) or hasattr(source, "__cuda_array_interface__"):
-        raise TypeError(f"this {type(source).__name__} is on a GPU already; use cudamem.asbuffer")
-    if hasattr(source, "__array__"):
-        return np.asarray(source)
-    raise TypeError(f"expected a host array or a buffer, not {type(source).__name__}")
 
 
 cdef int _check_match(Buffer buf, ItemType item, object shape, size_t nbytes) except -1:
@@ -132,8 +81,8 @@ cdef int _copy_pinned(Buffer buf, Buffer pin, bint upload, object stream, bint b
     begin(&op, chosen, buf._nbytes)
     cdef Copy copy = Copy(NULL, buf._ptr, op.handle, op.timeline, upload)
     try:
-        use(&op, buf, upload)
-        use(&op, pin, not upload)
+        use(&op, buf, upload, False)
+        use(&op, pin, not upload, False)
         if blocking:
             _prepare_blocking(&op, buf, stream)
         if buf._nbytes:
@@ -157,35 +106,6 @@ cdef int _prepare_blocking(Operation* op, Buffer buf, object stream) except -1:
     return 0
 
 
-@cython.final
-@cython.internal
-@cython.no_gc
-cdef class HostSide:
-    """An array's memory, held for as long as a copy may use it."""
-
-    cdef Py_buffer view
-    cdef Layout layout
-    cdef Relay relay
-
-    def __dealloc__(self):
-        PyBuffer_Release(&self.view)
-
-
-cdef HostSide _host_side(Buffer buf, object array, bint upload, bint matches):
-    cdef HostSide host = HostSide.__new__(HostSide)
-    dtype = array.dtype
-    cdef ItemType item = buf._item if dtype is buf._item.dtype else item_type(dtype)
-    PyObject_GetBuffer(array, &host.view, PyBUF_STRIDES)
-    if not matches:
-        _check_match(buf, item, None if host.view.ndim == 1 else array.shape, host.view.len)
-    if host.view.readonly and not upload:
-        raise ValueError("the destination is read-only")
-    describe(&host.layout, &host.view)
-    if dtype is not item.dtype and not is_native(dtype):
-        convert_byte_order(&host.layout, dtype)
-    return host
-
-
 cdef bint _host_is_ready(Range wanted) noexcept:
     cdef Tickets tickets
     find_conflicts(wanted, NULL, &tickets)
@@ -194,12 +114,11 @@ cdef bint _host_is_ready(Range wanted) noexcept:
     return ready
 
 
-cdef int copy_array(Buffer buf, object array, bint upload, object stream, bint blocking,
-                    bint matches) except -1:
-    """Copy between `buf` and a NumPy array, which the caller may know that it `matches`."""
+cdef int copy_host(Buffer buf, HostSide host, bint upload, object stream, bint blocking,
+                   bint fresh) except -1:
+    """Copy between `buf` and an array that matches it. A `fresh` buffer was made for this."""
     cdef Stream chosen = choose_stream(buf, stream)
-    cdef HostSide host = _host_side(buf, array, upload, matches)
-    cdef Range host_range = Range(host.layout.low, host.layout.high, not upload)
+    cdef Range host_range = host.range(not upload)
     cdef Pinning pinning = pinning_of(&host.layout)
     cdef Operation op
     cdef Tickets done
@@ -209,7 +128,7 @@ cdef int copy_array(Buffer buf, object array, bint upload, object stream, bint b
     begin(&op, chosen, buf._nbytes)
     cdef Copy copy = Copy(&host.layout, buf._ptr, op.handle, op.timeline, upload)
     try:
-        use(&op, buf, upload)
+        use(&op, buf, upload, fresh)
         if buf._nbytes == 0:
             return 0
         if blocking:
@@ -231,9 +150,9 @@ cdef int copy_array(Buffer buf, object array, bint upload, object stream, bint b
                 status = copy_now(&copy, pinning)
             else:
                 status = copy_later(&copy, pinning, &host.relay, ready, &in_use)
-                op.range_count -= not in_use
+                op.count -= not in_use
             if not queued and not upload and status == CUDA_SUCCESS:
-                op.range_count = 0  # it is over, so nothing need wait for it
+                op.done.timeline = NULL  # it is over, so nothing need wait for it
             status = _finish(&op, status, blocking and queued)
         if (in_use or (queued and status != CUDA_SUCCESS)) and op.done.timeline != NULL:
             tickets_add(&done, op.done)
@@ -246,6 +165,14 @@ cdef int copy_array(Buffer buf, object array, bint upload, object stream, bint b
     return check(status, "copying between host and device")
 
 
+cdef int _copy_array(Buffer buf, object array, bint upload, object stream, bint blocking) except -1:
+    cdef HostSide host = host_side(array)
+    _check_match(buf, host.item, None if host.view.ndim == 1 else host.shape(), host.view.len)
+    if host.view.readonly and not upload:
+        refuse_write()
+    return copy_host(buf, host, upload, stream, blocking, False)
+
+
 cdef int _copy_on(Stream stream, Buffer target, Buffer source, bint wait) except -1:
     cdef Operation op
     cdef CUresult status = CUDA_SUCCESS
@@ -253,8 +180,8 @@ cdef int _copy_on(Stream stream, Buffer target, Buffer source, bint wait) except
     cdef Context* origin
     begin(&op, stream, target._nbytes)
     try:
-        use(&op, target, True)
-        use(&op, source, False)
+        use(&op, target, True, False)
+        use(&op, source, False, False)
         to, origin = target._stream._device.context, source._stream._device.context
         if target._nbytes and target._ptr != source._ptr:
             with nogil:
@@ -298,7 +225,7 @@ cdef int copy_any(Buffer buf, object other, bint into_buf, object stream, bint b
         side = <Buffer>other
         require_open(side)
     elif isinstance(other, _ndarray):
-        return copy_array(buf, host_array(other), into_buf, stream, blocking, False)
+        return _copy_array(buf, host_array(other), into_buf, stream, blocking)
     else:
         side = Buffer.__new__(Buffer)
         chosen = (reopened(buf._stream) if stream is None
@@ -309,7 +236,7 @@ cdef int copy_any(Buffer buf, object other, bint into_buf, object stream, bint b
             if array is None:
                 raise TypeError(f"cannot copy {'from' if into_buf else 'to'} "
                                 f"{type(other).__name__}: it is not an array or a buffer")
-            return copy_array(buf, array, into_buf, stream, blocking, False)
+            return _copy_array(buf, array, into_buf, stream, blocking)
     _check_match(buf, side._item, side._shape, side._nbytes)
     if side._on_host:
         return _copy_pinned(buf, side, into_buf, stream, blocking)

@@ -16,9 +16,10 @@ from cudamem.buffers.base cimport (
     watch,
 )
 from cudamem.buffers.calling cimport call_directly, forward_call, single_argument
-from cudamem.buffers.copies cimport copy_any, copy_array, require_host_array
+from cudamem.buffers.copies cimport copy_any, copy_host
 from cudamem.buffers.dlpack cimport dlpack_device, export_dlpack, finish_import, import_dlpack
 from cudamem.buffers.fills cimport fill_bytes, fill_items
+from cudamem.buffers.host cimport HostSide, host_side, require_host_array
 from cudamem.buffers.interface cimport device_of_pointer, export_interface, import_gpu_array
 from cudamem.buffers.items cimport BYTE, ItemType, item_bytes, item_type
 from cudamem.buffers.operation cimport choose_stream
@@ -101,15 +102,17 @@ cdef object _new_in_pool(MemPool pool, object nbytes, object stream, Backing bac
 
 cdef Buffer _upload(cls, source, stream, pool, device, bint blocking):
     cdef Buffer buf = blank(cls)
-    cdef bint pinned = isinstance(source, Buffer) and (<Buffer>source)._on_host
-    if not pinned:
-        source = require_host_array(source)
-    _allocate(buf, source.shape, item_type(source.dtype), stream, pool, device)
+    cdef HostSide host = None
+    if isinstance(source, Buffer) and (<Buffer>source)._on_host:
+        _allocate(buf, source.shape, (<Buffer>source)._item, stream, pool, device)
+    else:
+        host = host_side(require_host_array(source))
+        _allocate(buf, host.shape(), host.item, stream, pool, device)
     try:
-        if pinned:
+        if host is None:
             copy_any(buf, source, True, None, blocking)
         else:
-            copy_array(buf, source, True, None, blocking, True)
+            copy_host(buf, host, True, None, blocking, True)
     except BaseException:
         close_buffer(buf)
         raise
@@ -119,7 +122,7 @@ cdef Buffer _upload(cls, source, stream, pool, device, bint blocking):
 cdef Stream _point_at(Buffer buf, ptr, shape, dtype, stream, device):
     cdef int ordinal = -1
     set_layout(buf, shape, item_type(dtype))
-    buf._ptr = parse_handle(ptr, "ptr")
+    buf._ptr = parse_handle(ptr, "ptr", "CUdeviceptr")
     if buf._nbytes:
         if buf._ptr == 0 or buf._ptr + buf._nbytes < buf._ptr:
             raise ValueError(f"there cannot be {buf._nbytes} bytes at address {buf._ptr:#x}")
@@ -146,7 +149,7 @@ cdef class DeviceBuffer(Buffer):
         """Return a new buffer of zero bytes."""
         cdef Buffer buf = blank(cls)
         _allocate(buf, shape, item_type(dtype), stream, pool, device)
-        fill_bytes(buf, 0, None)
+        fill_bytes(buf, 0, None, True)
         return buf
 
     @classmethod
@@ -156,7 +159,7 @@ cdef class DeviceBuffer(Buffer):
         cdef ItemType item = item_type(np.asarray(value).dtype if dtype is None else dtype)
         cdef bytes pattern = item_bytes(item, value)
         _allocate(buf, shape, item, stream, pool, device)
-        fill_items(buf, pattern, None)
+        fill_items(buf, pattern, None, True)
         return buf
 
     @classmethod
@@ -244,7 +247,7 @@ cdef class DeviceBuffer(Buffer):
             return self._to_pinned(stream).numpy()
         require_open(self)
         array = _empty_array(shape_of(self), self._item.dtype)
-        copy_array(self, array, False, stream, True, True)
+        copy_host(self, host_side(array), False, stream, True, False)
         return array
 
     def copy(self, stream=None):
@@ -263,7 +266,7 @@ cdef class DeviceBuffer(Buffer):
     def fill(self, value, stream=None):
         """Queue setting every item to `value`."""
         require_open(self)
-        fill_items(self, item_bytes(self._item, value), stream)
+        fill_items(self, item_bytes(self._item, value), stream, False)
 
     def memset(self, byte, stream=None):
         """Queue setting every byte to `byte`, from 0 to 255."""
@@ -272,11 +275,11 @@ cdef class DeviceBuffer(Buffer):
             byte if type(byte) is int else parse_integer(byte, "byte"), &overflow)
         if not 0 <= value <= 255:
             raise ValueError(f"byte must be from 0 to 255, not {byte}")
-        fill_bytes(self, value, stream)
+        fill_bytes(self, value, stream, False)
 
     def zero(self, stream=None):
         """Queue setting every byte to zero."""
-        fill_bytes(self, 0, stream)
+        fill_bytes(self, 0, stream, False)
 
     def record_stream(self, stream):
         """Keep the memory, once freed, from reuse until the work then on `stream` has finished.

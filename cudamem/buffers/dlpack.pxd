@@ -11,5 +11,6 @@ cdef enum:
 cdef tuple dlpack_device(Buffer buf)
 cdef object export_dlpack(Buffer buf, stream, max_version, dl_device, copy)
 cdef int import_dlpack(Buffer target, object source, object stream, bint strict) except -1
+cdef object cpu_array(object source)
 cdef Stream stream_on(int ordinal, object stream, bint strict)
 cdef int finish_import(Buffer target, Stream stream, object owner) except -1

@@ -18,21 +18,23 @@ from libc.stdlib cimport free, malloc
 from cudamem.buffers.base cimport (
     BORROWED,
     drop_hold,
+    publish,
     range_of,
     require_open,
     root_of,
     set_layout,
     settle_on,
-    shape_of,
     watch,
 )
-from cudamem.buffers.items cimport is_c_order, item_type_of_dlpack
+from cudamem.buffers.items cimport ItemType, is_c_order, item_type_of_dlpack
 from cudamem.buffers.operation cimport hand_over, host_access
 from cudamem.driver.cuda cimport CU_STREAM_LEGACY, CU_STREAM_PER_THREAD
 from cudamem.driver.loader cimport check, forked
 from cudamem.runtime.device cimport DeviceState, resolve_device
 from cudamem.runtime.stream cimport default_stream, resolve_stream
 from cudamem.runtime.timeline cimport enter, fence, leave, ticket_now
+
+import numpy as np
 
 
 cdef extern from *:
@@ -178,6 +180,7 @@ cdef int _prepare_consumer(Buffer buf, object stream) except -1:
     elif type(stream) is int and stream == -1:  # no ordering, and no telling where it goes
         if root._pool is not None and root._pool._arena.asleep:
             root._pool.refuse()
+        publish(buf)
         root._escaped = True
         return 0
     elif type(stream) is int and stream == 0:
@@ -218,19 +221,73 @@ cdef object export_dlpack(Buffer buf, stream, max_version, dl_device, copy):
 
 @cython.final
 @cython.internal
+@cython.no_gc_clear
 cdef class Loan:
-    """Another library's tensor, returned when this object dies."""
+    """The tensor in a capsule. Once taken, it is returned to its library when this object dies.
 
+    Until then the capsule answers for it, so refusing a tensor needs no care.
+    """
+
+    cdef object capsule
     cdef Legacy* legacy
     cdef Versioned* versioned
+    cdef Tensor* tensor
+    cdef bint taken
+    cdef bint readonly
+    cdef uint64_t address
+    cdef ItemType item
+    cdef tuple shape
+    cdef tuple strides  # in items; None for C order
+
+    def __init__(self, capsule):
+        self.capsule = capsule
+        if PyCapsule_IsValid(capsule, "dltensor_versioned"):
+            self.versioned = <Versioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+            if self.versioned.major != MAJOR:
+                raise BufferError(f"DLPack {self.versioned.major} is not supported")
+            self.tensor = &self.versioned.tensor
+            self.readonly = self.versioned.flags & READ_ONLY
+        elif PyCapsule_IsValid(capsule, "dltensor"):
+            self.legacy = <Legacy*>PyCapsule_GetPointer(capsule, "dltensor")
+            self.tensor = &self.legacy.tensor
+        else:
+            raise ValueError("this is not a DLPack capsule, or it has been consumed already")
+
+        cdef Tensor* tensor = self.tensor
+        if tensor.lanes != 1 or not 0 <= tensor.ndim <= 64 or (tensor.ndim and not tensor.shape):
+            raise BufferError("the DLPack tensor has vector items, or a malformed shape")
+        self.item = item_type_of_dlpack(tensor.code, tensor.bits)
+        self.shape = tuple([tensor.shape[axis] for axis in range(tensor.ndim)])
+        if tensor.strides != NULL:
+            self.strides = tuple([tensor.strides[axis] for axis in range(tensor.ndim)])
+        if tensor.data == NULL and 0 not in self.shape:
+            raise BufferError("the DLPack tensor is not empty, but has no data")
+        self.address = <uint64_t>tensor.data + tensor.byte_offset
 
     def __dealloc__(self):
-        if forked:
+        if not self.taken or forked:
             return
         if self.legacy != NULL and self.legacy.deleter != NULL:
             self.legacy.deleter(self.legacy)
         if self.versioned != NULL and self.versioned.deleter != NULL:
             self.versioned.deleter(self.versioned)
+
+    cdef int take(self) except -1:
+        if self.versioned != NULL and PyCapsule_IsValid(self.capsule, "dltensor_versioned"):
+            PyCapsule_SetName(self.capsule, "used_dltensor_versioned")
+        elif PyCapsule_IsValid(self.capsule, "dltensor"):
+            PyCapsule_SetName(self.capsule, "used_dltensor")
+        else:
+            raise ValueError("this DLPack capsule has been consumed already")
+        self.taken = True
+        return 0
+
+    @property
+    def __array_interface__(self):
+        size = self.item.size
+        strides = None if self.strides is None else tuple([step * size for step in self.strides])
+        return {"version": 3, "shape": self.shape, "strides": strides, "typestr": f"|V{size}",
+                "data": (self.address, self.readonly)}
 
 
 cdef Stream stream_on(int ordinal, object stream, bint strict):
@@ -289,9 +346,6 @@ cdef bint _says_read_only(object source) except -1:
 
 cdef int import_dlpack(Buffer target, object source, object stream, bint strict) except -1:
     cdef Stream chosen = None
-    cdef Legacy* legacy = NULL
-    cdef Versioned* versioned = NULL
-    cdef Tensor* tensor
     if PyCapsule_CheckExact(source):
         capsule = source
     elif hasattr(source, "__dlpack__") and hasattr(source, "__dlpack_device__"):
@@ -302,39 +356,29 @@ cdef int import_dlpack(Buffer target, object source, object stream, bint strict)
     else:
         raise TypeError(f"{type(source).__name__} does not support DLPack")
 
-    # Until it is renamed, a capsule that we refuse calls the deleter itself.
-    if PyCapsule_IsValid(capsule, "dltensor_versioned"):
-        versioned = <Versioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
-        if versioned.major != MAJOR:
-            raise BufferError(f"DLPack {versioned.major}.{versioned.minor} is not supported")
-        tensor = &versioned.tensor
-        target._readonly = versioned.flags & READ_ONLY
-    elif PyCapsule_IsValid(capsule, "dltensor"):
-        legacy = <Legacy*>PyCapsule_GetPointer(capsule, "dltensor")
-        tensor = &legacy.tensor
-        target._readonly = _says_read_only(source)
-    else:
-        raise ValueError("this is not a DLPack capsule, or it has been consumed already")
-
-    _require_gpu(tensor.device_type)
-    if tensor.lanes != 1 or not 0 <= tensor.ndim <= 64 or (tensor.ndim and tensor.shape == NULL):
-        raise BufferError("the DLPack tensor has vector items, or a malformed shape")
-    set_layout(target, [tensor.shape[axis] for axis in range(tensor.ndim)],
-               item_type_of_dlpack(tensor.code, tensor.bits))
-    if tensor.strides != NULL and not is_c_order(
-            shape_of(target), [tensor.strides[axis] for axis in range(tensor.ndim)], 1):
+    cdef Loan loan = Loan(capsule)
+    _require_gpu(loan.tensor.device_type)
+    set_layout(target, loan.shape, loan.item)
+    if loan.strides is not None and not is_c_order(loan.shape, loan.strides, 1):
         raise ValueError(NOT_CONTIGUOUS)
-    if tensor.data == NULL and target._nbytes:
-        raise BufferError("the DLPack tensor is not empty, but has no data")
-    target._ptr = <uint64_t>tensor.data + tensor.byte_offset
-
-    cdef Loan loan = Loan.__new__(Loan)
+    target._ptr = loan.address
+    target._readonly = loan.readonly if loan.versioned != NULL else _says_read_only(source)
     if chosen is None:
-        chosen = stream_on(tensor.device_id, stream, strict)
+        chosen = stream_on(loan.tensor.device_id, stream, strict)
     finish_import(target, chosen, loan)
-    if versioned != NULL:
-        PyCapsule_SetName(capsule, "used_dltensor_versioned")
-    else:
-        PyCapsule_SetName(capsule, "used_dltensor")
-    loan.legacy, loan.versioned = legacy, versioned
-    return 0
+    return loan.take()
+
+
+cdef object cpu_array(object source):
+    """A NumPy view of another library's host tensor. NumPy's own importer lacks bfloat16."""
+    try:
+        capsule = source.__dlpack__(max_version=(MAJOR, MINOR))
+    except TypeError:
+        capsule = source.__dlpack__()
+    cdef Loan loan = Loan(capsule)
+    if loan.tensor.device_type != DL_CPU and loan.tensor.device_type != DL_CUDA_HOST:
+        raise TypeError(f"this {type(source).__name__} is not in host memory")
+    loan.take()
+    if 0 in loan.shape:
+        return np.empty(loan.shape, loan.item.dtype)
+    return np.asarray(loan).view(loan.item.dtype)

@@ -9,7 +9,7 @@ from cudamem.driver.loader cimport check, cu
 from cudamem.runtime.stream cimport Stream
 
 cdef enum:
-    SEED_BYTES = 4 << 20
+    SEED_BYTES = 64 << 10
 
 
 cdef CUresult _seed(uint64_t address, const char* item, uint64_t size, uint64_t count,
@@ -55,13 +55,14 @@ cdef CUresult _fill(uint64_t address, uint64_t nbytes, const char* item, uint64_
     return status
 
 
-cdef int _queue_fill(Buffer buf, const char* item, uint64_t size, object stream) except -1:
+cdef int _queue_fill(Buffer buf, const char* item, uint64_t size, object stream,
+                     bint fresh) except -1:
     cdef Operation op
     cdef CUresult status = CUDA_SUCCESS
     cdef Stream chosen = choose_stream(buf, stream)
     begin(&op, chosen, buf._nbytes)
     try:
-        use(&op, buf, True)
+        use(&op, buf, True, fresh)
         if buf._nbytes:
             with nogil:
                 status = start(&op)
@@ -73,10 +74,10 @@ cdef int _queue_fill(Buffer buf, const char* item, uint64_t size, object stream)
     return check(status, "filling a buffer")
 
 
-cdef int fill_bytes(Buffer buf, unsigned char byte, object stream) except -1:
-    return _queue_fill(buf, <char*>&byte, 1, stream)
+cdef int fill_bytes(Buffer buf, unsigned char byte, object stream, bint fresh) except -1:
+    return _queue_fill(buf, <char*>&byte, 1, stream, fresh)
 
 
-cdef int fill_items(Buffer buf, bytes item, object stream) except -1:
+cdef int fill_items(Buffer buf, bytes item, object stream, bint fresh) except -1:
     cdef Py_ssize_t period = (item + item).find(item, 1)  # the shortest part that repeats
-    return _queue_fill(buf, item, period, stream)
+    return _queue_fill(buf, item, period, stream, fresh)

@@ -104,7 +104,7 @@ cdef int _read_layout(Buffer target, object source, object interface) except -1:
     if not (isinstance(data, (tuple, list)) and len(data) == 2):
         raise TypeError(f"data must be (pointer, read-only), not {data!r}")
     set_layout(target, shape, item_type(_dtype(source, interface)))
-    target._ptr = 0 if data[0] is None else parse_handle(data[0], "the pointer")
+    target._ptr = 0 if data[0] is None else parse_handle(data[0], "the pointer", "CUdeviceptr")
     target._readonly = data[1]
     if strides is not None:
         strides = [parse_integer(stride, "a stride") for stride in strides]
@@ -120,7 +120,7 @@ cdef int _import(Buffer target, source, interface, stream, bint strict) except -
     try:
         _read_layout(target, source, interface)
         # No stream proves nothing: PyTorch and Numba leave it out with work on the default one.
-        producer = parse_handle(interface.get("stream") or 0, "stream")
+        producer = parse_handle(interface.get("stream") or 0, "stream", "CUstream")
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"cannot use the __cuda_array_interface__ of this {type(source).__name__}: "

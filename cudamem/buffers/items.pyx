@@ -108,7 +108,7 @@ cdef tuple parse_shape(object shape, uint64_t itemsize, uint64_t* nbytes):
             raise ValueError(f"shape {dims} is too large: its size in bytes overflows")
         length = dim
         empty = empty or length == 0
-        total *= max(length, 1)
+        total *= max(length, <uint64_t>1)
     nbytes[0] = 0 if empty else total
     return None if len(dims) == 1 else dims
 
@@ -124,6 +124,36 @@ cdef bint is_c_order(tuple shape, object strides, uint64_t step) except -1:
     return True
 
 
+cdef bint _is_float(object dtype) except -1:
+    return dtype.kind in "fc" or "float" in dtype.name
+
+
+cdef int _check_fit(object stored, object value) except -1:
+    """Raise unless the array `stored` holds `value`, but for rounding."""
+    dtype = stored.dtype
+    if dtype.names is not None:
+        if isinstance(value, (np.void, np.ndarray)) and value.dtype.names and value.ndim == 0:
+            value = tuple(value[()])
+        for index, name in enumerate(dtype.names):
+            if stored.ndim == 0:  # arrays of records within records go by NumPy's own rules
+                _check_fit(stored[name], value[index] if isinstance(value, tuple) else value)
+        return 0
+    given = np.asarray(value)
+    if dtype.kind in "SU":
+        same = stored == given.astype(dtype.kind)
+    elif dtype.kind in "mM" or dtype.type is np.void:
+        return 0
+    elif given.dtype.kind in "SU" or value is None:
+        raise TypeError(f"cannot fill a buffer of {dtype} with {value!r}")
+    elif _is_float(dtype):
+        same = np.isfinite(stored) == np.isfinite(given.astype(complex))
+    else:
+        same = stored.astype(object) == given.astype(object)
+    if not np.all(same):
+        raise ValueError(f"{value!r} does not fit in {dtype}")
+    return 0
+
+
 cdef bytes item_bytes(ItemType item, object value):
     """`value` as one item. Floats round; anything else that would change is refused."""
     dtype = item.dtype
@@ -134,14 +164,9 @@ cdef bytes item_bytes(ItemType item, object value):
     if dtype.kind != "c" and dtype.names is None and np.iscomplexobj(value):
         raise TypeError(f"cannot fill a buffer of {dtype} with the complex number {value!r}")
     holder = np.zeros((), dtype)
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         holder[()] = value
-    if dtype.kind in "biu":
-        changed = holder.item() != value
-    else:
-        changed = dtype.kind in "SU" and holder != np.array(value, dtype.kind)
-    if changed:
-        raise ValueError(f"{value!r} does not fit in {dtype}")
+        _check_fit(holder, value)
     return holder.tobytes()
 
 

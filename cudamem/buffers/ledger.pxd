@@ -8,6 +8,13 @@ cdef struct Range:
     uint64_t high
     bint write
 
+cdef struct Use:
+    Ticket ticket
+    bint write
+
+# Changes whenever anything but the epoch of a sole use does.
+cdef uint64_t generation
+
 cdef void find_conflicts(Range, Timeline* ignored, Tickets* found) noexcept
-cdef void note_use(Range, Ticket, Tickets* awaited) noexcept
+cdef Use* note_use(Range, Ticket, Tickets* awaited) noexcept
 cdef void forget_range(uint64_t low, uint64_t high, Tickets* found) noexcept

@@ -21,10 +21,6 @@ from cudamem.runtime.timeline cimport (
 cdef enum:
     SWEEP_SLACK = 1024
 
-cdef struct Use:
-    Ticket ticket
-    bint write
-
 cdef cppclass Segment:  # bytes that have the same uses
     uint64_t high
     vector[Use] uses
@@ -34,6 +30,7 @@ ctypedef map[uint64_t, Segment].iterator Cursor
 
 cdef Segments* _segments = new Segments()
 cdef size_t _sweep_at = SWEEP_SLACK
+generation = 1
 
 
 cdef inline Segment* _at(Cursor cursor) noexcept:
@@ -54,14 +51,16 @@ cdef inline Cursor _first_reaching(uint64_t address) noexcept:
 cdef void _split(uint64_t address) noexcept:
     cdef Cursor cursor = _first_reaching(address)
     if _starts_before(cursor, address):
-        _segments[0][address] = _at(cursor)[0]
-        _at(cursor).high = address
-        for use in _at(cursor).uses:
+        segment = _at(cursor)
+        _segments[0][address] = segment[0]
+        segment.high = address
+        for use in segment.uses:
             retain(use.ticket.timeline)
 
 
 cdef Cursor _erase(Cursor cursor) noexcept:
-    for use in _at(cursor).uses:
+    segment = _at(cursor)
+    for use in segment.uses:
         release(use.ticket.timeline)
     return _segments.erase(cursor)
 
@@ -70,7 +69,8 @@ cdef void find_conflicts(Range wanted, Timeline* ignored, Tickets* found) noexce
     """Add the unfinished work, on timelines other than `ignored`, that `wanted` must follow."""
     cdef Cursor cursor = _first_reaching(wanted.low)
     while _starts_before(cursor, wanted.high):
-        for use in _at(cursor).uses:
+        segment = _at(cursor)
+        for use in segment.uses:
             if use.ticket.timeline != ignored and (use.write or wanted.write):
                 tickets_add(found, use.ticket)
         preincrement(cursor)
@@ -78,7 +78,8 @@ cdef void find_conflicts(Range wanted, Timeline* ignored, Tickets* found) noexce
 
 cdef inline bint _superseded(Use old, Use new_use, Tickets* awaited) noexcept:
     if old.ticket.timeline == new_use.ticket.timeline:
-        return new_use.write or not old.write
+        return new_use.write == old.write or (
+            new_use.write and new_use.ticket.epoch >= old.ticket.epoch)
     if known_finished(old.ticket):
         return True
     # A graph may be replayed at any time, so it neither stands for other work nor other for it.
@@ -113,15 +114,24 @@ cdef inline bint _same_single_use(Segment* a, Segment* b) noexcept:
             and a.uses[0].ticket.epoch == b.uses[0].ticket.epoch)
 
 
-cdef void note_use(Range used, Ticket ticket, Tickets* awaited) noexcept:
-    """Record work that was queued after waiting for the tickets `awaited`."""
+cdef Use* note_use(Range used, Ticket ticket, Tickets* awaited) noexcept:
+    """Record work that was queued after waiting for the tickets `awaited`.
+
+    If it only repeats the sole use of just these bytes, return that, good for this `generation`.
+    """
+    global generation
+    cdef Use* sole
     cdef Use use = Use(ticket, used.write)
     cdef Cursor cursor = _segments.find(used.low)
     cdef uint64_t address = used.low
     cdef Segment* previous = NULL
     if cursor != _segments.end() and _at(cursor).high == used.high:
-        _add_use(_at(cursor), use, awaited)
-        return
+        sole = _at(cursor).uses.data()
+        if (_at(cursor).uses.size() == 1 and sole.ticket.timeline == ticket.timeline
+                and sole.write == used.write):
+            sole.ticket.epoch = max(sole.ticket.epoch, ticket.epoch)
+            return sole
+    generation += 1
     if _segments.size() > _sweep_at:
         _sweep(True)
     _split(used.low)
@@ -139,32 +149,38 @@ cdef void note_use(Range used, Ticket ticket, Tickets* awaited) noexcept:
             _erase(cursor)
         else:
             previous = _at(cursor)
+    return NULL
 
 
 cdef void forget_range(uint64_t low, uint64_t high, Tickets* found) noexcept:
     """Move every unfinished use of memory that is being freed to `found`."""
+    global generation
+    generation += 1
     _split(low)
     _split(high)
     cdef Cursor cursor = _segments.lower_bound(low)
     while _starts_before(cursor, high):
-        for use in _at(cursor).uses:
+        segment = _at(cursor)
+        for use in segment.uses:
             tickets_add(found, use.ticket)
         cursor = _erase(cursor)
 
 
 cdef void _sweep(bint ask_driver) noexcept:
-    global _sweep_at
+    global _sweep_at, generation
+    generation += 1
     cdef Cursor cursor = _segments.begin()
     cdef size_t kept
     while cursor != _segments.end():
         kept = 0
-        for use in _at(cursor).uses:
+        segment = _at(cursor)
+        for use in segment.uses:
             if known_finished(use.ticket) or (ask_driver and poll(use.ticket)):
                 release(use.ticket.timeline)
             else:
-                _at(cursor).uses[kept] = use
+                segment.uses[kept] = use
                 kept += 1
-        _at(cursor).uses.resize(kept)
+        segment.uses.resize(kept)
         cursor = preincrement(cursor) if kept else _segments.erase(cursor)
     _sweep_at = 2 * _segments.size() + SWEEP_SLACK
 

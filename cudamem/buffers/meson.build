@@ -4,6 +4,7 @@ foreach name : [
   'device',
   'dlpack',
   'fills',
+  'host',
   'interface',
   'items',
   'ledger',

@@ -1,36 +1,185 @@
+# Making calls happen in the order written.
+#
+# An operation looks up the queued work that it conflicts with, has its stream wait for that,
+# queues its own, and enters it in the ledger. On one stream this adds no driver call. The steps
+# are inline because a small fill or copy spends as long in them as in the driver:
+#
+#     begin; try: use ...; with nogil: start, the driver calls, stop; finally: end
+
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
-from cudamem.buffers.base cimport Buffer
-from cudamem.buffers.ledger cimport Range
-from cudamem.driver.cuda cimport CUresult, CUstream
-from cudamem.runtime.stream cimport Stream
-from cudamem.runtime.timeline cimport Ticket, Tickets, Timeline
+from cudamem.buffers.base cimport DEVICE_POOL, Buffer, drop_hold, range_of, require_open, root_of
+from cudamem.buffers.ledger cimport Range, find_conflicts, generation, note_use
+from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult, CUstream
+from cudamem.driver.loader cimport loaded
+from cudamem.memory.pool cimport MemPool
+from cudamem.runtime.stream cimport LEGACY, Stream, stream_acquire, stream_release, stream_timeline
+from cudamem.runtime.timeline cimport (
+    CAPTURED,
+    FOREIGN,
+    OURS,
+    Ticket,
+    Tickets,
+    Timeline,
+    enter,
+    fence,
+    leave,
+    release,
+    retain,
+    stream_wait,
+    ticket_now,
+    tickets_add,
+    tickets_clear,
+)
+
+
+cdef enum:
+    # From here on an event costs nothing beside the work, and a late one could cost overlap.
+    LONG = 256 << 10
+
+
+cdef struct Operand:
+    Range range
+    PyObject* buffer  # borrowed from the caller; NULL for a plain host array
+    bint first_contents  # of a buffer that nobody else has seen yet
 
 
 cdef cppclass Operation:
-    PyObject* stream  # these are borrowed from the caller
-    PyObject* roots[2]
-    int root_count
-    Range ranges[2]
-    int range_count
+    PyObject* stream
+    Operand operands[2]
+    int count
     uint64_t nbytes
     CUstream handle
     Timeline* timeline
     Tickets awaited
-    Ticket done  # no timeline until it has started
+    Ticket done  # no timeline unless work may have been queued
     bint pushed
 
-# begin, then in a try: use..., and without the GIL start, the driver calls, stop; finally end.
-cdef Stream choose_stream(Buffer buf, object stream)
-cdef int begin(Operation*, Stream stream, uint64_t nbytes) except -1
-cdef int use(Operation*, Buffer buf, bint write) except -1
-cdef void use_range(Operation*, Range) noexcept
-cdef CUresult start(Operation*) noexcept nogil
-cdef void stop(Operation*) noexcept nogil
-cdef void end(Operation*) noexcept
 
+cdef Stream other_stream(Buffer buf, object stream)
+cdef int refuse_write() except -1
+cdef int refuse_capture(str what) except -1
 cdef void follow_consumers(Operation*, Buffer buf) noexcept
 cdef int hand_over(Buffer buf, Stream stream, bint write) except -1
 cdef int host_access(Range) except -1
-cdef int refuse_capture(str what) except -1
+
+
+cdef inline Stream choose_stream(Buffer buf, object stream):
+    """The stream that a `stream=` argument means for `buf`."""
+    if stream is None and buf._open and buf._stream._maker is None:
+        return buf._stream
+    return other_stream(buf, stream)
+
+
+cdef inline int begin(Operation* op, Stream stream, uint64_t nbytes) except -1:
+    if stream._tenure == LEGACY and loaded:
+        op.timeline = retain(stream._timeline)
+    else:
+        op.timeline = stream_timeline(stream)
+    stream_acquire(stream)
+    op.stream = <PyObject*>stream
+    op.handle = stream._handle
+    op.nbytes = nbytes
+    op.count = 0
+    op.done.timeline = NULL
+    return 0
+
+
+cdef inline bint _repeats(Operation* op, Buffer buf, bint write) noexcept:
+    """Whether the ledger holds nothing for `buf` but this same use, on this same stream."""
+    return (buf._generation == generation and buf._sole_use.ticket.timeline == op.timeline
+            and buf._sole_use.write == write)
+
+
+cdef inline void use_range(Operation* op, Range used) noexcept:
+    op.operands[op.count] = Operand(used, NULL, False)
+    op.count += 1
+    find_conflicts(used, op.timeline, &op.awaited)
+
+
+cdef inline int use(Operation* op, Buffer buf, bint write, bint first_contents) except -1:
+    cdef Buffer root = root_of(buf)
+    require_open(buf)
+    if write and buf._readonly:
+        refuse_write()
+    if root._source == DEVICE_POOL:
+        if root._pool._arena.asleep:
+            root._pool.refuse()
+        (<MemPool>root._pool)._calls += 1
+    root._holds += 1
+    op.operands[op.count] = Operand(range_of(buf, write), <PyObject*>buf, first_contents)
+    op.count += 1
+    if buf._nbytes and root._born and root._home != op.timeline:
+        tickets_add(&op.awaited, Ticket(root._home, root._born))
+    if buf._nbytes and not first_contents and not _repeats(op, buf, write):
+        find_conflicts(range_of(buf, write), op.timeline, &op.awaited)
+    return 0
+
+
+cdef inline CUresult wait_for_conflicts(Operation* op) noexcept nogil:
+    cdef CUresult status = enter(op.timeline.context, &op.pushed)
+    for ticket in op.awaited:
+        if status == CUDA_SUCCESS:
+            status = stream_wait(op.timeline, op.handle, ticket)
+    return status
+
+
+cdef inline CUresult start(Operation* op) noexcept nogil:
+    """Enter the context, and wait for the conflicts. `stop` must follow whatever the status."""
+    cdef CUresult status = wait_for_conflicts(op)
+    if status == CUDA_SUCCESS:
+        op.done.timeline = op.timeline
+        if op.nbytes >= LONG and op.timeline.reach == OURS and op.timeline.unfenced.load():
+            fence(op.timeline, True)
+    return status
+
+
+cdef inline void stop(Operation* op) noexcept nogil:
+    cdef Timeline* timeline = op.done.timeline
+    if timeline != NULL:
+        op.done = ticket_now(timeline)
+        # A foreign stream's handle is in hand only now. If a fence fails, a later one serves.
+        if timeline.reach == FOREIGN or op.nbytes >= LONG:
+            fence(timeline, True)
+        elif timeline.eager.load() > 0:
+            timeline.eager.fetch_sub(1)
+            fence(timeline, True)
+    leave(op.pushed)
+
+
+cdef inline void _end_use(Operation* op, Operand* operand, Buffer buf) noexcept:
+    cdef Buffer root = root_of(buf)
+    if op.done.timeline == NULL:
+        pass
+    elif operand.first_contents and op.timeline == root._home and op.timeline.reach != CAPTURED:
+        root._born = op.done.epoch
+        root._born_written = True
+    elif _repeats(op, buf, operand.range.write):
+        buf._sole_use.ticket.epoch = max(buf._sole_use.ticket.epoch, op.done.epoch)
+    else:
+        root._touched = True
+        buf._sole_use = note_use(operand.range, op.done, &op.awaited)
+        buf._generation = 0 if buf._sole_use == NULL else generation
+
+
+cdef inline void end(Operation* op) noexcept:
+    cdef int index
+    cdef Operand* operand
+    for index in range(op.count):
+        operand = &op.operands[index]
+        if operand.buffer != NULL:
+            _end_use(op, operand, <Buffer>operand.buffer)
+        elif op.done.timeline != NULL:
+            note_use(operand.range, op.done, &op.awaited)
+    if not op.awaited.empty():
+        tickets_clear(&op.awaited)
+    release(op.timeline)
+    # Last, because releasing memory can run any code.
+    for index in range(op.count):
+        if op.operands[index].buffer != NULL:
+            root = root_of(<Buffer>op.operands[index].buffer)
+            if root._source == DEVICE_POOL:
+                (<MemPool>root._pool)._calls -= 1
+            drop_hold(root)
+    stream_release(<Stream>op.stream)

@@ -1,11 +1,11 @@
 """The stored form of a buffer. Pickles name `restore` by this module's path, so both must stay."""
 
-from importlib import import_module
 from typing import Any
 
 from numpy.typing import NDArray
 
 from cudamem.buffers.flags import HostFlags
+from cudamem.driver.loader import device_count
 
 VERSION = 1
 
@@ -20,12 +20,16 @@ def restore(version: int, *fields: Any) -> Any:
     if version != VERSION:
         raise ValueError(f"this buffer was pickled in format {version}; it needs a newer cudamem")
     kind, array, readonly, detail = fields
-    cm = import_module("cudamem")
+    # The classes import this module.
+    from cudamem.buffers.device import DeviceBuffer
+    from cudamem.buffers.pinned import PinnedHostBuffer
+
+    buf: DeviceBuffer | PinnedHostBuffer
     if kind == "device":
-        buf = cm.DeviceBuffer.from_host(array, device=detail if detail < cm.device_count() else None)
+        buf = DeviceBuffer.from_host(array, device=detail if detail < device_count() else None)
     else:
         flags = HostFlags(detail)
-        buf = cm.PinnedHostBuffer.from_host(
+        buf = PinnedHostBuffer.from_host(
             array,
             portable=HostFlags.PORTABLE in flags,
             mapped=HostFlags.MAPPED in flags,

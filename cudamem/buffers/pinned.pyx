@@ -7,8 +7,6 @@ from cpython.buffer cimport (
     PyBUF_ND,
     PyBUF_STRIDES,
     PyBUF_WRITABLE,
-    PyBuffer_Release,
-    PyObject_GetBuffer,
 )
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject
@@ -32,11 +30,10 @@ from cudamem.buffers.base cimport (
     watch,
 )
 from cudamem.buffers.calling cimport call_directly, forward_call, single_argument
-from cudamem.buffers.copies cimport host_array, require_host_array
 from cudamem.buffers.dlpack cimport dlpack_device, export_dlpack
+from cudamem.buffers.host cimport host_array, host_side, require_host_array
 from cudamem.buffers.interface cimport export_interface
 from cudamem.buffers.items cimport BYTE, item_type
-from cudamem.buffers.ledger cimport Range
 from cudamem.buffers.operation cimport host_access
 from cudamem.driver.cuda cimport (
     CU_MEMHOSTALLOC_DEVICEMAP,
@@ -58,7 +55,6 @@ from cudamem.runtime.deferred cimport WAIT, reap
 from cudamem.runtime.device cimport DeviceState, any_device, resolve_device
 from cudamem.runtime.stream cimport default_stream, resolve_stream
 from cudamem.runtime.timeline cimport enter, leave, relax, retain, unrelax
-from cudamem.transfer.layout cimport Layout, describe
 
 import numpy as np
 
@@ -189,15 +185,10 @@ cdef class PinnedHostBuffer(Buffer):
     def from_host(cls, array, *, bint portable=True, bint mapped=False, bint write_combined=False):
         """Return a pinned copy of a host array of any layout, or of a buffer-protocol object."""
         cdef Buffer pin = blank(cls)
-        cdef Py_buffer view
-        cdef Layout layout
         array = require_host_array(array)
         _allocate(pin, array.shape, item_type(array.dtype),
                   _flags(portable, mapped, write_combined))
-        PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
-        describe(&layout, &view)
-        PyBuffer_Release(&view)
-        host_access(Range(layout.low, layout.high, False))
+        host_access(host_side(array).range(False))
         pin.numpy()[...] = array
         return pin
 

@@ -29,7 +29,9 @@ def _load(path: str) -> NDArray[Any]:
             raise ValueError(f"{path} is not a .npy file") from None
     try:
         array: NDArray[Any] = np.load(path, allow_pickle=False)
-    except (ValueError, EOFError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # a damaged header can fail anywhere in NumPy's parser
         raise ValueError(f"{path} cannot be read: {error}") from None
     if array.dtype.itemsize == 0:
         raise ValueError(f"{path} has dtype {array.dtype}, which has no size")

@@ -63,6 +63,8 @@ def run(path: str, output: str | None) -> int:
         raise ModuleNotFoundError("plotting needs matplotlib, which the 'plot' extra installs")
     past = history(path)
     output = output or os.path.splitext(path.removesuffix(".gz"))[0] + ".png"
+    if not os.path.splitext(output)[1]:
+        output += ".png"
     total = np.sum(list(past.used.values()), axis=0)
     top = total.max() if past.reserved is None else max(total.max(), past.reserved.max())
     unit, scale = ("GiB", 2**30) if top >= 2**30 else ("MiB", 2**20)
@@ -81,7 +83,9 @@ def run(path: str, output: str | None) -> int:
     axes.set(xlabel=past.x_label, ylabel=unit, ylim=(0, None))
     axes.set_title(title, parse_math=False)
     axes.margins(x=0)
-    figure.legend(handles[::-1], labels[::-1], loc="outside right upper", frameon=False)
+    legend = figure.legend(handles[::-1], labels[::-1], loc="outside right upper", frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
     figure.savefig(output, dpi=120)
     print(f"Wrote {output}")
     return 0

@@ -5,6 +5,7 @@ from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult, DriverTable
 cdef DriverTable cu
 cdef bint loaded
 cdef bint forked
+cdef int version
 
 cdef int load() except -1
 cdef int fail(CUresult status, const char* action) except -1

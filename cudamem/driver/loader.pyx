@@ -105,6 +105,7 @@ cdef int load() except -1:
             raise DriverNotFoundError(f"The NVIDIA driver sees no GPU. {_NO_GPU_HINT}")
         check(status, "starting the driver (was this process forked after CUDA was used?)"
               if status == CUDA_ERROR_NOT_INITIALIZED else "starting the driver")
+        check(cu.cuDriverGetVersion(&version), "reading the driver's version")
         pthread_atfork(NULL, NULL, _after_fork)
         _path = path
         loaded = True
@@ -122,6 +123,8 @@ cdef object _error(CUresult status, const char* action):
         kind = OutOfMemoryError
     elif status == CUDA_ERROR_NOT_SUPPORTED:
         kind = NotSupportedError
+    elif status == CUDA_ERROR_NO_DEVICE:
+        kind = DriverNotFoundError
     else:
         kind = CudaError
     return kind(f"{action.decode()} failed with {name}: {text}", <int>status, name)
@@ -147,9 +150,7 @@ def library_path():
 
 def driver_version():
     """Return the newest CUDA version that the driver supports, such as 13000 for 13.0."""
-    cdef int version = 0
     require_driver()
-    check(cu.cuDriverGetVersion(&version), "reading the driver's version")
     return version
 
 

@@ -240,11 +240,15 @@ cdef CUresult _last_resorts(Arena* arena, Request* request, Block** found) noexc
         status = _swap_kinds(arena, request, found)
     if status != CUDA_ERROR_OUT_OF_MEMORY:
         return status
-    if request.backing == PAGES and (
-            request.nbytes <= arena.max_size - arena.reserved < arena.granularity):
-        as_slab.backing = SLABS  # the limit leaves room, but not for a whole page
-        return _grow(arena, &as_slab, found)
-    if arena.context != NULL and arena.used + request.nbytes <= arena.max_size:
+    # The end of a limit that is no whole number of pages can only be used by a slab.
+    if (request.backing == PAGES and arena.context.total_memory > arena.max_size
+            and arena.max_size % (2 * MIB)):
+        as_slab.backing = SLABS
+        status = _grow(arena, &as_slab, found)
+        if status == CUDA_ERROR_OUT_OF_MEMORY:
+            status = _swap_kinds(arena, &as_slab, found)
+    if status == CUDA_ERROR_OUT_OF_MEMORY and arena.context != NULL and (
+            arena.used + request.nbytes <= arena.max_size):
         arena.lock.unlock()
         relieve(arena.context, arena)
         arena_lock(arena)

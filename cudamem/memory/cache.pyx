@@ -8,7 +8,7 @@ from cudamem.driver.cuda cimport (
     CUDA_SUCCESS,
     CUresult,
 )
-from cudamem.driver.loader cimport check, forked, require_driver, warn
+from cudamem.driver.loader cimport check, forked, require_driver, version, warn
 from cudamem.memory.arena cimport allocate
 from cudamem.memory.audit cimport find_fault, flush_trace, owner_names, seconds
 from cudamem.memory.blocks cimport MAX_OWNERS
@@ -20,6 +20,7 @@ from cudamem.memory.reclaim cimport (
     kept_bytes,
     tidy_arenas,
     trim,
+    wait_for_frees,
 )
 from cudamem.runtime.deferred cimport POLL, WAIT, Patience, add_chore, reap
 from cudamem.runtime.witness cimport any_capture_running
@@ -120,6 +121,9 @@ cdef class Pool:
         self.lock()
         with nogil:
             if self._arena.reserved > target or target == 0:
+                # An old driver cannot tell, without waiting, when other libraries' work is over.
+                if version < 12050 and collect_within(self._arena, NULL, 0):
+                    wait_for_frees(self._arena)
                 collect_within(self._arena, NULL, _TRIM_PATIENCE)
                 status = trim(self._arena, target, overshoot, True)
             self._arena.lock.unlock()

@@ -101,7 +101,7 @@ cdef CUresult pin_memory(Context* context, uint64_t size, uint64_t* address) noe
         return CUDA_ERROR_OUT_OF_MEMORY
     job.size = size
     job.claimed.store(0)
-    run_shared(_touch, &job, <int>min(size // HUGE_PAGE, 64))
+    run_shared(_touch, &job, <int>min(size // HUGE_PAGE, <uint64_t>64))
 
     cdef CUstreamCaptureMode mode = relax()
     cdef CUresult status = enter(context, &pushed)

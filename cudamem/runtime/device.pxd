@@ -21,6 +21,7 @@ cdef class DeviceState:
 cdef class Device:
     cdef DeviceState _state
     cdef object _owner
+    cdef int _hash
     cdef object __weakref__
 
     cdef DeviceState state(self)
@@ -32,4 +33,5 @@ cdef DeviceState device_by_ordinal(int ordinal)
 cdef DeviceState device_of_context(CUcontext handle)
 cdef DeviceState resolve_device(object device)
 cdef DeviceState any_device()
-cdef uintptr_t parse_handle(object handle, str name) except? 0
+cdef str cuda_python_type(object value)
+cdef uintptr_t parse_handle(object handle, str name, str kind) except? 0

@@ -74,6 +74,7 @@ cdef class DeviceState:
     cdef Device wrap(self):
         cdef Device device = Device.__new__(Device)
         device._state = self
+        device._hash = self.context.ordinal
         return device
 
 
@@ -138,6 +139,8 @@ cdef DeviceState _find(object device):
         return _current()
     if isinstance(device, Device):
         return (<Device>device).state()
+    if type(device) is not int and cuda_python_type(device) == "CUdevice":
+        device = int(device)
     return _numbered(parse_integer(device, "device (unless it is a Device)"))
 
 
@@ -181,10 +184,20 @@ cdef DeviceState device_of_context(CUcontext handle):
     return state if state.context.handle == handle else _borrowed.get(<uintptr_t>handle)
 
 
-cdef uintptr_t parse_handle(object handle, str name) except? 0:
-    """An address or handle given as an integer, or as one of cuda-python's handle types."""
+cdef str cuda_python_type(object value):
+    """The name of `value`'s type if it is one of cuda-python's handles, else None."""
+    if type(value).__module__.startswith("cuda.") and hasattr(value, "getPtr"):
+        return type(value).__name__
+    return None
+
+
+cdef uintptr_t parse_handle(object handle, str name, str kind) except? 0:
+    """An address or handle given as an integer, or as cuda-python's type called `kind`."""
     if type(handle) is not int:
-        if type(handle).__module__.startswith("cuda.") and hasattr(handle, "getPtr"):
+        given = cuda_python_type(handle)
+        if given is not None:
+            if given not in (kind, f"cuda{kind[2:].title()}_t"):  # the runtime API's twin
+                raise TypeError(f"{name} must be a {kind}, not a {given}")
             handle = int(handle)
         elif isinstance(handle, bool):
             raise TypeError(f"{name} must be an integer, not bool")
@@ -204,11 +217,12 @@ cdef class Device:
 
     def __init__(self, ordinal=None):
         self._state = _find(ordinal)
+        self._hash = self._state.context.ordinal
 
     @classmethod
     def borrow(cls, handle, owner=None):
         """Wrap a context that someone else made, keeping `owner` alive. It is never destroyed."""
-        cdef uintptr_t address = parse_handle(handle, "handle")
+        cdef uintptr_t address = parse_handle(handle, "handle", "CUcontext")
         cdef DeviceState state
         if address < 4096:
             raise ValueError(f"{address} is not a context; for an ordinal, use Device({address})")
@@ -336,7 +350,7 @@ cdef class Device:
         return self is other or (self._state is not None and self._state is (<Device>other)._state)
 
     def __hash__(self):
-        return self.state().context.ordinal
+        return self._hash
 
     def __reduce__(self):
         if self.state().context.primary != self._state.context:

@@ -60,7 +60,7 @@ cdef class Event:
     @classmethod
     def borrow(cls, handle, owner=None, *, device=None):
         """Wrap an event that someone else made, keeping `owner` alive. It is never destroyed."""
-        cdef uintptr_t address = parse_handle(handle, "handle")
+        cdef uintptr_t address = parse_handle(handle, "handle", "CUevent")
         if address < 4096:
             raise ValueError(f"{address} is not an event handle")
         cdef Event event = Event.__new__(Event)

@@ -9,14 +9,14 @@ from typing import SupportsIndex, TypeVar
 E = TypeVar("E", bound=IntEnum)
 
 MAX_BYTES = 2**62
-_SIZE = re.compile(r"\s*(\d+)(?:\.(\d+))?\s*(?:([kmgtp])(i?))?(b?)\s*", re.IGNORECASE | re.ASCII)
+_SIZE = re.compile(r"\s*(?=\.?\d)(\d*)(?:\.(\d+))?\s*(?:([kmgtp])(i?))?(b?)\s*", re.IGNORECASE | re.ASCII)
 
 
 def parse_size(value: SupportsIndex | str, name: str) -> int:
     """Return bytes for an integer, or for text: "8GiB" and "8G" are binary, "500 mb" decimal."""
     if isinstance(value, str):
         match = _SIZE.fullmatch(value)
-        if match is None:
+        if match is None or (match[2] and not match[3]):
             raise ValueError(f"{name} must be a size such as '8GiB' or '500 MB', not {value!r}")
         whole, fraction, prefix, binary, suffix = match.groups("")
         base = 1000 if suffix and not binary else 1024

@@ -17,7 +17,7 @@ cdef class Stream:
     cdef DeviceState _device
     cdef Timeline* _timeline
     cdef object _owner
-    cdef bint _ask_owner
+    cdef object _maker  # an object with __cuda_stream__, to ask whether the handle still holds
     cdef bint _closed
     cdef Py_ssize_t _users  # buffers and running calls, which the handle outlives `close` for
     cdef object __weakref__

@@ -10,6 +10,7 @@ from cudamem.driver.cuda cimport (
     CU_STREAM_NON_BLOCKING,
     CU_STREAM_PER_THREAD,
     CUDA_ERROR_NOT_READY,
+    CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
     CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
     CUDA_SUCCESS,
     CUcontext,
@@ -21,7 +22,12 @@ from cudamem.driver.cuda cimport (
 from cudamem.driver.loader cimport check, cu, fail, forked, require_driver, warn
 from cudamem.runtime.capture cimport add_running_captures, capture_timeline
 from cudamem.runtime.deferred cimport POLL, tidy
-from cudamem.runtime.device cimport device_of_context, parse_handle, resolve_device
+from cudamem.runtime.device cimport (
+    cuda_python_type,
+    device_of_context,
+    parse_handle,
+    resolve_device,
+)
 from cudamem.runtime.timeline cimport (
     CAPTURED,
     FOREIGN,
@@ -67,10 +73,10 @@ cdef uintptr_t _protocol_handle(object owner) except? 0:
         answer = answer()
     if not (isinstance(answer, tuple) and len(answer) == 2 and answer[0] == 0):
         raise TypeError(f"__cuda_stream__ must return (0, handle), not {answer!r}")
-    return parse_handle(answer[1], "the handle from __cuda_stream__")
+    return parse_handle(answer[1], "the handle from __cuda_stream__", "CUstream")
 
 
-cdef Stream _borrow(uintptr_t handle, object owner, DeviceState device):
+cdef Stream _borrow(uintptr_t handle, object owner, object maker, DeviceState device):
     cdef CUcontext context = NULL
     require_driver()
     if handle > 2:
@@ -87,9 +93,10 @@ cdef Stream _borrow(uintptr_t handle, object owner, DeviceState device):
         return default_stream(device)
     cdef Stream stream = Stream.__new__(Stream)
     stream._handle = <CUstream>handle
-    stream._tenure = BARE if owner is None or handle == 2 else HELD
+    stream._tenure = BARE if (owner is None and maker is None) or handle == 2 else HELD
     stream._device = device
     stream._owner = owner
+    stream._maker = maker
     return stream
 
 
@@ -100,24 +107,23 @@ cdef Stream resolve_stream(object stream, DeviceState device):
         result = <Stream>stream
         _require_open(result)
     elif type(stream) is not int and hasattr(stream, "__cuda_stream__"):
-        result = _borrow(_protocol_handle(stream), stream, device)
-        result._ask_owner = result._tenure == HELD
+        result = _borrow(_protocol_handle(stream), None, stream, device)
     else:
-        result = _borrow(parse_handle(stream, "stream (unless it has __cuda_stream__)"), None,
-                         device)
+        handle = parse_handle(stream, "stream (unless it has __cuda_stream__)", "CUstream")
+        result = _borrow(handle, None, None, device)
     return result
 
 
 cdef inline int _require_open(Stream stream) except -1:
     if stream._closed or stream._tenure == UNSET:
         raise ValueError("this Stream is closed")
-    return stream_confirm(stream) if stream._ask_owner else 0
+    return 0 if stream._maker is None else stream_confirm(stream)
 
 
 cdef bint _owner_agrees(Stream stream) noexcept:
     # An owner that is alive may still have been closed.
     try:
-        return not stream._ask_owner or _protocol_handle(stream._owner) == <uintptr_t>stream._handle
+        return stream._maker is None or _protocol_handle(stream._maker) == <uintptr_t>stream._handle
     except Exception:
         return False
 
@@ -193,7 +199,7 @@ cdef Stream reopened(Stream stream):
     lease.stream = stream
     stream_acquire(stream)
     stream_confirm(stream)
-    return _borrow(<uintptr_t>stream._handle, lease, stream._device)
+    return _borrow(<uintptr_t>stream._handle, lease, stream._maker, stream._device)
 
 
 cdef Timeline* reachable_timeline(Stream stream) noexcept:
@@ -234,8 +240,7 @@ cdef void stream_finish(Stream stream) noexcept:
                 status = timeline_destroy_stream(timeline)
         release(timeline)
         warn(status, "destroying a stream")
-    stream._ask_owner = False
-    stream._owner = None
+    stream._owner = stream._maker = None
 
 
 cdef CUresult _create(CUstream* handle, unsigned flags, int priority,
@@ -292,11 +297,16 @@ cdef object _event_class():
 
 
 @contextmanager
-def _scope(stream):
+def _scope(Stream stream not None):
+    _require_open(stream)
+    stream_acquire(stream)  # it may be closed inside the block
     try:
         yield stream
     finally:
-        stream.synchronize()
+        try:
+            reopened(stream).synchronize()
+        finally:
+            stream_release(stream)
 
 
 @cython.no_gc_clear
@@ -346,12 +356,11 @@ cdef class Stream:
         if hasattr(handle, "__cuda_stream__"):
             if isinstance(handle, Stream) and state is None:
                 state = (<Stream>handle)._device
-            stream = _borrow(_protocol_handle(handle), handle if owner is None else (handle, owner),
-                             state)
-            stream._ask_owner = owner is None and stream._tenure == HELD
+            stream = _borrow(_protocol_handle(handle), owner, handle, state)
         else:
-            stream = _borrow(parse_handle(handle, "handle"), owner, state)
-            stream._ask_owner = isinstance(owner, Stream) and stream._tenure == HELD
+            address = parse_handle(handle, "handle", "CUstream")
+            made_it = hasattr(owner, "__cuda_stream__") and _protocol_handle(owner) == address
+            stream = _borrow(address, owner, owner if made_it else None, state)
         if state is not None and stream._device is not state:
             raise ValueError(f"the stream is on device {stream._device.context.ordinal}, "
                              f"not in the context given for device {state.context.ordinal}")
@@ -380,7 +389,14 @@ cdef class Stream:
     def is_capturing(self):
         """Whether work queued now goes into a graph."""
         _require_open(self)
-        cdef Timeline* timeline = stream_timeline(self)
+        cdef Timeline* timeline = NULL
+        require_driver()
+        if self._tenure == LEGACY:
+            return False
+        cdef CUresult status = _timeline_now(self, &timeline)
+        if status == CUDA_ERROR_STREAM_CAPTURE_INVALIDATED:  # ruined, but not yet ended
+            return True
+        check(status, "asking whether a stream is capturing")
         cdef bint capturing = timeline.reach == CAPTURED
         release(timeline)
         return capturing
@@ -416,7 +432,9 @@ cdef class Stream:
         """Make later work wait for an Event, or for all queued so far on another stream."""
         _require_open(self)
         event = event_or_stream
-        if not isinstance(event, _event_class()):
+        if cuda_python_type(event) in ("CUevent", "cudaEvent_t"):
+            event = _event_class().borrow(event, device=self.device)
+        elif not isinstance(event, _event_class()):
             event = resolve_stream(event_or_stream, self._device).record()
         cdef uintptr_t handle = event._acquire()
         try:

@@ -192,7 +192,9 @@ CUresult cuStreamGetCtx(CUstream handle, CUcontext* context) {
 CUresult cuStreamGetFlags(CUstream handle, unsigned* flags) {
   return call(__func__, [&] {
     require(flags);
-    *flags = find_stream(handle).flags;
+    Stream& stream = find_stream(handle);
+    check_not_capturing(stream);
+    *flags = stream.flags;
   });
 }
 

@@ -69,6 +69,10 @@ def hold(stream: "StreamLike", *, timeout: float = 20.0) -> Iterator[None]:
     Waiting for that work inside the block would never end, so after `timeout` seconds the stream
     is let go, and the block raises TimeoutError at its end.
     """
+    if not isinstance(timeout, int | float):
+        raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
+    if not 0 < timeout <= threading.TIMEOUT_MAX:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
     leaving = threading.Event()
     expired = []
     key = gate.shut(stream)
@@ -92,7 +96,7 @@ def hold(stream: "StreamLike", *, timeout: float = 20.0) -> Iterator[None]:
         leaving.set()
         keeper.join()
     if expired:
-        raise TimeoutError(f"the stream was still held after {timeout} s: did something wait for it?")
+        raise TimeoutError(f"the stream was held for {timeout} s: did something wait for it?")
 
 
 @dataclass
@@ -136,8 +140,9 @@ def fail(
     simulator = _simulator()
     if not isinstance(function, str):
         raise TypeError(f"function must be a str, not {type(function).__name__}")
-    if not all(0 < parse_integer(n, "nth and count") < 2**62 for n in (nth, 1 if count is None else count)):
-        raise ValueError("nth and count must be at least 1")
+    for name, number in (("nth", nth), ("count", 1 if count is None else count)):
+        if not 0 < parse_integer(number, name) < 2**62:
+            raise ValueError(f"{name} must be at least 1, not {number}")
     rule = simulator.cudamem_sim_fail(
         function.encode(), ctypes.c_long(nth), ctypes.c_long(count or -1), _status(error)
     )

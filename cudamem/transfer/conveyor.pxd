@@ -3,7 +3,6 @@ from libc.stdint cimport uint64_t
 from cudamem.driver.cuda cimport CUresult, CUstream
 from cudamem.runtime.timeline cimport Timeline
 from cudamem.transfer.layout cimport Layout
-from cudamem.transfer.slots cimport Slot
 
 
 cdef struct Copy:  # between a host array and the device, on a stream whose context is current
@@ -14,4 +13,4 @@ cdef struct Copy:  # between a host array and the device, on a stream whose cont
     bint upload
 
 cdef CUresult queue_dma(Copy*, uint64_t offset, char* host, uint64_t nbytes) noexcept nogil
-cdef CUresult convey(Copy*, Slot*) noexcept nogil
+cdef CUresult convey(Copy*, char* ring, uint64_t ring_size) noexcept nogil

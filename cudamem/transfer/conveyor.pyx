@@ -5,6 +5,7 @@ Only the caller talks to the driver, in few, large transfers on its own stream: 
 link several microseconds, and threads that share the driver spend their time on its lock.
 """
 
+from posix.mman cimport mincore
 from posix.time cimport nanosleep, timespec
 
 from libcpp.atomic cimport atomic
@@ -21,14 +22,20 @@ from cudamem.transfer.layout cimport gather, is_plain, scatter
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
+cdef extern from "cudamem/cpu.hpp" namespace "cudamem" nogil:
+    void spin()
+
 cdef enum:
     KIB = 1 << 10
     MIB = 1 << 20
     MAX_PLACES = 1024  # pieces in a ring
-    PATIENT_SPINS = 2000
+    SMALL_PIECE = 256 * KIB
+    SPINS = 200
+    YIELDS = 2000
 
 cdef cppclass Belt:
     Copy copy
+    Task task
     char* ring
     uint64_t piece  # bytes
     uint64_t skew  # by which the first piece is short
@@ -75,11 +82,14 @@ cdef bint _move_one(Belt* belt) noexcept nogil:
 
 cdef inline void _pause(int* idle_turns) noexcept nogil:
     cdef timespec nap = timespec(0, 50_000)
-    if idle_turns[0] < PATIENT_SPINS:
-        idle_turns[0] += 1
-        sched_yield()
-    else:
+    if idle_turns[0] >= SPINS + YIELDS:
         nanosleep(&nap, NULL)
+        return
+    idle_turns[0] += 1
+    if idle_turns[0] < SPINS:
+        spin()
+    else:
+        sched_yield()
 
 
 cdef void _help(void* argument) noexcept nogil:
@@ -140,8 +150,8 @@ cdef CUresult _drive(Belt* belt) noexcept nogil:
             status = _queue(belt, until, True)
         elif not belt.flights.empty() and _land(belt, False) == CUDA_SUCCESS:
             pass
-        elif _move_one(belt):
-            idle_turns = 0
+        elif (belt.piece <= SMALL_PIECE or belt.task.active.load() < 4) and _move_one(belt):
+            idle_turns = 0  # over a large piece, the link would run dry
         elif not belt.flights.empty() and belt.finished == belt.open_until.load():
             status = _land(belt, True)
         else:
@@ -149,12 +159,21 @@ cdef CUresult _drive(Belt* belt) noexcept nogil:
     return status
 
 
+cdef bint _is_untouched(Layout* host) noexcept nogil:
+    cdef unsigned char resident = 1
+    cdef uint64_t middle = (host.low + host.nbytes // 2) // 65536 * 65536
+    return is_plain(host) and mincore(<void*>middle, 1, &resident) == 0 and not resident & 1
+
+
 cdef void _plan(Belt* belt, uint64_t ring_size) noexcept nogil:
     cdef Layout* host = belt.copy.host
     belt.piece = 64 * KIB
-    while belt.piece < 256 * KIB and belt.piece * 128 < host.nbytes:
+    while belt.piece < SMALL_PIECE and belt.piece * 128 < host.nbytes:
         belt.piece *= 2
-    if not belt.copy.upload and is_plain(host) and host.nbytes >= 64 * MIB:
+    # The device reads half as fast from a core's own cache as from memory. Only a long upload
+    # outgrows those caches, and it does better to stay in the shared one.
+    host.past_cache = (host.nbytes <= 64 * MIB) if belt.copy.upload else (host.nbytes >= 32 * MIB)
+    if not belt.copy.upload and host.nbytes >= 32 * MIB and _is_untouched(host):
         # A new array faults in huge pages, and threads that share one wait for each other.
         belt.piece = 2 * MIB
         belt.skew = <uint64_t>host.base % belt.piece // 4096 * 4096
@@ -167,18 +186,21 @@ cdef void _plan(Belt* belt, uint64_t ring_size) noexcept nogil:
     belt.open_until.store(min(belt.places, belt.count) if belt.copy.upload else 0)
 
 
-cdef CUresult convey(Copy* copy, Slot* slot) noexcept nogil:
-    """Run `copy` until the host array is done with. Uploads may still be reading the slot."""
+cdef CUresult convey(Copy* copy, char* ring, uint64_t ring_size) noexcept nogil:
+    """Run `copy` until the host array is done with. Uploads may still be reading the ring."""
+    if copy.upload and copy.host.nbytes <= 128 * KIB:
+        copy.host.past_cache = copy.host.nbytes >= 32 * KIB
+        gather(copy.host, 0, copy.host.nbytes, ring)
+        return queue_dma(copy, 0, ring, copy.host.nbytes)
     cdef Belt* belt = new Belt()
-    cdef Task task
     belt.copy = copy[0]
-    belt.ring = slot.memory
-    _plan(belt, slot.size)
-    task.run = _help
-    task.argument = belt
-    workers.post(&task, <int>min(belt.count // 3, <uint64_t>thread_limit) - 1)
+    belt.ring = ring
+    _plan(belt, ring_size)
+    belt.task.run = _help
+    belt.task.argument = belt
+    workers.post(&belt.task, <int>min(belt.count // 2, <uint64_t>thread_limit) - 1)
     cdef CUresult status = _drive(belt)
     belt.over.store(True)
-    workers.join(&task)
+    workers.join(&belt.task)
     del belt
     return status

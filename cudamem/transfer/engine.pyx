@@ -13,6 +13,7 @@ from cudamem.driver.cuda cimport (
     CUpointer_attribute,
 )
 from cudamem.driver.loader cimport check, cu
+from cudamem.memory.blocks cimport ALIGNMENT, round_up
 from cudamem.memory.pool cimport hooks
 from cudamem.runtime.stream cimport Stream
 from cudamem.runtime.timeline cimport enter, leave, stream_synchronize
@@ -22,11 +23,10 @@ from cudamem.transfer.relay cimport queue_relay
 from cudamem.transfer.slots cimport Slot, main_slot, pin_slot, return_slot, try_side_slot
 
 cdef enum:
-    DIRECT = 16 << 10  # up to here the driver's own staging is the fastest
-    NEVER_BLOCKS = 64 << 10  # up to here it does not wait for the stream
+    DIRECT = 64 << 10  # up to here the driver's own staging is quick, and no upload waits
 
 
-cdef int _memory_type(uint64_t address, uint64_t* end) noexcept nogil:
+cdef Pinning pinning_of(Layout* host) noexcept nogil:
     cdef unsigned kind = 0
     cdef uint64_t start = 0, size = 0
     cdef CUpointer_attribute[3] asked = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
@@ -34,20 +34,12 @@ cdef int _memory_type(uint64_t address, uint64_t* end) noexcept nogil:
                                          CU_POINTER_ATTRIBUTE_RANGE_SIZE]
     cdef void* answers[3]
     answers[0], answers[1], answers[2] = &kind, &start, &size
-    if cu.cuPointerGetAttributes(3, asked, answers, address) != CUDA_SUCCESS:
-        return -1
-    end[0] = start + size
-    return kind
-
-
-cdef Pinning pinning_of(Layout* host) noexcept nogil:
-    cdef uint64_t end = 0
-    if not is_plain(host):
+    if not is_plain(host) or cu.cuPointerGetAttributes(1, asked, answers, host.low) != CUDA_SUCCESS:
         return AWKWARD
-    cdef int kind = _memory_type(host.low, &end)
     if kind == 0:
         return PAGEABLE
-    return PINNED if kind == CU_MEMORYTYPE_HOST and host.high <= end else AWKWARD
+    cu.cuPointerGetAttributes(3, asked, answers, host.low)
+    return PINNED if kind == CU_MEMORYTYPE_HOST and host.high <= start + size else AWKWARD
 
 
 cdef bint _copy_directly(Copy* copy, CUresult* status) noexcept nogil:
@@ -58,17 +50,17 @@ cdef bint _copy_directly(Copy* copy, CUresult* status) noexcept nogil:
 cdef bint _upload_aside(Copy* copy, bint direct, CUresult* status) noexcept nogil:
     """Take the array's bytes now and leave the rest to the stream, if there is room for them."""
     cdef uint64_t nbytes = copy.host.nbytes
-    if direct and nbytes <= DIRECT and _copy_directly(copy, status):
-        return True
     # Pieces are cut between items, which can leave a part of the slot unused.
-    cdef Slot* slot = try_side_slot(nbytes if copy.host.itemsize == 1 else
-                                    2 * nbytes + MAX_SWAPPED_ITEM)
+    cdef uint64_t room = round_up(
+        nbytes if copy.host.itemsize == 1 else 2 * nbytes + MAX_SWAPPED_ITEM, ALIGNMENT)
+    cdef Slot* slot = try_side_slot(room, copy.timeline)
     if slot == NULL:
-        return direct and nbytes <= NEVER_BLOCKS and _copy_directly(copy, status)
+        return direct and nbytes <= DIRECT and _copy_directly(copy, status)
     status[0] = pin_slot(slot, copy.timeline.context)
     if status[0] == CUDA_SUCCESS:
-        status[0] = convey(copy, slot)
-    return_slot(slot, copy.timeline)
+        status[0] = convey(copy, slot.memory + slot.taken, slot.size)  # it never wraps
+    slot.taken += room
+    return_slot(slot, copy.timeline, nbytes > DIRECT)
     return True
 
 
@@ -85,18 +77,18 @@ cdef CUresult copy_now(Copy* copy, Pinning pinning) noexcept nogil:
     status = stream_synchronize(copy.timeline, copy.stream)
     if status != CUDA_SUCCESS:
         return status
-    cdef Slot* slot = <Slot*>NULL if copy.upload else try_side_slot(copy.host.nbytes)
+    cdef Slot* slot = <Slot*>NULL if copy.upload else try_side_slot(copy.host.nbytes, NULL)
     if slot == NULL:
         slot = main_slot()
     status = pin_slot(slot, copy.timeline.context)
     if status == CUDA_SUCCESS:
-        status = convey(copy, slot)
+        status = convey(copy, slot.memory, slot.size)
         if copy.upload or status != CUDA_SUCCESS:
             drained = stream_synchronize(copy.timeline, copy.stream)
             if drained != CUDA_SUCCESS:
                 status = drained
                 stream_synchronize(copy.timeline, copy.stream)  # the slot must be left idle
-    return_slot(slot, NULL)
+    return_slot(slot, NULL, False)
     return status
 
 

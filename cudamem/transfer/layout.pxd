@@ -17,6 +17,7 @@ cdef cppclass Layout:  # of a host array, seen as one stream of bytes in C order
     int ndim
     uint64_t shape[MAX_DIMS]
     Py_ssize_t strides[MAX_DIMS]
+    bint past_cache  # contiguous bytes are written with streaming stores
     uint64_t itemsize  # 1 unless bytes are swapped; copies are cut only between items
     vector[pair[size_t, size_t]] swaps  # the offset and width of each number in an item
 

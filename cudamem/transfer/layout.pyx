@@ -10,6 +10,9 @@ cdef extern from "<byteswap.h>" nogil:
     uint32_t bswap_32(uint32_t)
     uint64_t bswap_64(uint64_t)
 
+cdef extern from "cudamem/cpu.hpp" namespace "cudamem" nogil:
+    void copy_past_cache(char* target, const char* source, size_t size)
+
 
 cdef void describe(Layout* layout, Py_buffer* view) noexcept:
     """Fill `layout` from a strided view, merging the dimensions that follow on in memory."""
@@ -21,6 +24,7 @@ cdef void describe(Layout* layout, Py_buffer* view) noexcept:
     layout.high = layout.low + view.itemsize
     layout.run = view.itemsize
     layout.itemsize = 1
+    layout.past_cache = False
     # Dimensions are kept innermost first.
     for axis in range(view.ndim - 1, -1, -1):
         length, stride = view.shape[axis], view.strides[axis]
@@ -158,11 +162,17 @@ cdef void _walk(
 
 
 cdef void gather(Layout* layout, uint64_t offset, uint64_t nbytes, char* packed) noexcept nogil:
-    _walk(layout, offset, nbytes, packed, True)
-    _swap(layout, packed, nbytes)
+    if layout.past_cache and is_plain(layout):
+        copy_past_cache(packed, layout.base + offset, nbytes)
+    else:
+        _walk(layout, offset, nbytes, packed, True)
+        _swap(layout, packed, nbytes)
 
 
 cdef void scatter(Layout* layout, uint64_t offset, uint64_t nbytes, char* packed) noexcept nogil:
     """The reverse of `gather`. It may change `packed`."""
-    _swap(layout, packed, nbytes)
-    _walk(layout, offset, nbytes, packed, False)
+    if layout.past_cache and is_plain(layout):
+        copy_past_cache(layout.base + offset, packed, nbytes)
+    else:
+        _swap(layout, packed, nbytes)
+        _walk(layout, offset, nbytes, packed, False)

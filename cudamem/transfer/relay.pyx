@@ -116,12 +116,13 @@ cdef CUresult queue_relay(Copy* copy, Relay* relay) noexcept nogil:
     if status == CUDA_SUCCESS and slot.last_use.timeline != NULL:
         status = stream_wait(copy.timeline, copy.stream, slot.last_use)
     if status != CUDA_SUCCESS:
-        return_slot(slot, NULL)
+        return_slot(slot, NULL, False)
         return status
     if runner.memory == NULL:
         runner.memory = slot.memory
     cdef uint64_t leg = slot.size // 2 - slot.size // 2 % copy.host.itemsize
+    copy.host.past_cache = copy.upload or copy.host.nbytes >= slot.size
     relay[0] = Relay(copy.host, copy.upload, runner, leg, (copy.host.nbytes + leg - 1) // leg, 0)
     status = _queue_legs(copy, relay)
-    return_slot(slot, copy.timeline)
+    return_slot(slot, copy.timeline, True)
     return status

@@ -9,13 +9,14 @@ cdef cppclass Slot:
     mutex lock
     uint64_t size
     char* memory
+    uint64_t taken  # bytes at the start that queued uploads still read
     Ticket last_use  # holds a reference, unless its timeline is NULL
 
 cdef Slot* main_slot() noexcept nogil
-cdef Slot* try_side_slot(uint64_t size) noexcept nogil
+cdef Slot* try_side_slot(uint64_t size, Timeline* sharer) noexcept nogil
 cdef Slot* relay_slot(Timeline*, int* number) noexcept nogil
 cdef CUresult pin_slot(Slot*, Context*) noexcept nogil
-cdef void return_slot(Slot*, Timeline* in_hand) noexcept nogil
+cdef void return_slot(Slot*, Timeline* in_hand, bint fence_now) noexcept nogil
 
 cdef enum:
     RELAY_SLOTS = 4

@@ -9,7 +9,7 @@ from libcpp.atomic cimport atomic
 from cudamem.driver.cuda cimport CUDA_SUCCESS
 from cudamem.memory.blocks cimport MIB
 from cudamem.memory.slabs cimport pin_memory
-from cudamem.runtime.timeline cimport fence, poll, release, retain, ticket_now
+from cudamem.runtime.timeline cimport FOREIGN, fence, poll, release, retain, ticket_now
 
 cdef enum:
     SIDE_SLOTS = 10
@@ -41,14 +41,17 @@ cdef Slot* main_slot() noexcept nogil:
     return &_staging.main
 
 
-cdef Slot* try_side_slot(uint64_t size) noexcept nogil:
-    """The smallest idle side slot that holds `size`, or NULL."""
+cdef Slot* try_side_slot(uint64_t size, Timeline* sharer) noexcept nogil:
+    """The smallest side slot with room past `taken`: an idle one, or one that `sharer` is using."""
     cdef Slot* slot
     cdef int index
     for index in range(SIDE_SLOTS):
         slot = &_staging.side[index]
         if slot.size >= size and slot.lock.try_lock():
+            if slot.last_use.timeline == sharer != NULL and slot.taken + size <= slot.size:
+                return slot
             if _is_idle(slot):
+                slot.taken = 0
                 return slot
             slot.lock.unlock()
     return NULL
@@ -80,12 +83,13 @@ cdef CUresult pin_slot(Slot* slot, Context* context) noexcept nogil:
     return status
 
 
-cdef void return_slot(Slot* slot, Timeline* in_hand) noexcept nogil:
+cdef void return_slot(Slot* slot, Timeline* in_hand, bint fence_now) noexcept nogil:
     """Give a slot back, in use by the work queued so far on `in_hand` unless that is NULL."""
     if in_hand != NULL:
         release(slot.last_use.timeline)
         slot.last_use = ticket_now(retain(in_hand))
-        fence(in_hand, True)
+        if fence_now or in_hand.reach == FOREIGN:
+            fence(in_hand, True)
     slot.lock.unlock()
 
 
