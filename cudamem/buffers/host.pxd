@@ -1,0 +1,22 @@
+cimport cython
+
+from cudamem.buffers.items cimport ItemType
+from cudamem.buffers.ledger cimport Range
+from cudamem.transfer.layout cimport Layout
+from cudamem.transfer.relay cimport Relay
+
+
+@cython.final
+cdef class HostSide:
+    cdef Py_buffer view
+    cdef ItemType item
+    cdef Layout layout
+    cdef Relay relay
+
+    cdef object shape(self)
+    cdef Range range(self, bint write) noexcept
+
+
+cdef object host_array(object source)
+cdef object require_host_array(object source)
+cdef HostSide host_side(object array)
