@@ -12,6 +12,8 @@ from hypothesis import HealthCheck, settings
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# With the default eight hardware queues, a free stream can end up behind a held one.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 import cudamem as cm  # noqa: E402
 

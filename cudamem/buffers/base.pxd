@@ -8,7 +8,7 @@ from cudamem.memory.blocks cimport Backing, Block
 from cudamem.memory.cache cimport Pool
 from cudamem.memory.pool cimport MemPool
 from cudamem.runtime.stream cimport Stream
-from cudamem.runtime.timeline cimport Tickets, Timeline
+from cudamem.runtime.timeline cimport Ticket, Tickets, Timeline
 
 
 cdef enum Source:
@@ -67,6 +67,7 @@ cdef Buffer new_view(Buffer buf, uint64_t offset, tuple shape, uint64_t nbytes, 
 cdef tuple shape_of(Buffer buf)
 cdef int refuse(Buffer buf) except -1
 cdef void publish(Buffer buf) noexcept
+cdef void guard_owner(Buffer root, Ticket) noexcept
 cdef int watch(Buffer root, Stream stream, bint consumer) except -1
 cdef void find_users(Buffer root, Tickets* tickets) noexcept
 cdef void release_memory(Buffer root) noexcept

@@ -13,6 +13,7 @@ from cudamem.buffers.ledger cimport find_conflicts, forget_range, note_use
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult, CUstreamCaptureMode
 from cudamem.driver.loader cimport cu, forked, warn
 from cudamem.memory.arena cimport Request, free_after, free_after_all
+from cudamem.memory.pinned cimport the_pinned_pool
 from cudamem.runtime.capture cimport add_running_captures
 from cudamem.runtime.deferred cimport defer
 from cudamem.runtime.device cimport DeviceState, any_device
@@ -45,6 +46,9 @@ import numpy as np
 
 from cudamem.buffers.items import is_native
 from cudamem.runtime.options import parse_integer
+
+cdef extern from "Python.h":
+    bint PyObject_IS_GC(object)
 
 
 cdef int set_layout(Buffer buf, object shape, ItemType item) except -1:
@@ -101,6 +105,17 @@ cdef void publish(Buffer buf) noexcept:
         root._born_written = False
         root._touched = True
         note_use(range_of(root, True), Ticket(root._home, root._born), &none)
+
+
+cdef void guard_owner(Buffer root, Ticket ticket) noexcept:
+    """Keep an owner from the collector while `ticket` runs.
+
+    One that holds its own buffer is a cycle, and would be finalised before the buffer is.
+    """
+    cdef Tickets tickets
+    if PyObject_IS_GC(root._owner):
+        tickets_add(&tickets, ticket)
+        defer(&tickets, root._owner, None, False)
 
 
 cdef int refuse(Buffer buf) except -1:
@@ -191,7 +206,7 @@ def _free_unpooled(DeviceState device not None, uint64_t address):
     warn(status, "freeing device memory")
 
 
-def _unpin(uint64_t address, bint registered):
+def _unpin(uint64_t address, uint64_t nbytes, bint registered):
     cdef DeviceState device = any_device()
     cdef bint pushed
     cdef CUresult status
@@ -205,6 +220,8 @@ def _unpin(uint64_t address, bint registered):
             status = cu.cuMemFreeHost(<void*>address)
         leave(pushed)
         unrelax(mode)
+    if not registered:
+        the_pinned_pool().count_outside(-<long long>nbytes)
     warn(status, "unpinning host memory")
 
 
@@ -220,7 +237,8 @@ cdef void _release_in_use(Buffer root) noexcept:
     elif root._source == BORROWED:
         defer(&tickets, root._owner, None, False)
     else:
-        defer(&tickets, root._owner, partial(_unpin, root._ptr, root._source == REGISTERED), True)
+        unpin = partial(_unpin, root._ptr, root._nbytes, root._source == REGISTERED)
+        defer(&tickets, root._owner, unpin, True)
 
 
 cdef inline bint _release_unused(Buffer root) noexcept:
@@ -416,7 +434,7 @@ cdef class Buffer:
         return self
 
     def __exit__(self, *exc_info):
-        close_buffer(self)
+        self.close()
 
     def __repr__(self):
         name = type(self).__name__

@@ -165,11 +165,19 @@ cdef int copy_host(Buffer buf, HostSide host, bint upload, object stream, bint b
     return check(status, "copying between host and device")
 
 
+cdef bint _hides_fields(object array) except -1:
+    whole, shown = getattr(getattr(array.base, "dtype", None), "names", None), array.dtype.names
+    return whole is not None and set(shown) < set(whole)
+
+
 cdef int _copy_array(Buffer buf, object array, bint upload, object stream, bint blocking) except -1:
     cdef HostSide host = host_side(array)
     _check_match(buf, host.item, None if host.view.ndim == 1 else host.shape(), host.view.len)
     if host.view.readonly and not upload:
         refuse_write()
+    if host.item.has_fields and not upload and _hides_fields(array):
+        raise ValueError("the destination is a view of some fields, and whole records would "
+                         "overwrite the others; assign to_host() to it instead")
     return copy_host(buf, host, upload, stream, blocking, False)
 
 

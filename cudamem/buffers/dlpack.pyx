@@ -221,7 +221,7 @@ cdef object export_dlpack(Buffer buf, stream, max_version, dl_device, copy):
 
 @cython.final
 @cython.internal
-@cython.no_gc_clear
+@cython.no_gc
 cdef class Loan:
     """The tensor in a capsule. Once taken, it is returned to its library when this object dies.
 
@@ -244,7 +244,8 @@ cdef class Loan:
         if PyCapsule_IsValid(capsule, "dltensor_versioned"):
             self.versioned = <Versioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
             if self.versioned.major != MAJOR:
-                raise BufferError(f"DLPack {self.versioned.major} is not supported")
+                raise BufferError(f"DLPack {self.versioned.major}.{self.versioned.minor} "
+                                  "is not supported")
             self.tensor = &self.versioned.tensor
             self.readonly = self.versioned.flags & READ_ONLY
         elif PyCapsule_IsValid(capsule, "dltensor"):
@@ -337,7 +338,9 @@ cdef object _ask(object source, Stream stream):
 
 
 cdef bint _says_read_only(object source) except -1:
-    # A legacy capsule has no flags, but JAX, which makes them, tells the array interface.
+    # A legacy capsule has no flags. JAX makes them, and its arrays must never change.
+    if type(source).__module__.partition(".")[0] in ("jax", "jaxlib"):
+        return True
     try:
         return source.__cuda_array_interface__["data"][1]
     except Exception:

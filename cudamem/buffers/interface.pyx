@@ -41,7 +41,7 @@ cdef dict export_interface(Buffer buf, Stream stream, uint64_t address):
     hand_over(buf, stream, True)
     require_open(buf)
     if buf._interface is None:
-        interface = {
+        buf._interface = {
             "shape": shape_of(buf),
             "typestr": buf._item.typestr,
             "data": (address, buf._readonly),
@@ -49,11 +49,12 @@ cdef dict export_interface(Buffer buf, Stream stream, uint64_t address):
             "stream": <uintptr_t>stream._handle,
             "version": 3,
         }
-        if buf._item.dtype.names is not None:
-            interface["descr"] = buf._item.dtype.descr
-        buf._interface = interface
         root_of(buf)._escaped = True
-    return buf._interface.copy()
+    cdef dict interface = buf._interface.copy()
+    if buf._item.has_fields:
+        # NumPy's own answer, which has a fallback for fields that are out of order.
+        interface["descr"] = np.empty(0, buf._item.dtype).__array_interface__["descr"]
+    return interface
 
 
 cdef int device_of_pointer(uint64_t address) except -2:
@@ -121,7 +122,7 @@ cdef int _import(Buffer target, source, interface, stream, bint strict) except -
         _read_layout(target, source, interface)
         # No stream proves nothing: PyTorch and Numba leave it out with work on the default one.
         producer = parse_handle(interface.get("stream") or 0, "stream", "CUstream")
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, SyntaxError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"cannot use the __cuda_array_interface__ of this {type(source).__name__}: "
                    f"{error}") from None

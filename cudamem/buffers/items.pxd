@@ -7,6 +7,7 @@ cdef class ItemType:
     cdef object dtype  # in the machine's byte order
     cdef uint64_t size
     cdef int dlpack_code  # -1 where DLPack has none
+    cdef bint has_fields
     cdef str typestr
 
 

@@ -54,6 +54,7 @@ cdef ItemType _describe(object spec):
         raise TypeError(f"dtype {dtype} has no size; give it one, as in 'S8'")
     item.dtype = dtype = dtype if is_native(dtype) else dtype.newbyteorder("=")
     item.size = dtype.itemsize
+    item.has_fields = dtype.names is not None
     if dtype.type.__module__.startswith("ml_dtypes"):
         # Their own type strings would pass some of them off as IEEE floats.
         item.typestr = f"|V{item.size}"

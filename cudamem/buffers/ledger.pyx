@@ -186,7 +186,7 @@ cdef void _sweep(bint ask_driver) noexcept:
 
 
 cdef void _sweep_when_idle(Patience patience) noexcept:
-    if patience != POLL:
+    if patience > POLL:
         _sweep(False)
 
 

@@ -9,11 +9,20 @@
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
-from cudamem.buffers.base cimport DEVICE_POOL, Buffer, drop_hold, range_of, require_open, root_of
+from cudamem.buffers.base cimport (
+    BORROWED,
+    DEVICE_POOL,
+    Buffer,
+    drop_hold,
+    guard_owner,
+    range_of,
+    require_open,
+    root_of,
+)
 from cudamem.buffers.ledger cimport Range, find_conflicts, generation, note_use
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult, CUstream
 from cudamem.driver.loader cimport loaded
-from cudamem.memory.pool cimport MemPool
+from cudamem.memory.pool cimport MemPool, refuse_if_asleep, sleeping_pools
 from cudamem.runtime.stream cimport LEGACY, Stream, stream_acquire, stream_release, stream_timeline
 from cudamem.runtime.timeline cimport (
     CAPTURED,
@@ -100,6 +109,8 @@ cdef inline void use_range(Operation* op, Range used) noexcept:
 
 cdef inline int use(Operation* op, Buffer buf, bint write, bint first_contents) except -1:
     cdef Buffer root = root_of(buf)
+    if root._source == BORROWED and sleeping_pools:
+        refuse_if_asleep(buf._ptr)
     require_open(buf)
     if write and buf._readonly:
         refuse_write()
@@ -174,12 +185,14 @@ cdef inline void end(Operation* op) noexcept:
             note_use(operand.range, op.done, &op.awaited)
     if not op.awaited.empty():
         tickets_clear(&op.awaited)
-    release(op.timeline)
     # Last, because releasing memory can run any code.
     for index in range(op.count):
         if op.operands[index].buffer != NULL:
             root = root_of(<Buffer>op.operands[index].buffer)
             if root._source == DEVICE_POOL:
                 (<MemPool>root._pool)._calls -= 1
+            elif root._source == BORROWED and op.done.timeline != NULL:
+                guard_owner(root, op.done)
             drop_hold(root)
+    release(op.timeline)
     stream_release(<Stream>op.stream)

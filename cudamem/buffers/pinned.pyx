@@ -51,7 +51,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.loader cimport check, cu
 from cudamem.memory.pinned cimport PinnedPool, the_pinned_pool
-from cudamem.runtime.deferred cimport WAIT, reap
+from cudamem.runtime.deferred cimport POLL, WAIT, reap
 from cudamem.runtime.device cimport DeviceState, any_device, resolve_device
 from cudamem.runtime.stream cimport default_stream, resolve_stream
 from cudamem.runtime.timeline cimport enter, leave, relax, retain, unrelax
@@ -113,11 +113,14 @@ cdef int _allocate(Buffer pin, object shape, ItemType item, int flags) except -1
         pin._pool = pool
         pin._ptr = pin._block.address
         pin._source = PINNED_POOL
-    elif pin._nbytes > pool._arena.max_size:
-        raise pool.shortage(pin._nbytes)
     elif pin._nbytes:
-        check(_pin_by_driver(pin, True, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
-                             | CU_MEMHOSTALLOC_WRITECOMBINED), "allocating write-combined memory")
+        pool.count_outside(pin._nbytes)
+        try:
+            check(_pin_by_driver(pin, True, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
+                                 | CU_MEMHOSTALLOC_WRITECOMBINED), "pinning write-combined memory")
+        except BaseException:
+            pool.count_outside(-<long long>pin._nbytes)
+            raise
     open_root(pin)
     return _map(pin) if flags & _MAPPED else 0
 
@@ -150,10 +153,13 @@ cdef object _general_call = _construct
 
 cdef bytes _format(ItemType item):
     try:
-        return memoryview(np.empty(0, item.dtype)).format.encode()
+        # Opaque items would be described as padding, which consumers are free to drop.
+        if item.dtype.type is not np.void or item.dtype.names is not None:
+            return memoryview(np.empty(0, item.dtype)).format.encode()
     except ValueError:
-        raise BufferError(f"the buffer protocol has no format for {item.dtype}; use numpy(), "
-                          "or a view as uint8") from None
+        pass
+    raise BufferError(f"the buffer protocol has no format for {item.dtype}; use numpy(), "
+                      "or a view as uint8")
 
 
 @cython.no_gc_clear
@@ -276,6 +282,7 @@ cdef class PinnedHostBuffer(Buffer):
         if stream is not None and self._open:
             self.record_stream(stream)
         close_buffer(self)
+        reap(POLL)
 
     def __array__(self, dtype=None, copy=None):
         array = self.numpy()

@@ -6,23 +6,27 @@ that it only tries. Everything else starts at `allocate`.
 
 from libcpp.vector cimport vector
 
-from cudamem.driver.cuda cimport CUDA_ERROR_ILLEGAL_STATE, CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS
+from cudamem.driver.cuda cimport (
+    CU_STREAM_PER_THREAD,
+    CUDA_ERROR_ILLEGAL_STATE,
+    CUDA_ERROR_OUT_OF_MEMORY,
+    CUDA_SUCCESS,
+)
 from cudamem.memory.audit cimport observe
 from cudamem.memory.blocks cimport (
-    ALIGNMENT,
     MIB,
     PAGES,
     SLABS,
     BlockPointer,
     Lane,
     LanePointer,
+    block_size,
     give,
     give_whole,
     lane_of,
     list_blocks,
     move_blocks,
     reserve_nodes,
-    round_up,
     take_front,
 )
 from cudamem.memory.pages cimport grow_pages
@@ -41,7 +45,7 @@ from cudamem.memory.reclaim cimport (
 )
 from cudamem.memory.slabs cimport grow_slabs, trim_slabs
 from cudamem.memory.stitches cimport stitch
-from cudamem.runtime.deferred cimport POLL
+from cudamem.runtime.deferred cimport NEVER
 from cudamem.runtime.timeline cimport (
     CAPTURED,
     enter,
@@ -88,7 +92,7 @@ cdef Block* allocate_cached(Arena* arena, Request* request) noexcept nogil:
         accept_returned(arena)
     if arena.spare != NULL and arena.used + request.nbytes <= arena.max_size and not arena.asleep:
         block = _fit(arena, lane_of(arena, request.timeline), request.backing,
-                     round_up(request.nbytes, ALIGNMENT))
+                     block_size(arena, request.nbytes))
         if block != NULL:
             _hand_out(arena, block, request)
     arena.lock.unlock()
@@ -107,7 +111,7 @@ cdef inline Lane* _workspace(Arena* arena, Request* request) noexcept nogil:
 
 cdef CUresult _place(Arena* arena, Request* request, Block** found) noexcept nogil:
     """Serve the request from memory that the pool has and its stream may use."""
-    cdef uint64_t size = round_up(request.nbytes, ALIGNMENT)
+    cdef uint64_t size = block_size(arena, request.nbytes)
     cdef Lane* lane = _workspace(arena, request)
     if not reserve_nodes(arena, 1):
         return CUDA_ERROR_OUT_OF_MEMORY
@@ -121,7 +125,7 @@ cdef CUresult _place(Arena* arena, Request* request, Block** found) noexcept nog
 
 
 cdef CUresult _grow(Arena* arena, Request* request, Block** found) noexcept nogil:
-    cdef uint64_t size = round_up(request.nbytes, ALIGNMENT)
+    cdef uint64_t size = block_size(arena, request.nbytes)
     cdef CUresult status = _place(arena, request, found)
     while status == CUDA_SUCCESS and found[0] == NULL:
         if request.backing == PAGES:
@@ -187,6 +191,28 @@ cdef CUresult _borrow(Arena* arena, Request* request, Block** found) noexcept no
     return status
 
 
+cdef Block* _from_before_capture(Arena* arena, Request* request) noexcept nogil:
+    """A block that a capturing stream freed earlier, as when warming up.
+
+    That work cannot be fenced now, and only replays on the same stream are sure to follow it.
+    So this is for a pool that has no other way.
+    """
+    cdef uint64_t size = block_size(arena, request.nbytes)
+    cdef Block* block
+    if request.timeline.reach != CAPTURED or request.timeline.handle == CU_STREAM_PER_THREAD:
+        return NULL
+    if not reserve_nodes(arena, 1):
+        return NULL
+    for entry in arena.lanes:
+        if entry.first.handle == request.timeline.handle and entry.first.reach != CAPTURED:
+            block = entry.second.index[<int>request.backing].best_fit(size)
+            if block != NULL:
+                block = take_front(arena, block, size)
+                block.epoch = 0
+                return block
+    return NULL
+
+
 cdef bint _worth_borrowing(Arena* arena, Request* request, uint64_t busy) noexcept nogil:
     # Borrowing ties streams together, so it waits until there is more at stake than the double
     # buffering that a pipeline needs.
@@ -225,6 +251,9 @@ cdef CUresult _without_waiting(Arena* arena, Request* request, Block** found) no
         status = _borrow(arena, request, found)
         if status == CUDA_SUCCESS and found[0] == NULL:
             status = _grow(arena, request, found)
+    elif status == CUDA_ERROR_OUT_OF_MEMORY and request.timeline != NULL:
+        found[0] = _from_before_capture(arena, request)
+        status = status if found[0] == NULL else CUDA_SUCCESS
     return status
 
 
@@ -247,8 +276,7 @@ cdef CUresult _last_resorts(Arena* arena, Request* request, Block** found) noexc
         status = _grow(arena, &as_slab, found)
         if status == CUDA_ERROR_OUT_OF_MEMORY:
             status = _swap_kinds(arena, &as_slab, found)
-    if status == CUDA_ERROR_OUT_OF_MEMORY and arena.context != NULL and (
-            arena.used + request.nbytes <= arena.max_size):
+    if status == CUDA_ERROR_OUT_OF_MEMORY and arena.context != NULL and not arena.at_limit:
         arena.lock.unlock()
         relieve(arena.context, arena)
         arena_lock(arena)
@@ -260,11 +288,12 @@ cdef CUresult allocate(Arena* arena, Request* request, Block** found) noexcept n
     """Find or make a block, waiting only when all else fails. ILLEGAL_STATE means asleep."""
     cdef CUresult status = CUDA_ERROR_OUT_OF_MEMORY
     found[0] = NULL
-    tidy_arenas(POLL)
+    tidy_arenas(NEVER)
     arena_lock(arena)
+    arena.at_limit = arena.used + request.nbytes > arena.max_size
     if arena.asleep:
         status = CUDA_ERROR_ILLEGAL_STATE
-    elif arena.used + request.nbytes <= arena.max_size and (
+    elif not arena.at_limit and (
             arena.context == NULL or request.nbytes <= arena.context.total_memory):
         status = _without_waiting(arena, request, found)
         if status == CUDA_ERROR_OUT_OF_MEMORY:

@@ -18,7 +18,6 @@ from cudamem.memory.blocks cimport (
     BlockPointer,
     Lane,
     list_blocks,
-    round_up,
 )
 
 import re
@@ -171,10 +170,10 @@ cdef const char* find_fault(Arena* arena) noexcept nogil:
     for owner in range(MAX_OWNERS):
         owned += arena.used_by_owner[owner]
     for block in arena.pending:
-        pending += round_up(block.requested, ALIGNMENT)
+        pending += block.size
     if owned != arena.used:
         return "the owners' bytes do not add up to the used bytes"
-    if not 0 <= seen.taken_bytes - pending - arena.used <= arena.allocations * (ALIGNMENT - 1):
+    if seen.taken_bytes - pending - arena.used > arena.allocations * (ALIGNMENT + arena.padding):
         return "the blocks handed out do not add up to the used bytes"
     return NULL
 

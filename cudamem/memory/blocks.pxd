@@ -111,6 +111,7 @@ cdef cppclass Arena:
     uint64_t release_threshold
     uint64_t allocations
     uint64_t total_allocations
+    uint64_t padding  # added to each block, for guard bytes
     bint observed  # recording or auditing, so each change takes a detour
     bint asleep
 
@@ -121,11 +122,14 @@ cdef cppclass Arena:
     unordered_set[SpanPointer] spans
     vector[BlockPointer] node_chunks
     uint64_t address_space
+    uint64_t held_outside  # bytes that count against the limit, though in no block
+    bint at_limit  # it was the limit, and not the driver, that last refused to grow
     uint64_t used_by_owner[MAX_OWNERS]
 
     Span* page_span
     Lane gaps  # the parts of page_span without pages
     map[uint64_t, Page] pages
+    map[uint64_t, Page] discarded  # in gaps, until the driver has taken them back
     uint64_t page_bytes
     uint64_t granularity
     bint rdma
@@ -147,6 +151,10 @@ cdef cppclass Arena:
 
 cdef inline uint64_t round_up(uint64_t size, uint64_t unit) noexcept nogil:
     return (size + unit - 1) // unit * unit
+
+
+cdef inline uint64_t block_size(Arena* arena, uint64_t nbytes) noexcept nogil:
+    return round_up(nbytes + arena.padding, ALIGNMENT)
 
 
 cdef inline Block* new_node(Arena* arena) noexcept nogil:

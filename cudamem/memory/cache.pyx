@@ -22,7 +22,7 @@ from cudamem.memory.reclaim cimport (
     trim,
     wait_for_frees,
 )
-from cudamem.runtime.deferred cimport POLL, WAIT, Patience, add_chore, reap
+from cudamem.runtime.deferred cimport NEVER, POLL, WAIT, Patience, add_chore, reap
 from cudamem.runtime.witness cimport any_capture_running
 
 import gc
@@ -87,11 +87,12 @@ cdef class Pool:
         cdef CUresult status
         cdef int attempt
         for attempt in range(4):
-            if attempt == 2 and self._device is not None and not any_capture_running():
+            if attempt == 2 and not (
+                    self._device is None or self._arena.at_limit or any_capture_running()):
                 _empty_library_caches()
             elif attempt == 3:
                 gc.collect()
-            reap(WAIT if attempt else POLL)
+            reap(WAIT if attempt else NEVER)
             with nogil:
                 status = allocate(self._arena, request, &block)
             if status == CUDA_SUCCESS:
@@ -137,7 +138,7 @@ cdef class Pool:
         cdef Arena* arena = self._arena
         cdef uint64_t[7] figures
         cdef uint64_t[MAX_OWNERS] owners
-        reap(POLL)
+        reap(NEVER)
         self.lock_open()
         figures = [arena.used, arena.used_high,
                    arena.reserved - (arena.page_bytes if arena.asleep else 0), arena.reserved_high,
@@ -203,8 +204,11 @@ cdef class Pool:
         """Return a context manager that saves each allocation and free in it as a CSV trace."""
         if not self._open:
             self.refuse()
-        return import_module("cudamem.memory.trace").recording(
-            path, self._start_trace, self._stop_trace)
+        return import_module("cudamem.memory.trace").recording(self, path)
+
+    @property
+    def _recording(self):
+        return self._arena != NULL and self._arena.trace_fd >= 0
 
     def _start_trace(self, int descriptor, int version):
         cdef Arena* arena = self._arena

@@ -112,6 +112,22 @@ cdef CUresult _close_page(uint64_t address, Page* page) noexcept nogil:
     return status
 
 
+cdef PageCursor _discard_page(Arena* arena, PageCursor cursor) noexcept nogil:
+    """Take a page out of use, for `_close_discarded` to return. Gives the next page."""
+    arena.discarded[dereference(cursor).first] = dereference(cursor).second
+    return arena.pages.erase(cursor)
+
+
+cdef CUresult _close_discarded(Arena* arena) noexcept nogil:
+    cdef CUresult status = CUDA_SUCCESS
+    cdef PageCursor cursor = arena.discarded.begin()
+    while status == CUDA_SUCCESS and cursor != arena.discarded.end():
+        status = _close_page(dereference(cursor).first, &dereference(cursor).second)
+        if status == CUDA_SUCCESS:
+            cursor = arena.discarded.erase(cursor)
+    return status
+
+
 cdef CUresult _fill_gap(Arena* arena, Lane* lane, Block* gap, uint64_t need) noexcept nogil:
     """Back the start of `gap` with pages, `need` bytes if it is that long, or with none."""
     cdef uint64_t start = gap.address, filled = 0, size
@@ -130,8 +146,8 @@ cdef CUresult _fill_gap(Arena* arena, Lane* lane, Block* gap, uint64_t need) noe
     if status != CUDA_SUCCESS:
         cursor = arena.pages.find(start)
         while cursor != arena.pages.end() and dereference(cursor).first < start + filled:
-            _close_page(dereference(cursor).first, &dereference(cursor).second)
-            cursor = arena.pages.erase(cursor)
+            cursor = _discard_page(arena, cursor)
+        _close_discarded(arena)
         return status
     give(arena, lane, carve(arena, gap, start, filled), 0)
     arena.page_bytes += filled
@@ -142,6 +158,8 @@ cdef CUresult _fill_gap(Arena* arena, Lane* lane, Block* gap, uint64_t need) noe
 cdef CUresult _grow(Arena* arena, Lane* lane, uint64_t size) noexcept nogil:
     cdef size_t free = 0, total = 0
     cdef CUresult status = CUDA_SUCCESS if arena.page_span != NULL else _reserve_range(arena)
+    if status == CUDA_SUCCESS:
+        status = _close_discarded(arena)
     if status != CUDA_SUCCESS:
         return status
     cdef uint64_t need = size - stitchable_bytes(arena, lane, size)
@@ -151,7 +169,8 @@ cdef CUresult _grow(Arena* arena, Lane* lane, uint64_t size) noexcept nogil:
     elif gap.before.lane == lane:
         need = min(need, size - gap.before.size)
     need = round_up(need, arena.granularity)
-    if gap == NULL or arena.reserved + need > arena.max_size:
+    arena.at_limit = arena.reserved + need > arena.max_size
+    if gap == NULL or arena.at_limit:
         return CUDA_ERROR_OUT_OF_MEMORY
     # Finding out page by page would take long, and starve everyone else meanwhile.
     if need >= 1024 * MIB and cu.cuMemGetInfo(&free, &total) == CUDA_SUCCESS and need > free:
@@ -187,20 +206,13 @@ cdef CUresult _trim_block(
     if not reserve_nodes(arena, 2):
         return CUDA_ERROR_OUT_OF_MEMORY
     cdef CUresult status = drop_stitches_over(arena, start, end)
-    cdef uint64_t released = start
-    cdef Page* page
-    cursor = arena.pages.find(start)
-    while status == CUDA_SUCCESS and released < end:
-        page = &dereference(cursor).second
-        status = _close_page(released, page)
-        if not page.mapped:  # unusable now, even if the driver would not take it back
-            _close_page(released, page)
-            released += page.size
-            cursor = arena.pages.erase(cursor)
-    if released > start:
-        give(arena, &arena.gaps, carve(arena, block, start, released - start), 0)
-        arena.page_bytes -= released - start
-        arena.reserved -= released - start
+    if status == CUDA_SUCCESS:
+        cursor = arena.pages.find(start)
+        while cursor != arena.pages.end() and dereference(cursor).first < end:
+            cursor = _discard_page(arena, cursor)
+        give(arena, &arena.gaps, carve(arena, block, start, end - start), 0)
+        arena.page_bytes -= end - start
+        arena.reserved -= end - start
     return status
 
 
@@ -215,6 +227,8 @@ cdef CUresult trim_pages(Arena* arena, uint64_t target, bint overshoot) noexcept
     for block in blocks:
         if status == CUDA_SUCCESS:
             status = _trim_block(arena, block, target, overshoot)
+    closed = _close_discarded(arena)
+    status = closed if status == CUDA_SUCCESS else status
     if status == CUDA_SUCCESS and arena.pages.empty():
         status = cu.cuMemAddressFree(arena.page_span.head.address, arena.page_span.size)
         if status == CUDA_SUCCESS:

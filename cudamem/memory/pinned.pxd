@@ -6,6 +6,7 @@ from cudamem.memory.cache cimport Pool
 
 cdef class PinnedPool(Pool):
     cdef Block* take(self, uint64_t nbytes) except NULL
+    cdef int count_outside(self, long long nbytes) except -1
 
 
 cdef PinnedPool the_pinned_pool()

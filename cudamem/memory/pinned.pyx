@@ -2,13 +2,18 @@
 
 from cudamem.driver.loader cimport require_driver
 from cudamem.memory.arena cimport Request, allocate_cached
-from cudamem.memory.blocks cimport SLABS
+from cudamem.memory.blocks cimport SLABS, Arena
 from cudamem.memory.reclaim cimport arena_new
+from cudamem.runtime.deferred cimport WAIT, reap
 from cudamem.runtime.device cimport any_device
 
 from cudamem.runtime.host import usable_memory
 
 cdef PinnedPool _pool = None
+
+
+cdef inline bint _has_room(Arena* arena, uint64_t nbytes) noexcept:
+    return arena.reserved + arena.held_outside + nbytes <= arena.max_size
 
 
 cdef class PinnedPool(Pool):
@@ -28,6 +33,20 @@ cdef class PinnedPool(Pool):
             return block
         request.context = any_device().context
         return self.take_slowly(&request)
+
+    cdef int count_outside(self, long long nbytes) except -1:
+        """Count memory pinned some other way against the limit; a negative size uncounts it."""
+        cdef Arena* arena = self._arena
+        if nbytes > 0 and not _has_room(arena, nbytes):
+            reap(WAIT)
+            self.shrink(0, True)
+        self.lock()
+        cdef bint fits = nbytes < 0 or _has_room(arena, nbytes)
+        arena.held_outside += nbytes * fits
+        arena.lock.unlock()
+        if not fits:
+            raise self.shortage(nbytes)
+        return 0
 
 
 cdef PinnedPool the_pinned_pool():

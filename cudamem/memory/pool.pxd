@@ -20,6 +20,8 @@ cdef class MemPool(Pool):
     cdef Block* take(self, Request* request, Stream stream, uint64_t* address) except NULL
     cdef void put(self, Block* block, Tickets* tickets) noexcept
     cdef list runs(self)
+    cdef int set_asleep(self, bint asleep) except -1
+    cdef bint contains(self, uint64_t address) except -1
     cdef int switch_pages(self, bint on) except -1
 
 
@@ -33,4 +35,7 @@ ctypedef int (*Transfer)(Stream, uint64_t address, object array, bint upload) ex
 
 cdef Hooks hooks
 
+cdef dict sleeping_pools
+
+cdef int refuse_if_asleep(uint64_t address) except -1
 cdef MemPool default_pool(DeviceState device)

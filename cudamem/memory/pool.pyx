@@ -17,7 +17,7 @@ from cudamem.driver.cuda cimport (
 from cudamem.driver.loader cimport check, cu, forked
 from cudamem.memory.arena cimport allocate_cached, free_after, free_after_all
 from cudamem.memory.audit cimport owner_number
-from cudamem.memory.blocks cimport PAGES, SLABS, Arena
+from cudamem.memory.blocks cimport PAGES, SLABS, Arena, Span
 from cudamem.memory.debug cimport GUARD
 from cudamem.memory.pages cimport grant_pages, mapped_runs, sleep_pages, wake_pages
 from cudamem.memory.reclaim cimport arena_new, relieve
@@ -30,13 +30,16 @@ import os
 import threading
 import time
 import warnings
+import weakref
 from functools import partial
 
 import numpy as np
 
-from cudamem.driver.errors import NotSupportedError, OutOfMemoryError
+from cudamem.driver.errors import CudaError, NotSupportedError, OutOfMemoryError
 from cudamem.memory.access import Access, ordinal_of
 from cudamem.runtime.options import env_flag, format_size, parse_enum, parse_size
+
+sleeping_pools = {}
 
 
 @cython.no_gc_clear
@@ -71,6 +74,7 @@ cdef class MemPool(Pool):
             free_after(self._arena, self.take_slowly(&request), Ticket(NULL, 0))
             self._arena.used_high = self._arena.total_allocations = 0
         self.release_threshold = release_threshold
+        self._arena.padding = 2 * GUARD if debug else 0
 
     cdef Backing parse_backing(self, object name) except *:
         cdef int supported = 0
@@ -86,8 +90,6 @@ cdef class MemPool(Pool):
         return PAGES if supported else SLABS
 
     cdef Block* take(self, Request* request, Stream stream, uint64_t* address) except NULL:
-        if self._debugger is not None:
-            request.nbytes += 2 * GUARD
         cdef Block* block = allocate_cached(self._arena, request)
         if block == NULL:
             block = self.take_slowly(request)
@@ -100,8 +102,7 @@ cdef class MemPool(Pool):
             if self._arena.asleep:
                 self.refuse()
             # A graph would poison the buffer at every replay, and arm no guard until the first.
-            self._debugger.add(address[0], request.nbytes - 2 * GUARD, stream,
-                               request.timeline.reach != CAPTURED)
+            self._debugger.add(address[0], request.nbytes, stream, request.timeline.reach != CAPTURED)
         except BaseException:
             free_after(self._arena, block, ticket_now(request.timeline))
             raise
@@ -243,6 +244,25 @@ cdef class MemPool(Pool):
         self._arena.lock.unlock()
         return [(runs[i], runs[i + 1] - runs[i]) for i in range(0, runs.size(), 2)]
 
+    cdef int set_asleep(self, bint asleep) except -1:
+        self.lock()
+        self._arena.asleep = asleep
+        self._arena.lock.unlock()
+        if asleep:
+            sleeping_pools[id(self)] = weakref.ref(self)
+        else:
+            del sleeping_pools[id(self)]
+        return 0
+
+    cdef bint contains(self, uint64_t address) except -1:
+        self.lock()
+        cdef Span* span = self._arena.page_span
+        cdef bint found = span != NULL and address - span.head.address < span.size
+        for entry in self._arena.stitches:
+            found = found or address - entry.second.address < entry.second.size
+        self._arena.lock.unlock()
+        return found
+
     cdef int switch_pages(self, bint on) except -1:
         cdef bint pushed
         cdef CUresult status
@@ -270,24 +290,24 @@ cdef class MemPool(Pool):
             self.refuse()
         with self._sleep_lock:
             if self._arena.asleep:
+                self.switch_pages(False)  # in case an earlier call failed halfway
                 return
-            self.lock()
-            self._arena.asleep = True
-            self._arena.lock.unlock()
+            self.set_asleep(True)
             try:
                 while self._calls:
                     time.sleep(1e-4)
                 self._device.wrap().synchronize()
                 self.shrink(0, True)
                 if self._arena.reserved != self._arena.page_bytes:
-                    raise NotSupportedError("this pool has live slabs, which cannot keep their "
-                                            "addresses while asleep; use backing='pages'")
+                    raise NotSupportedError(
+                        "this pool has live slabs, which cannot keep their addresses while asleep; "
+                        "use backing='pages', and a max_size that is a multiple of 2 MiB")
                 saved = [(address, np.empty(size, np.uint8))
                          for address, size in (self.runs() if kept else ())]
                 for address, array in saved:
                     (<Transfer>hooks.transfer)(default_stream(self._device), address, array, False)
             except BaseException:
-                self._arena.asleep = False
+                self.set_asleep(False)
                 raise
             self._saved = saved if kept else None
             self.switch_pages(False)
@@ -317,7 +337,7 @@ cdef class MemPool(Pool):
                 self._debugger.rearm()
             stream.synchronize()
             self._saved = None
-            self._arena.asleep = False
+            self.set_asleep(False)
 
     def close(self):
         """Return the cache to the driver. Live buffers stay valid, and follow as they are freed."""
@@ -363,12 +383,28 @@ cdef str _inspect(MemPool pool, uint64_t address, bint freeing):
 
 
 def _inspect_and_free(MemPool pool not None, uint64_t block):
+    cdef Ticket unfinished = Ticket(NULL, 0)
     try:
         fault = _inspect(pool, (<Block*>block).address + GUARD, True)
+    except CudaError as error:
+        unfinished = ticket_now(pool._debugger.stream._timeline)
+        fault = str(error)
     finally:
-        free_after(pool._arena, <Block*>block, Ticket(NULL, 0))
+        free_after(pool._arena, <Block*>block, unfinished)
     if fault:
         warnings.warn(fault, RuntimeWarning)
+
+
+cdef int refuse_if_asleep(uint64_t address) except -1:
+    """For borrowed memory, which may be a sleeping pool's under another name."""
+    cdef MemPool pool
+    for key, reference in list(sleeping_pools.items()):
+        pool = reference()
+        if pool is None:
+            sleeping_pools.pop(key, None)
+        elif pool.contains(address):
+            pool.refuse()
+    return 0
 
 
 cdef MemPool default_pool(DeviceState device):

@@ -32,7 +32,7 @@ from cudamem.memory.blocks cimport (
 )
 from cudamem.memory.pages cimport trim_pages
 from cudamem.memory.slabs cimport trim_slabs
-from cudamem.runtime.deferred cimport POLL
+from cudamem.runtime.deferred cimport NEVER, POLL
 from cudamem.runtime.timeline cimport (
     CAPTURED,
     Ticket,
@@ -101,7 +101,7 @@ cdef void arena_abandon(Arena* arena) noexcept nogil:
     arena.references.fetch_add(1)
     arena.release_threshold = 0
     arena.abandoned.store(True)
-    _tidy(arena, POLL)
+    _tidy(arena, NEVER)
     _release_arena(arena)
 
 
@@ -252,11 +252,11 @@ cdef CUresult trim(Arena* arena, uint64_t target, bint overshoot, bint slabs_too
 
 cdef CUresult _shed_excess(Arena* arena, Patience patience) noexcept nogil:
     """Return what is idle above the release threshold or the limit."""
-    if arena.spans.empty() or (arena.reserved <= kept_bytes(arena) and arena.reserved):
+    if arena.spans.empty() or (0 < arena.reserved <= kept_bytes(arena) and arena.discarded.empty()):
         return CUDA_SUCCESS
     collect(arena, NULL)
-    return trim(arena, kept_bytes(arena), True, arena.clean.nbytes[<int>SLABS] != 0
-                and (patience != POLL or looks_idle()))
+    cdef bint slabs_too = arena.clean.nbytes[<int>SLABS] != 0 and patience != NEVER
+    return trim(arena, kept_bytes(arena), True, slabs_too and (patience != POLL or looks_idle()))
 
 
 cdef CUresult _tidy(Arena* arena, Patience patience) noexcept nogil:
@@ -264,7 +264,7 @@ cdef CUresult _tidy(Arena* arena, Patience patience) noexcept nogil:
         return CUDA_SUCCESS
     accept_returned(arena)
     cdef CUresult status = _shed_excess(arena, patience)
-    if patience != POLL and not arena.lanes.empty():
+    if patience > POLL and not arena.lanes.empty():
         _forget_dead_streams(arena)
     cdef bint finished = arena.abandoned.load() and arena.spans.empty()
     arena.lock.unlock()

@@ -134,10 +134,11 @@ cdef CUresult grow_slabs(Arena* arena, Context* context, Lane* lane, uint64_t si
     """Add to `lane` a slab that holds `size`. The arena's lock is held."""
     cdef uint64_t address = 0
     cdef uint64_t unit = SMALL_PAGE if arena.context == NULL else ALIGNMENT
-    cdef uint64_t room = arena.max_size - min(arena.reserved, arena.max_size)
+    cdef uint64_t room = arena.max_size - min(arena.reserved + arena.held_outside, arena.max_size)
     cdef uint64_t length = min(round_up(size, HUGE_PAGE), room // unit * unit)
     cdef CUresult status
-    if length < size or not reserve_nodes(arena, 1):
+    arena.at_limit = length < size
+    if arena.at_limit or not reserve_nodes(arena, 1):
         return CUDA_ERROR_OUT_OF_MEMORY
     if arena.context == NULL:
         status = pin_memory(context, length, &address)

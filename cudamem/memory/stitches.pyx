@@ -154,7 +154,9 @@ cdef CUresult _unmap_stitch(Stitch* item) noexcept nogil:
 cdef CUresult _drop_stitch(Arena* arena, Stitch* item) noexcept nogil:
     cdef CUresult status = _unmap_stitch(item)
     if status == CUDA_SUCCESS:
+        item.usable = False
         status = cu.cuMemAddressFree(item.address, item.size)
+    if status == CUDA_SUCCESS:
         arena.stitches.erase(item.runs)
         arena.stitched_pages -= item.page_count
         arena.address_space -= item.size
@@ -286,12 +288,13 @@ cdef CUresult unmap_stitches(Arena* arena) noexcept nogil:
 
 
 cdef CUresult remap_stitches(Arena* arena) noexcept nogil:
-    """Map the live stitches again after `unmap_stitches`, and drop the rest."""
+    """Map the stitches in use again after `unmap_stitches`, and drop the rest."""
     cdef vector[StitchPointer] stitches
     cdef CUresult status = CUDA_SUCCESS
     for entry in arena.stitches:
         stitches.push_back(entry.second)
     for item in stitches:
         if status == CUDA_SUCCESS:
-            status = _map_stitch(arena, item) if item.live else _drop_stitch(arena, item)
+            needed = item.live or not tickets_poll(&item.tickets)  # as by a graph
+            status = _map_stitch(arena, item) if needed else _drop_stitch(arena, item)
     return status

@@ -13,11 +13,12 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
-from typing import IO, NamedTuple
+from collections.abc import Iterator
+from typing import IO, NamedTuple, Protocol
 
 VERSION = 1
 COLUMNS = ("op", "id", "nbytes", "owner", "seconds", "reserved", "version")
+_FORMATTED = re.compile(r"(\d{1,3}([,.' \u00a0\u202f])\d{3}(?:\2\d{3})*|\d+)([.,]0+)?")
 Path = str | os.PathLike[str]
 
 
@@ -32,33 +33,38 @@ class Row(NamedTuple):
     reserved: int | None
 
 
-@contextlib.contextmanager
-def recording(path: Path, start: Callable[[int, int], None], stop: Callable[[], int]) -> Iterator[None]:
-    """Have a pool write rows to `path`, through gzip if the name ends in .gz.
+class Recorder(Protocol):
+    """The part of a pool that writes rows to a descriptor."""
 
-    `start` takes a descriptor and the version, and may refuse; `stop` returns an errno.
-    """
-    name = os.fspath(path)
-    # The pool writes from any thread, so to a plain file, and `path` is left alone if it refuses.
-    with tempfile.TemporaryFile(dir=os.path.dirname(name) or ".") as rows:
-        start(rows.fileno(), VERSION)
-        with contextlib.ExitStack() as stack:
-            try:
-                output = stack.enter_context(open(name, "wb"))
-            except BaseException:
-                stop()
-                raise
-            try:
-                yield
-            finally:
-                error = stop()
+    @property
+    def _recording(self) -> bool: ...
+    def _start_trace(self, descriptor: int, version: int) -> None: ...
+    def _stop_trace(self) -> int: ...
+
+
+@contextlib.contextmanager
+def recording(pool: Recorder, path: Path) -> Iterator[None]:
+    """Have a pool write its rows to `path`, through gzip if the name ends in .gz."""
+    name = os.fsdecode(path)
+    if pool._recording:
+        raise RuntimeError("this pool is already recording")
+    packed = name.endswith(".gz")
+    with contextlib.ExitStack() as stack:
+        output = stack.enter_context(open(name, "wb"))
+        # The pool writes from any thread, without Python, so only to a plain file.
+        rows = stack.enter_context(tempfile.TemporaryFile()) if packed else output
+        rows.write(",".join(COLUMNS).encode() + b"\n")
+        rows.flush()
+        pool._start_trace(rows.fileno(), VERSION)
+        try:
+            yield
+        finally:
+            error = pool._stop_trace()
+            if packed:
                 rows.seek(0)
-                packed = name.endswith(".gz")
-                target = stack.enter_context(gzip.open(output, "wb")) if packed else output
-                target.write(",".join(COLUMNS).encode() + b"\n")
-                shutil.copyfileobj(rows, target)
-                if error:
-                    raise OSError(error, f"the trace is incomplete: {os.strerror(error)}", name)
+                shutil.copyfileobj(rows, stack.enter_context(gzip.open(output, "wb")))
+            if error:
+                raise OSError(error, f"the trace is incomplete: {os.strerror(error)}", name)
 
 
 def _text(binary: io.BufferedIOBase) -> IO[str]:
@@ -69,17 +75,17 @@ def _text(binary: io.BufferedIOBase) -> IO[str]:
     return io.TextIOWrapper(binary, encoding, errors="replace")  # type: ignore[type-var]
 
 
-def _whole_number(text: str, column: str) -> int:
+def _number(text: str, column: str) -> int:
+    if text.isdecimal():
+        return int(text)
     # A spreadsheet may add thousands separators, or decimals that are zero.
-    match = re.fullmatch(r"(\d{1,3}(?:([,.' \u00a0\u202f])\d{3})(?:\2\d{3})*|\d+)([.,]0+)?", text)
+    match = _FORMATTED.fullmatch(text)
     if match is None:
         hint = "; a spreadsheet has rounded it" if "e+" in text.lower() else ""
         raise ValueError(f"{column} must be a whole number, not {text!r}{hint}")
+    if re.fullmatch(r"\d{1,3}\.000", text):
+        raise ValueError(f"{column} {text!r} could be in thousands or have decimals")
     return int(re.sub(r"\D", "", match[1]))
-
-
-def _number(text: str, column: str) -> int:
-    return int(text) if text.isdecimal() else _whole_number(text, column)
 
 
 def _seconds(text: str) -> float:
@@ -113,14 +119,23 @@ def _row(cells: dict[str, str], live: dict[str, Row]) -> Row:
     return Row(op, name, block.nbytes, block.owner, seconds, reserved)
 
 
+def _header(lines: Iterator[str]) -> tuple[str, list[str]]:
+    """Find the header, below any title, comments or blank rows. It also shows the delimiter."""
+    first = ""
+    for line in lines:
+        delimiter = max(",;\t|", key=line.count)
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        columns = [name.strip().lower() for name in cells]
+        if set(COLUMNS[:3]) <= set(columns):
+            return delimiter, columns
+        first = first or line.strip()
+        if {"op", "id", "nbytes", "alloc", "free"} & set(columns) or "\ufffd" in line:
+            break
+    raise ValueError(f"the header must name op, id and nbytes, but the file starts {first[:60]!r}")
+
+
 def _rows(lines: Iterator[str]) -> Iterator[Row]:
-    header = next(lines, "")
-    while header and (not header.strip(" ,;\t\n") or header.lower().startswith(("#", "sep="))):
-        header = next(lines, "")
-    delimiter = max(",;\t|", key=header.count)
-    columns = [name.strip().lower() for name in next(csv.reader([header], delimiter=delimiter), [])]
-    if not set(COLUMNS[:3]) <= set(columns):
-        raise ValueError(f"the header must name op, id and nbytes, but is {header.strip()[:60]!r}")
+    delimiter, columns = _header(lines)
     live: dict[str, Row] = {}
     for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True):
         cells = [cell.strip() for cell in cells]

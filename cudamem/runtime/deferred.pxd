@@ -2,7 +2,8 @@ from cudamem.runtime.timeline cimport Tickets
 
 
 cdef enum Patience:
-    POLL  # never wait
+    NEVER  # in a destructor or an allocation: no call that concerns the whole device
+    POLL  # such calls if the device proves idle, so that they do not wait
     IDLE  # the device has just been synchronised
     WAIT  # wait for whatever it takes
 

@@ -32,8 +32,8 @@ cdef class Deferred:
                 tickets_wait(&self.tickets)
         if not tickets_poll(&self.tickets):
             return False
-        if not self.stalls:
-            return True
+        if not self.stalls or patience == NEVER:
+            return not self.stalls
         return looks_idle() if patience == POLL else not any_capture_running()
 
     cdef void run(self) noexcept:
@@ -49,7 +49,8 @@ cdef vector[Chore] _chores
 cdef int defer(Tickets* tickets, object keep, object action, bint stalls) except -1:
     """Hold `keep` until `tickets` finish, then call `action`, if any. Empties `tickets`.
 
-    An action that `stalls` waits for the whole device, so it is kept for an idle moment.
+    An action that `stalls` waits for the whole device, so it is kept for an explicit call that
+    finds it idle.
     """
     cdef Deferred entry = Deferred.__new__(Deferred)
     entry.tickets.swap(tickets[0])
@@ -57,10 +58,10 @@ cdef int defer(Tickets* tickets, object keep, object action, bint stalls) except
     entry.action = action
     entry.stalls = stalls
     if len(_waiting) > 2 * _survivors:
-        reap(POLL)
+        reap(NEVER)
     if action is not None:  # its effect can be seen, so it should not be late on an idle GPU
         tickets_settle(&entry.tickets)
-    if entry.due(POLL):
+    if entry.due(NEVER):
         entry.run()
     else:
         _waiting.append(entry)
