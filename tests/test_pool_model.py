@@ -39,6 +39,8 @@ class Entry:
 
 
 class Program(RuleBasedStateMachine):
+    """No precondition looks at `live`: Hypothesis needs the same choices whatever a failure hit."""
+
     def __init__(self, backing, streams):
         super().__init__()
         self.pool = cm.MemPool(backing=backing)
@@ -48,7 +50,8 @@ class Program(RuleBasedStateMachine):
         self.values = itertools.cycle(range(1, 256))
 
     def pick(self, index):
-        return self.live[index % len(self.live)]
+        """A list of one live entry, or of none."""
+        return self.live[index % max(len(self.live), 1) :][:1]
 
     def overwrite(self, entry):
         entry.value, value = None, next(self.values)
@@ -56,11 +59,10 @@ class Program(RuleBasedStateMachine):
             window.memset(value, self.stream)
         entry.value = value
 
-    @precondition(lambda self: len(self.live) < MAX_LIVE)
     @rule(sizes=st.lists(SIZES, min_size=1, max_size=4))
     def allocate(self, sizes):
         limit = self.pool.max_size
-        for size in sizes:
+        for size in sizes[: MAX_LIVE - len(self.live)]:
             before = self.pool.stats()
             try:
                 self.live.append(Entry(self.pool.allocate(size, self.stream)))
@@ -73,35 +75,34 @@ class Program(RuleBasedStateMachine):
                 assert self.pool.stats().reserved_current <= max(limit, before.reserved_current)
             self.overwrite(self.live[-1])
 
-    @precondition(lambda self: self.live)
     @rule(index=PICK)
     def write(self, index):
-        self.overwrite(self.pick(index))
+        for entry in self.pick(index):
+            self.overwrite(entry)
 
-    @precondition(lambda self: self.live)
     @rule(index=PICK)
     def read(self, index):
-        entry = self.pick(index)
-        for window in entry.windows() if entry.value is not None else ():
-            assert window.to_host(stream=self.stream).tolist() == [entry.value] * WINDOW
+        for entry in self.pick(index):
+            for window in entry.windows() if entry.value is not None else ():
+                assert window.to_host(stream=self.stream).tolist() == [entry.value] * WINDOW
 
-    @precondition(lambda self: len(self.live) > 1)
     @rule(first=PICK, second=PICK)
     def copy(self, first, second):
-        source, target = self.pick(first), self.pick(second)
-        if source is not target:
+        for source, target in zip(self.pick(first), self.pick(second), strict=True):
+            if source is target:
+                return
             for into, out_of in zip(target.windows(), source.windows(), strict=True):
                 into.copy_from_async(out_of, self.stream)
             target.value = source.value
 
-    @precondition(lambda self: self.live)
     @rule(index=PICK, exported=st.booleans())
     def free(self, index, exported):
+        if not self.live:
+            return
         entry = self.live.pop(index % len(self.live))
         if exported:
             assert entry.buf.__cuda_array_interface__["data"][0] == entry.buf.ptr
 
-    @precondition(lambda self: len(self.live) > 3)
     @rule()
     def free_every_other(self):
         del self.live[::2]
@@ -127,7 +128,6 @@ class Program(RuleBasedStateMachine):
     def limit(self, option, size):
         setattr(self.pool, option, size)
 
-    @precondition(lambda self: self.live)
     @rule(keep=st.booleans(), drop=st.booleans())
     def sleep_and_wake(self, keep, drop):
         try:
@@ -137,12 +137,12 @@ class Program(RuleBasedStateMachine):
             return
         assert self.pool.stats().reserved_current == 0
         if drop:
-            del self.live[0]
+            del self.live[:1]
         self.pool.wake()
         for entry in self.live if not keep else ():
             self.overwrite(entry)
 
-    @precondition(lambda self: cm.testing.is_simulated() and len(self.live) < MAX_LIVE)
+    @precondition(lambda self: cm.testing.is_simulated())
     @rule(nth=st.integers(1, 25), error=st.sampled_from(["unknown", "out_of_memory"]), size=SIZES)
     def meet_a_failure(self, nth, error, size):
         with (
