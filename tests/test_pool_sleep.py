@@ -222,9 +222,10 @@ class TestFailures:
         large = 64 * MIB if cm.testing.is_simulated() else 1024 * MIB
         pairs, ballast = populate(pool), pool.allocate(large)
         pool.sleep()
-        with pytest.raises(cm.OutOfMemoryError):  # after which nobody has a cache to give up
-            cm.get_pool().allocate(cm.Device().total_memory)
         with rawcuda.Scope(cuda) as own:
+            own.memory(2 * MIB)
+            with pytest.raises(cm.OutOfMemoryError):  # after which nobody has a cache to give up
+                cm.get_pool().allocate(cm.Device().total_memory)
             own.memory(driver_free() - large // 4)
             room = driver_free()
             with pytest.raises(cm.OutOfMemoryError):
