@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 try:
     from cudamem.driver.loader import device_count, driver_version, is_available
-except ModuleNotFoundError as error:
-    if error.name != "cudamem.driver.loader":
+except ModuleNotFoundError as _error:
+    if _error.name != "cudamem.driver.loader":
         raise
     raise ImportError(
         f"cudamem was imported from its source folder ({__path__[0]}), which holds no compiled "

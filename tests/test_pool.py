@@ -175,7 +175,7 @@ class TestLimit:
         pool.max_size = limit
         size = limit // 256 * 256
         assert marks(marked(pool.allocate(size), 3)) == {3}
-        assert pool.stats().reserved_high < limit + 2 * MIB  # a page cannot be cut
+        assert pool.stats().reserved_high <= limit
 
     def test_small_buffers_can_have_all_of_an_odd_limit(self, pool):
         pool.max_size = 5 * MIB

@@ -118,12 +118,12 @@ class TestRoundTrip:
         assert kept[0][:4].to_host(stream=stream).tolist() == [4] * 4
         graph.destroy()
 
-    def test_a_pool_of_pages_can_sleep_whatever_its_limit(self):
+    def test_the_slab_at_the_end_of_an_odd_limit_must_be_free(self):
         with cm.MemPool(backing="pages", max_size=5 * MIB) as pool:
-            buffers = []
-            with contextlib.suppress(cm.OutOfMemoryError):
-                while True:
-                    buffers.append(pool.allocate(MIB))
+            buffers = [pool.allocate(MIB) for _ in range(5)]
+            with pytest.raises(cm.NotSupportedError, match="multiple of 2 MiB"):
+                pool.sleep(keep=False)
+            buffers.pop()
             pool.sleep(keep=False)
             assert pool.stats().reserved_current == 0
 

@@ -1,1 +1,1 @@
-# Its interface is C-level: see the .pxd file.
+_NOT_CONTIGUOUS: str

@@ -79,7 +79,7 @@ cdef struct Versioned:
     uint64_t flags
     Tensor tensor
 
-NOT_CONTIGUOUS = (
+_NOT_CONTIGUOUS = (
     "only C-contiguous GPU arrays can be used without a copy; make one first, with "
     "cupy.ascontiguousarray(array) or tensor.contiguous()"
 )
@@ -363,7 +363,7 @@ cdef int import_dlpack(Buffer target, object source, object stream, bint strict)
     _require_gpu(loan.tensor.device_type)
     set_layout(target, loan.shape, loan.item)
     if loan.strides is not None and not is_c_order(loan.shape, loan.strides, 1):
-        raise ValueError(NOT_CONTIGUOUS)
+        raise ValueError(_NOT_CONTIGUOUS)
     target._ptr = loan.address
     target._readonly = loan.readonly if loan.versioned != NULL else _says_read_only(source)
     if chosen is None:

@@ -1,4 +1,29 @@
-from cudamem.buffers.base cimport Buffer
+from libc.stdint cimport uint64_t
 
-cdef int fill_bytes(Buffer buf, unsigned char byte, object stream, bint fresh) except -1
-cdef int fill_items(Buffer buf, bytes item, object stream, bint fresh) except -1
+from cudamem.buffers.base cimport Buffer
+from cudamem.buffers.operation cimport begin_rewrite, end_rewrite
+from cudamem.driver.cuda cimport CU_STREAM_LEGACY, CUDA_SUCCESS, CUresult
+from cudamem.driver.loader cimport check, cu
+from cudamem.runtime.timeline cimport Timeline, enter, leave
+
+# A `fresh` buffer is one that was made for this fill.
+cdef int queue_fill(Buffer buf, const char* item, uint64_t size, stream, bint fresh) except -1
+cdef int fill_items(Buffer buf, bytes item, stream, bint fresh) except -1
+
+
+cdef inline int fill_bytes(Buffer buf, unsigned char byte, stream, bint fresh) except -1:
+    cdef Buffer root = buf if buf._base is None else buf._base
+    cdef Timeline* timeline = NULL
+    cdef bint pushed
+    cdef CUresult status
+    if stream is None:
+        timeline = begin_rewrite(buf, root)
+    if timeline == NULL:
+        return queue_fill(buf, <char*>&byte, 1, stream, fresh)
+    with nogil:
+        status = enter(timeline.context, &pushed)
+        if status == CUDA_SUCCESS:
+            status = cu.cuMemsetD8Async(buf._ptr, byte, buf._nbytes, CU_STREAM_LEGACY)
+        leave(pushed)
+    end_rewrite(buf, root, timeline)
+    return check(status, "filling a buffer")

@@ -1,11 +1,10 @@
 """Filling device memory with an item of any size, without a kernel."""
 
-from libc.stdint cimport uint16_t, uint32_t, uint64_t
+from libc.stdint cimport uint16_t, uint32_t
 from libc.string cimport memcpy
 
 from cudamem.buffers.operation cimport Operation, begin, choose_stream, end, start, stop, use
-from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult, CUstream
-from cudamem.driver.loader cimport check, cu
+from cudamem.driver.cuda cimport CUstream
 from cudamem.runtime.stream cimport Stream
 
 cdef enum:
@@ -55,8 +54,7 @@ cdef CUresult _fill(uint64_t address, uint64_t nbytes, const char* item, uint64_
     return status
 
 
-cdef int _queue_fill(Buffer buf, const char* item, uint64_t size, object stream,
-                     bint fresh) except -1:
+cdef int queue_fill(Buffer buf, const char* item, uint64_t size, stream, bint fresh) except -1:
     cdef Operation op
     cdef CUresult status = CUDA_SUCCESS
     cdef Stream chosen = choose_stream(buf, stream)
@@ -74,10 +72,6 @@ cdef int _queue_fill(Buffer buf, const char* item, uint64_t size, object stream,
     return check(status, "filling a buffer")
 
 
-cdef int fill_bytes(Buffer buf, unsigned char byte, object stream, bint fresh) except -1:
-    return _queue_fill(buf, <char*>&byte, 1, stream, fresh)
-
-
-cdef int fill_items(Buffer buf, bytes item, object stream, bint fresh) except -1:
+cdef int fill_items(Buffer buf, bytes item, stream, bint fresh) except -1:
     cdef Py_ssize_t period = (item + item).find(item, 1)  # the shortest part that repeats
-    return _queue_fill(buf, item, period, stream, fresh)
+    return queue_fill(buf, item, period, stream, fresh)

@@ -1,1 +1,4 @@
-# Its interface is C-level: see the .pxd file.
+from typing import final
+
+@final
+class HostSide: ...

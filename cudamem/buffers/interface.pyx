@@ -25,7 +25,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from cudamem.buffers.dlpack import NOT_CONTIGUOUS
+from cudamem.buffers.dlpack import _NOT_CONTIGUOUS
 from cudamem.buffers.items import is_native
 from cudamem.runtime.options import parse_integer
 
@@ -112,7 +112,7 @@ cdef int _read_layout(Buffer target, object source, object interface) except -1:
         if len(strides) != len(shape):
             raise ValueError(f"strides {strides} do not match shape {shape}")
         if not is_c_order(shape_of(target), strides, target._item.size):
-            raise ValueError(NOT_CONTIGUOUS)
+            raise ValueError(_NOT_CONTIGUOUS)
     return 0
 
 

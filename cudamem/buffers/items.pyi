@@ -1,1 +1,10 @@
-# Its interface is C-level: see the .pxd file.
+from typing import Any, final
+
+import numpy as np
+
+MAX_BYTES: int
+
+@final
+class ItemType: ...
+
+def is_native(dtype: np.dtype[Any]) -> bool: ...

@@ -69,6 +69,7 @@ cdef cppclass Operation:
 cdef Stream other_stream(Buffer buf, object stream)
 cdef int refuse_write() except -1
 cdef int refuse_capture(str what) except -1
+cdef void note_write(Buffer buf, Timeline*) noexcept
 cdef void follow_consumers(Operation*, Buffer buf) noexcept
 cdef int hand_over(Buffer buf, Stream stream, bint write) except -1
 cdef int host_access(Range) except -1
@@ -196,3 +197,29 @@ cdef inline void end(Operation* op) noexcept:
             drop_hold(root)
     release(op.timeline)
     stream_release(<Stream>op.stream)
+
+
+cdef inline Timeline* begin_rewrite(Buffer buf, Buffer root) noexcept:
+    """A short cut for a small write to `buf` that only repeats the last, on the default stream.
+
+    Nothing need be waited for or looked up. Unless it gives NULL, `end_rewrite` must follow.
+    """
+    if buf._generation != generation or not buf._open or root._source != DEVICE_POOL:
+        return NULL
+    cdef Timeline* timeline = buf._sole_use.ticket.timeline
+    if not (buf._sole_use.write and buf._stream._tenure == LEGACY and buf._nbytes < LONG
+            and timeline == buf._stream._timeline == root._home and timeline.eager.load() <= 0
+            and not root._pool._arena.asleep):
+        return NULL
+    root._holds += 1
+    (<MemPool>root._pool)._calls += 1
+    return timeline
+
+
+cdef inline void end_rewrite(Buffer buf, Buffer root, Timeline* timeline) noexcept:
+    if buf._generation == generation:
+        buf._sole_use.ticket.epoch = ticket_now(timeline).epoch
+    else:  # another thread has been at the ledger
+        note_write(buf, timeline)
+    (<MemPool>root._pool)._calls -= 1
+    drop_hold(root)

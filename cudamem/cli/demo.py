@@ -14,8 +14,6 @@ from numpy.typing import NDArray
 import cudamem as cm
 from cudamem.runtime.options import format_size
 
-Bytes = NDArray[np.uint8]
-
 
 class WrongResultError(ValueError):
     """The data did not come back as it should have."""
@@ -38,7 +36,7 @@ def _load(path: str) -> NDArray[Any]:
     return array
 
 
-def _as_bytes(array: NDArray[Any]) -> Bytes:
+def _as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
@@ -95,7 +93,7 @@ def _rate(copy: Callable[[], object], stream: cm.Stream, nbytes: int) -> float:
     return nbytes / statistics.median(seconds[1:]) / 1e9
 
 
-def _print_rates(raw: cm.DeviceBuffer, host: Bytes) -> None:
+def _print_rates(raw: cm.DeviceBuffer, host: NDArray[np.uint8]) -> None:
     driver = import_module("cuda.bindings.driver")
     raw.device.make_current()
     back = host.copy()

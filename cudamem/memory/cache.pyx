@@ -210,13 +210,13 @@ cdef class Pool:
     def _recording(self):
         return self._arena != NULL and self._arena.trace_fd >= 0
 
-    def _start_trace(self, int descriptor, int version):
+    def _start_trace(self, int descriptor, int trace_version):
         cdef Arena* arena = self._arena
         self.lock_open()
         cdef bint taken = arena.trace_fd >= 0
         if not taken:
             arena.trace_fd = descriptor
-            arena.trace_version = version
+            arena.trace_version = trace_version
             arena.trace_errno = 0
             arena.trace_after = arena.total_allocations
             arena.trace_start = seconds()

@@ -1,1 +1,7 @@
-# Its interface is C-level: see the .pxd file.
+from typing import final
+
+from cudamem.runtime.stream import Stream
+
+@final
+class Debugger:
+    def __init__(self, stream: Stream) -> None: ...

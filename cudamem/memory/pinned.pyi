@@ -1,1 +1,6 @@
-# Its interface is C-level: see the .pxd file.
+from cudamem.memory.cache import Pool
+
+class PinnedPool(Pool):
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
+
+def pinned_pool() -> PinnedPool: ...

@@ -22,7 +22,7 @@ cdef class PinnedPool(Pool):
     Pinned memory cannot be swapped out, so `max_size` starts at three quarters of the RAM.
     """
 
-    def __init__(self):
+    def __init__(self, *args, **kwargs):
         raise TypeError("there is one pinned pool; get it from cudamem.pinned_pool()")
 
     cdef Block* take(self, uint64_t nbytes) except NULL:

@@ -102,7 +102,8 @@ cdef class MemPool(Pool):
             if self._arena.asleep:
                 self.refuse()
             # A graph would poison the buffer at every replay, and arm no guard until the first.
-            self._debugger.add(address[0], request.nbytes, stream, request.timeline.reach != CAPTURED)
+            self._debugger.add(address[0], request.nbytes, stream,
+                               request.timeline.reach != CAPTURED)
         except BaseException:
             free_after(self._arena, block, ticket_now(request.timeline))
             raise

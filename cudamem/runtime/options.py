@@ -9,7 +9,9 @@ from typing import SupportsIndex, TypeVar
 E = TypeVar("E", bound=IntEnum)
 
 MAX_BYTES = 2**62
-_SIZE = re.compile(r"\s*(?=\.?\d)(\d*)(?:\.(\d+))?\s*(?:([kmgtp])(i?))?(b?)\s*", re.IGNORECASE | re.ASCII)
+_SIZE = re.compile(
+    r"\s*(?=\.?\d)(\d*)(?:\.(\d+))?\s*(?:([kmgtp])(i?))?(b?)\s*", re.IGNORECASE | re.ASCII
+)
 
 
 def parse_size(value: SupportsIndex | str, name: str) -> int:

@@ -1,11 +1,7 @@
-from libcpp.atomic cimport atomic
-
-
 cdef extern from "cudamem/workers.hpp" namespace "cudamem" nogil:
     cdef cppclass Task:
         void (*run)(void*) noexcept nogil
         void* argument
-        atomic[int] active
 
     cdef cppclass Workers:
         void post(Task*, int helpers)

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,12 +14,11 @@ from cudamem.runtime.options import parse_integer
 from cudamem.testing import gate
 
 if TYPE_CHECKING:
-    from cudamem.runtime.stream import StreamLike
+    from cudamem.runtime.stream import _StreamLike
 
 __all__ = ["Fault", "calls", "fail", "handles", "hold", "is_simulated", "races"]
 
 
-@functools.cache
 def _library() -> ctypes.CDLL:
     return ctypes.CDLL(loader.library_path())
 
@@ -63,7 +61,7 @@ def races() -> list[str]:
 
 
 @contextlib.contextmanager
-def hold(stream: "StreamLike", *, timeout: float = 20.0) -> Iterator[None]:
+def hold(stream: "_StreamLike", *, timeout: float = 20.0) -> Iterator[None]:
     """Keep `stream` busy: work queued on it inside the block starts only when the block ends.
 
     Waiting for that work inside the block would never end, so after `timeout` seconds the stream

@@ -24,12 +24,14 @@ cdef extern from "<sched.h>" nogil:
 
 cdef extern from "cudamem/cpu.hpp" namespace "cudamem" nogil:
     void spin()
+    void touch(char*)
 
 cdef enum:
     KIB = 1 << 10
     MIB = 1 << 20
     MAX_PLACES = 1024  # pieces in a ring
-    SMALL_PIECE = 256 * KIB
+    HUGE_PAGE = 2 * MIB
+    LOOKAHEAD = 64 * MIB
     SPINS = 200
     YIELDS = 2000
 
@@ -38,12 +40,12 @@ cdef cppclass Belt:
     Task task
     char* ring
     uint64_t piece  # bytes
-    uint64_t skew  # by which the first piece is short
     uint64_t count  # of pieces
     uint64_t places
     uint64_t batch  # the most pieces in one transfer
     atomic[uint64_t] claimed
     atomic[uint64_t] open_until  # the pieces before this one may be moved
+    atomic[uint64_t] untouched  # the array's first huge page that nobody has faulted in
     atomic[bint] over
     atomic[uint64_t] moved[MAX_PLACES]  # one more than the last piece moved at each place
     uint64_t finished  # the caller has seen every piece before this one moved
@@ -58,11 +60,11 @@ cdef CUresult queue_dma(Copy* copy, uint64_t offset, char* host, uint64_t nbytes
 
 
 cdef inline uint64_t _offset(Belt* belt, uint64_t piece) noexcept nogil:
-    return 0 if piece == 0 else min(piece * belt.piece - belt.skew, belt.copy.host.nbytes)
+    return min(piece * belt.piece, belt.copy.host.nbytes)
 
 
 cdef inline char* _place(Belt* belt, uint64_t piece) noexcept nogil:
-    return belt.ring + (belt.skew if piece == 0 else piece % belt.places * belt.piece)
+    return belt.ring + piece % belt.places * belt.piece
 
 
 cdef bint _move_one(Belt* belt) noexcept nogil:
@@ -78,6 +80,21 @@ cdef bint _move_one(Belt* belt) noexcept nogil:
             belt.moved[piece % belt.places].store(piece + 1)
             return True
     return False
+
+
+cdef bint _fault_ahead(Belt* belt) noexcept nogil:
+    """Fault in one huge page of a new array, some way ahead of the pieces.
+
+    That takes far longer than moving a piece, and would hold up the whole ring behind it.
+    """
+    cdef Layout* host = belt.copy.host
+    cdef uint64_t address = belt.untouched.load()
+    if address >= min(host.low + belt.claimed.load() * belt.piece + LOOKAHEAD, host.high):
+        return False
+    address = belt.untouched.fetch_add(HUGE_PAGE)
+    if address < host.high:
+        touch(<char*>address)
+    return True
 
 
 cdef inline void _pause(int* idle_turns) noexcept nogil:
@@ -96,7 +113,7 @@ cdef void _help(void* argument) noexcept nogil:
     cdef Belt* belt = <Belt*>argument
     cdef int idle_turns = 0
     while belt.claimed.load() < belt.count and not belt.over.load():
-        if _move_one(belt):
+        if _fault_ahead(belt) or _move_one(belt):
             idle_turns = 0
         else:
             _pause(&idle_turns)
@@ -150,8 +167,8 @@ cdef CUresult _drive(Belt* belt) noexcept nogil:
             status = _queue(belt, until, True)
         elif not belt.flights.empty() and _land(belt, False) == CUDA_SUCCESS:
             pass
-        elif (belt.piece <= SMALL_PIECE or belt.task.active.load() < 4) and _move_one(belt):
-            idle_turns = 0  # over a large piece, the link would run dry
+        elif _move_one(belt):
+            idle_turns = 0
         elif not belt.flights.empty() and belt.finished == belt.open_until.load():
             status = _land(belt, True)
         else:
@@ -168,17 +185,16 @@ cdef bint _is_untouched(Layout* host) noexcept nogil:
 cdef void _plan(Belt* belt, uint64_t ring_size) noexcept nogil:
     cdef Layout* host = belt.copy.host
     belt.piece = 64 * KIB
-    while belt.piece < SMALL_PIECE and belt.piece * 128 < host.nbytes:
+    while belt.piece < 256 * KIB and belt.piece * 128 < host.nbytes:
         belt.piece *= 2
     # The device reads half as fast from a core's own cache as from memory. Only a long upload
     # outgrows those caches, and it does better to stay in the shared one.
     host.past_cache = (host.nbytes <= 64 * MIB) if belt.copy.upload else (host.nbytes >= 32 * MIB)
-    if not belt.copy.upload and host.nbytes >= 32 * MIB and _is_untouched(host):
-        # A new array faults in huge pages, and threads that share one wait for each other.
-        belt.piece = 2 * MIB
-        belt.skew = <uint64_t>host.base % belt.piece // 4096 * 4096
+    belt.untouched.store(host.high)
+    if not belt.copy.upload and host.nbytes >= 8 * MIB and _is_untouched(host):
+        belt.untouched.store((host.low + HUGE_PAGE - 1) // HUGE_PAGE * HUGE_PAGE)
     belt.piece -= belt.piece % host.itemsize
-    belt.count = (host.nbytes + belt.skew + belt.piece - 1) // belt.piece
+    belt.count = (host.nbytes + belt.piece - 1) // belt.piece
     belt.places = min(ring_size // belt.piece, <uint64_t>MAX_PLACES)
     # A download ends with the whole of its last transfer still to be moved.
     belt.batch = min(8 * MIB // belt.piece, belt.count // (2 if belt.copy.upload else 6))

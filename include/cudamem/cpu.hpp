@@ -1,4 +1,4 @@
-// The two processor instructions that the copy engine wants, with portable stand-ins.
+// The few processor instructions that the copy engine wants, with portable stand-ins.
 #pragma once
 
 #include <cstddef>
@@ -25,6 +25,11 @@ inline void copy_past_cache(char* target, const char* source, std::size_t size) 
   }
 #endif
   std::memcpy(target, source, size);
+}
+
+// Faults in a page for writing, leaving alone whatever another thread writes there meanwhile.
+inline void touch(char* byte) {
+  __atomic_fetch_add(static_cast<volatile char*>(byte), 0, __ATOMIC_RELAXED);
 }
 
 // One turn of a busy wait, which leaves the core to its other hardware thread.
