@@ -16,6 +16,7 @@ except ModuleNotFoundError as _error:
         "code. Run 'pip install .' in the folder above it, then start Python from another folder."
     ) from None
 
+from cudamem.adapters.registry import get_include, install, uninstall
 from cudamem.buffers.device import DeviceBuffer, asbuffer, from_dlpack
 from cudamem.buffers.flags import HostFlags
 from cudamem.buffers.pinned import PinnedHostBuffer
@@ -56,11 +57,14 @@ __all__ = [
     "device_count",
     "driver_version",
     "from_dlpack",
+    "get_include",
     "get_pool",
+    "install",
     "is_available",
     "pinned_pool",
     "set_pool",
     "testing",
+    "uninstall",
 ]
 
 if TYPE_CHECKING:

@@ -17,8 +17,9 @@ extension = {
   'install': true,
 }
 
-foreach folder : ['driver', 'runtime', 'memory', 'transfer', 'buffers', 'testing', 'cli', 'sim']
+foreach folder : ['driver', 'runtime', 'memory', 'transfer', 'buffers', 'adapters', 'testing', 'cli', 'sim']
   subdir(folder)
 endforeach
 
-py.install_sources('__init__.py', '__main__.py', 'py.typed', subdir: 'cudamem')
+py.install_sources('__init__.py', '__main__.py', 'capi.pxd', 'py.typed', subdir: 'cudamem')
+py.install_sources('../include/cudamem.h', subdir: 'cudamem/include')

@@ -76,6 +76,8 @@ def run(path: str, output: str | None) -> int:
     handles = axes.stackplot(past.x[points], curves, step="post", linewidth=0)
     labels = [f"used: {owner}" for owner in past.used]
     title = f"{os.path.basename(path)}: peak {format_size(total.max())} used"
+    # A line as well, because a peak that lasts less than a pixel has no area.
+    axes.step(past.x[points], total[points] / scale, "0.35", linewidth=0.5, where="post")
     if past.reserved is not None:
         handles += axes.step(past.x[points], past.reserved[points] / scale, "k", where="post")
         labels.append("reserved")

@@ -228,16 +228,21 @@ cdef CUresult _swap_kinds(Arena* arena, Request* request, Block** found) noexcep
     return _grow(arena, request, found) if status == CUDA_SUCCESS else status
 
 
-cdef CUresult _without_waiting(Arena* arena, Request* request, Block** found) noexcept nogil:
+cdef CUresult _reuse_or_grow(Arena* arena, Request* request, Block** found) noexcept nogil:
     cdef Lane* own = lane_of(arena, request.timeline)
     cdef uint64_t busy = collect(arena, own)
     cdef CUresult status = _place(arena, request, found)
     if status == CUDA_SUCCESS and found[0] == NULL and busy:
         busy = collect_within(arena, own, _GRACE)
         status = _place(arena, request, found)
-    if (status == CUDA_SUCCESS and found[0] == NULL and _can_queue(request)
-            and _worth_borrowing(arena, request, busy)):
-        status = _borrow(arena, request, found)
+    if status == CUDA_SUCCESS and found[0] == NULL and _worth_borrowing(arena, request, busy):
+        if _can_queue(request):
+            status = _borrow(arena, request, found)
+        elif request.timeline == NULL and arena.context != NULL:
+            # With no stream to hold back, a host that runs ahead would fill the device.
+            wait_for_frees(arena)
+            collect(arena, NULL)
+            status = CUDA_ERROR_ILLEGAL_STATE if arena.asleep else _place(arena, request, found)
     if status != CUDA_SUCCESS or found[0] != NULL:
         return status
 
@@ -295,7 +300,7 @@ cdef CUresult allocate(Arena* arena, Request* request, Block** found) noexcept n
         status = CUDA_ERROR_ILLEGAL_STATE
     elif not arena.at_limit and (
             arena.context == NULL or request.nbytes <= arena.context.total_memory):
-        status = _without_waiting(arena, request, found)
+        status = _reuse_or_grow(arena, request, found)
         if status == CUDA_ERROR_OUT_OF_MEMORY:
             status = _last_resorts(arena, request, found)
     if status == CUDA_SUCCESS:

@@ -1,5 +1,6 @@
 from libc.stdint cimport uint64_t
 
+from cudamem.driver.cuda cimport CUresult
 from cudamem.memory.arena cimport Request
 from cudamem.memory.blocks cimport Arena, Block
 from cudamem.runtime.device cimport DeviceState
@@ -13,6 +14,8 @@ cdef class Pool:
 
     cdef int lock(self) except -1
     cdef int lock_open(self) except -1
+    cdef bint make_room(self, int attempt, uint64_t nbytes) except -1
+    cdef int fail(self, CUresult status) except -1
     cdef Block* take_slowly(self, Request* request) except NULL
     cdef object shortage(self, uint64_t nbytes)
     cdef int shrink(self, uint64_t target, bint overshoot) except -1

@@ -6,9 +6,8 @@ from cudamem.driver.cuda cimport (
     CUDA_ERROR_ILLEGAL_STATE,
     CUDA_ERROR_OUT_OF_MEMORY,
     CUDA_SUCCESS,
-    CUresult,
 )
-from cudamem.driver.loader cimport check, forked, require_driver, version, warn
+from cudamem.driver.loader cimport check, forked, require_driver, warn
 from cudamem.memory.arena cimport allocate
 from cudamem.memory.audit cimport find_fault, flush_trace, owner_names, seconds
 from cudamem.memory.blocks cimport MAX_OWNERS
@@ -16,11 +15,9 @@ from cudamem.memory.reclaim cimport (
     accept_returned,
     arena_abandon,
     arena_lock,
-    collect_within,
     kept_bytes,
     tidy_arenas,
-    trim,
-    wait_for_frees,
+    trim_patiently,
 )
 from cudamem.runtime.deferred cimport NEVER, POLL, WAIT, Patience, add_chore, reap
 from cudamem.runtime.witness cimport any_capture_running
@@ -35,8 +32,6 @@ from cudamem.memory.stats import PoolStats, out_of_memory, report
 from cudamem.runtime.options import format_size, parse_size
 
 cdef const uint64_t _UNLIMITED = <uint64_t>-1
-# Enough for work that is about to finish; a stream that is stuck does not hang the caller.
-cdef double _TRIM_PATIENCE = 0.25
 
 
 cdef void _empty_library_caches() except *:
@@ -82,28 +77,35 @@ cdef class Pool:
     cdef int lock_open(self) except -1:
         return self.lock() if self._open else self.refuse()
 
+    cdef bint make_room(self, int attempt, uint64_t nbytes) except -1:
+        """Prepare for a slow allocation, more drastically at each attempt. False ends them."""
+        if attempt == 4 or (attempt and nbytes > self._arena.max_size):
+            return False
+        if attempt == 2 and not (
+                self._device is None or self._arena.at_limit or any_capture_running()):
+            _empty_library_caches()
+        elif attempt == 3:
+            gc.collect()
+        reap(WAIT if attempt else NEVER)
+        return True
+
+    cdef int fail(self, CUresult status) except -1:
+        if status == CUDA_ERROR_ILLEGAL_STATE and self._arena.asleep:
+            self.refuse()
+        return check(status, "allocating memory")
+
     cdef Block* take_slowly(self, Request* request) except NULL:
         cdef Block* block = NULL
-        cdef CUresult status
-        cdef int attempt
-        for attempt in range(4):
-            if attempt == 2 and not (
-                    self._device is None or self._arena.at_limit or any_capture_running()):
-                _empty_library_caches()
-            elif attempt == 3:
-                gc.collect()
-            reap(WAIT if attempt else NEVER)
+        cdef CUresult status = CUDA_ERROR_OUT_OF_MEMORY
+        cdef int attempt = 0
+        while status == CUDA_ERROR_OUT_OF_MEMORY:
+            if not self.make_room(attempt, request.nbytes):
+                raise self.shortage(request.nbytes)
+            attempt += 1
             with nogil:
                 status = allocate(self._arena, request, &block)
-            if status == CUDA_SUCCESS:
-                return block
-            if status == CUDA_ERROR_ILLEGAL_STATE and self._arena.asleep:
-                self.refuse()
-            if status != CUDA_ERROR_OUT_OF_MEMORY:
-                check(status, "allocating memory")
-            if request.nbytes > self._arena.max_size:
-                break  # nothing that anyone gives up can help
-        raise self.shortage(request.nbytes)
+        self.fail(status)
+        return block
 
     cdef object shortage(self, uint64_t nbytes):
         place, memory = "pinned host memory", None
@@ -122,11 +124,7 @@ cdef class Pool:
         self.lock()
         with nogil:
             if self._arena.reserved > target or target == 0:
-                # An old driver cannot tell, without waiting, when other libraries' work is over.
-                if version < 12050 and collect_within(self._arena, NULL, 0):
-                    wait_for_frees(self._arena)
-                collect_within(self._arena, NULL, _TRIM_PATIENCE)
-                status = trim(self._arena, target, overshoot, True)
+                status = trim_patiently(self._arena, target, overshoot)
             self._arena.lock.unlock()
         return check(status, "returning memory to the driver")
 

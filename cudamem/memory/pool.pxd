@@ -36,6 +36,7 @@ ctypedef int (*Transfer)(Stream, uint64_t address, object array, bint upload) ex
 cdef Hooks hooks
 
 cdef dict sleeping_pools
+cdef list pool_watchers  # called when a pool closes or becomes a default one
 
 cdef int refuse_if_asleep(uint64_t address) except -1
 cdef MemPool default_pool(DeviceState device)

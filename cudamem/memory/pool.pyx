@@ -22,7 +22,7 @@ from cudamem.memory.debug cimport GUARD
 from cudamem.memory.pages cimport grant_pages, mapped_runs, sleep_pages, wake_pages
 from cudamem.memory.reclaim cimport arena_new, relieve
 from cudamem.runtime.deferred cimport defer
-from cudamem.runtime.device cimport device_by_ordinal, resolve_device
+from cudamem.runtime.device cimport device_by_ordinal, find_device
 from cudamem.runtime.stream cimport default_stream
 from cudamem.runtime.timeline cimport CAPTURED, Ticket, enter, leave, ticket_now
 
@@ -40,6 +40,7 @@ from cudamem.memory.access import Access, ordinal_of
 from cudamem.runtime.options import env_flag, format_size, parse_enum, parse_size
 
 sleeping_pools = {}
+pool_watchers = []
 
 
 @cython.no_gc_clear
@@ -59,7 +60,7 @@ cdef class MemPool(Pool):
         if self._arena != NULL:
             raise TypeError("this MemPool is already initialised")
         # Memory belongs to the device, so a pool serves borrowed contexts through the primary one.
-        self._device = device_by_ordinal(resolve_device(device).context.ordinal)
+        self._device = find_device(find_device(device).context.ordinal)
         self._backing = self.parse_backing(backing)
         self._sleep_lock = threading.RLock()
         if debug:
@@ -70,6 +71,7 @@ cdef class MemPool(Pool):
         if initial > self._arena.max_size:
             raise ValueError(f"initial_size ({initial}) is larger than max_size ({self.max_size})")
         if initial:
+            self._device.open()
             request = Request(initial, NULL, self._device.context, self._backing, 0)
             free_after(self._arena, self.take_slowly(&request), Ticket(NULL, 0))
             self._arena.used_high = self._arena.total_allocations = 0
@@ -207,6 +209,7 @@ cdef class MemPool(Pool):
             if flags != CU_MEM_ACCESS_FLAGS_PROT_READWRITE:
                 raise ValueError("a pool's own device always has read_write access")
             return
+        self._device.open()
         cdef DeviceState peer = device_by_ordinal(ordinal)
         check(cu.cuDeviceCanAccessPeer(&possible, peer.context.device, arena.context.device),
               "asking about peer access")
@@ -351,6 +354,8 @@ cdef class MemPool(Pool):
         self._saved = None
         if self._device.default_pool is self:
             self._device.default_pool = None
+        for watcher in pool_watchers:
+            watcher()
         self.shrink(0, True)
 
     def __enter__(self):
@@ -425,7 +430,7 @@ cdef MemPool default_pool(DeviceState device):
 
 def get_pool(device=None):
     """Return the pool that a device's buffers come from unless they name another."""
-    return default_pool(resolve_device(device))
+    return default_pool(find_device(device))
 
 
 def set_pool(MemPool pool not None):
@@ -433,3 +438,5 @@ def set_pool(MemPool pool not None):
     if not pool._open:
         pool.refuse()
     pool._device.default_pool = pool
+    for watcher in pool_watchers:
+        watcher()

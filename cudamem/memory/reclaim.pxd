@@ -8,6 +8,7 @@ from cudamem.runtime.timeline cimport Context, Tickets
 
 cdef Arena* arena_new(Context*) noexcept nogil
 cdef void arena_abandon(Arena*) noexcept nogil
+cdef void arena_release(Arena*) noexcept nogil
 cdef void arena_lock(Arena*) noexcept nogil
 cdef void accept_returned(Arena*) noexcept nogil
 cdef void put_away(Arena*, Block*, Tickets*) noexcept nogil
@@ -16,6 +17,7 @@ cdef uint64_t collect(Arena*, Lane* skip) noexcept nogil
 cdef uint64_t collect_within(Arena*, Lane* skip, double patience) noexcept nogil
 cdef CUresult wait_for_frees(Arena*) noexcept nogil
 cdef CUresult trim(Arena*, uint64_t target, bint overshoot, bint slabs_too) noexcept nogil
+cdef CUresult trim_patiently(Arena*, uint64_t target, bint overshoot) noexcept nogil
 cdef CUresult tidy_arenas(Patience) noexcept nogil
 cdef void relieve(Context*, Arena* needy) noexcept nogil
 

@@ -17,6 +17,7 @@ from cudamem.driver.cuda cimport (
     CUDA_SUCCESS,
     CUmemAccessDesc,
 )
+from cudamem.driver.loader cimport version
 from cudamem.memory.audit cimport seconds
 from cudamem.memory.blocks cimport (
     PAGES,
@@ -77,7 +78,7 @@ cdef Arena* arena_new(Context* context) noexcept nogil:
     return arena
 
 
-cdef void _release_arena(Arena* arena) noexcept nogil:
+cdef void arena_release(Arena* arena) noexcept nogil:
     if arena.references.fetch_sub(1) != 1:
         return
     for lane in arena.lanes:
@@ -93,16 +94,16 @@ cdef void _unregister(Arena* arena) noexcept nogil:
     cdef bint found = _registry.arenas.erase(arena)
     _registry.lock.unlock()
     if found:
-        _release_arena(arena)
+        arena_release(arena)
 
 
 cdef void arena_abandon(Arena* arena) noexcept nogil:
-    """Give up an arena with no live blocks. It is destroyed once all its memory is returned."""
+    """Give up an arena. It is destroyed once all its memory is free and has been returned."""
     arena.references.fetch_add(1)
     arena.release_threshold = 0
     arena.abandoned.store(True)
     _tidy(arena, NEVER)
-    _release_arena(arena)
+    arena_release(arena)
 
 
 cdef void put_away(Arena* arena, Block* block, Tickets* tickets) noexcept nogil:
@@ -250,6 +251,15 @@ cdef CUresult trim(Arena* arena, uint64_t target, bint overshoot, bint slabs_too
     return status
 
 
+cdef CUresult trim_patiently(Arena* arena, uint64_t target, bint overshoot) noexcept nogil:
+    """Trim on request. Work that is about to finish gets to, but a stuck stream hangs nobody."""
+    # An old driver cannot tell, without waiting, when other libraries' work is over.
+    if version < 12050 and collect(arena, NULL):
+        wait_for_frees(arena)
+    collect_within(arena, NULL, 0 if any_capture_running() else 0.25)
+    return trim(arena, target, overshoot, True)
+
+
 cdef CUresult _shed_excess(Arena* arena, Patience patience) noexcept nogil:
     """Return what is idle above the release threshold or the limit."""
     if arena.spans.empty() or (0 < arena.reserved <= kept_bytes(arena) and arena.discarded.empty()):
@@ -299,7 +309,7 @@ cdef CUresult tidy_arenas(Patience patience) noexcept nogil:
         status = _tidy(arena, patience)
         if status != CUDA_SUCCESS:
             result = status
-        _release_arena(arena)
+        arena_release(arena)
     return result
 
 
@@ -314,4 +324,4 @@ cdef void relieve(Context* context, Arena* needy) noexcept nogil:
             collect(arena, NULL)
             trim(arena, 0, True, True)
             arena.lock.unlock()
-        _release_arena(arena)
+        arena_release(arena)

@@ -10,6 +10,8 @@ from libcpp.mutex cimport mutex
 from cudamem.driver.cuda cimport (
     CU_GRAPH_USER_OBJECT_MOVE,
     CU_STREAM_CAPTURE_STATUS_ACTIVE,
+    CU_STREAM_CAPTURE_STATUS_NONE,
+    CU_STREAM_LEGACY,
     CU_USER_OBJECT_NO_DESTRUCTOR_SYNC,
     CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
     CUDA_SUCCESS,
@@ -30,6 +32,7 @@ from cudamem.runtime.timeline cimport (
     tickets_add,
     tickets_poll,
     timeline_new,
+    timeline_of_stream,
 )
 from cudamem.runtime.witness cimport add_witness, any_capture_running, capture_is_running
 
@@ -98,6 +101,28 @@ cdef CUresult capture_timeline(Context* context, CUstream handle, Timeline** fou
     if status == CUDA_SUCCESS:
         found[0] = retain(timeline)
     _captures.lock.unlock()
+    return status
+
+
+cdef CUresult timeline_in_hand(Context* context, CUstream handle, Timeline** found) noexcept nogil:
+    """A new reference to the timeline that work queued on a raw handle now belongs to."""
+    cdef CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE
+    cdef unsigned long long stream_id = 0
+    cdef bint pushed
+    if handle == NULL or handle == CU_STREAM_LEGACY:
+        found[0] = retain(context.legacy)
+        return CUDA_SUCCESS
+    cdef CUresult status = enter(context, &pushed)
+    if status == CUDA_SUCCESS:  # this comes first: nearly any other question ruins a capture
+        status = cu.cuStreamIsCapturing(handle, &capture)
+    if status == CUDA_SUCCESS and capture != CU_STREAM_CAPTURE_STATUS_NONE:
+        status = capture_timeline(context, handle, found)
+    elif status == CUDA_SUCCESS:
+        # Handles are reused, and the per-thread one differs by thread. Ids tell them apart.
+        status = cu.cuStreamGetId(handle, &stream_id)
+        if status == CUDA_SUCCESS:
+            found[0] = timeline_of_stream(context, handle, stream_id)
+    leave(pushed)
     return status
 
 

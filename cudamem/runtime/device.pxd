@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport uintptr_t
 
-from cudamem.driver.cuda cimport CUcontext
+from cudamem.driver.cuda cimport CUcontext, CUresult
 from cudamem.runtime.timeline cimport Context
 
 
@@ -27,8 +27,10 @@ cdef class Device:
     cdef DeviceState state(self)
 
 
-cdef DeviceState only_device  # once it is open, where there is no other; else None
+cdef DeviceState only_device  # where there is no other; else None
 
+cdef CUresult open_context(Context*) noexcept nogil
+cdef DeviceState find_device(object device)
 cdef DeviceState device_by_ordinal(int ordinal)
 cdef DeviceState device_of_context(CUcontext handle)
 cdef DeviceState resolve_device(object device)

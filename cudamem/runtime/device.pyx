@@ -2,13 +2,14 @@
 
 cimport cython
 from libc.stdlib cimport calloc
+from libcpp.atomic cimport memory_order
+from libcpp.mutex cimport mutex
 
 from cudamem.driver.cuda cimport (
     CU_STREAM_LEGACY,
     CUDA_SUCCESS,
     CUdevice,
     CUdevice_attribute,
-    CUresult,
     CUuuid,
 )
 from cudamem.driver.loader cimport check, cu, forked, require_driver
@@ -34,7 +35,11 @@ from cudamem.runtime.enums import DeviceAttribute
 from cudamem.runtime.host import numa_node
 from cudamem.runtime.options import parse_enum, parse_integer
 
+cdef extern from "<atomic>" namespace "std" nogil:
+    void atomic_thread_fence(memory_order)
+
 only_device = None
+cdef mutex* _opening = new mutex()
 cdef list _devices = None
 cdef object _borrowed = weakref.WeakValueDictionary()
 
@@ -56,19 +61,11 @@ cdef class DeviceState:
             release(self.context.anywhere)
 
     cdef int open(self) except -1:
-        global only_device
-        cdef CUcontext handle = NULL
         cdef CUresult status
-        if self.context.handle != NULL:
-            return 0
-        with nogil:
-            status = cu.cuDevicePrimaryCtxRetain(&handle, self.context.device)
-        check(status, "opening the device's context")
-        if self.context.handle == NULL:  # unless another thread got here first
-            _start(self.context, handle)
-            self.context.legacy.immortal = self.context.anywhere.immortal = True
-        if len(_devices) == 1:
-            only_device = self
+        if self.context.handle == NULL:
+            with nogil:
+                status = open_context(self.context)
+            check(status, "opening the device's context")
         return 0
 
     cdef Device wrap(self):
@@ -78,10 +75,24 @@ cdef class DeviceState:
         return device
 
 
-cdef void _start(Context* context, CUcontext handle) noexcept:
-    context.handle = handle
+cdef void _start(Context* context, CUcontext handle) noexcept nogil:
     context.legacy = timeline_new(context, CU_STREAM_LEGACY, OURS, 0)
     context.anywhere = timeline_new(context, NULL, FOREIGN, 0)
+    context.legacy.immortal = context.anywhere.immortal = context.primary == context
+    atomic_thread_fence(memory_order.memory_order_release)
+    context.handle = handle  # last: other threads take it as the sign that the rest is there
+
+
+cdef CUresult open_context(Context* context) noexcept nogil:
+    cdef CUcontext handle = NULL
+    cdef CUresult status = CUDA_SUCCESS
+    _opening.lock()
+    if context.handle == NULL:
+        status = cu.cuDevicePrimaryCtxRetain(&handle, context.device)
+        if status == CUDA_SUCCESS:
+            _start(context, handle)
+    _opening.unlock()
+    return status
 
 
 cdef DeviceState _new_state():
@@ -106,13 +117,14 @@ cdef DeviceState _describe(int ordinal):
 
 
 cdef inline list _all_devices():
-    global _devices
+    global _devices, only_device
     require_driver()
     if _devices is None:
         configure_workers()
         found = [_describe(ordinal) for ordinal in range(device_count())]
         if _devices is None:
             _devices = found
+            only_device = found[0] if len(found) == 1 else None
     return _devices
 
 
@@ -134,7 +146,8 @@ cdef DeviceState _current():
     return <DeviceState>devices[device]
 
 
-cdef DeviceState _find(object device):
+cdef DeviceState find_device(object device):
+    """The device that a `device=` argument names, whose context may not be open yet."""
     if device is None:
         return _current()
     if isinstance(device, Device):
@@ -146,7 +159,7 @@ cdef DeviceState _find(object device):
 
 cdef DeviceState resolve_device(object device):
     """The opened device that a `device=` argument names."""
-    cdef DeviceState state = _find(device)
+    cdef DeviceState state = find_device(device)
     if state.context.handle == NULL:
         state.open()
     return state
@@ -216,7 +229,7 @@ cdef class Device:
     """
 
     def __init__(self, ordinal=None):
-        self._state = _find(ordinal)
+        self._state = find_device(ordinal)
         self._hash = self._state.context.ordinal
 
     @classmethod

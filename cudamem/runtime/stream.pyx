@@ -8,7 +8,6 @@ from cudamem.driver.cuda cimport (
     CU_STREAM_DEFAULT,
     CU_STREAM_LEGACY,
     CU_STREAM_NON_BLOCKING,
-    CU_STREAM_PER_THREAD,
     CUDA_ERROR_NOT_READY,
     CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
     CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
@@ -20,7 +19,7 @@ from cudamem.driver.cuda cimport (
     CUstreamCaptureStatus,
 )
 from cudamem.driver.loader cimport check, cu, fail, forked, require_driver, warn
-from cudamem.runtime.capture cimport add_running_captures, capture_timeline
+from cudamem.runtime.capture cimport add_running_captures, timeline_in_hand
 from cudamem.runtime.deferred cimport POLL, tidy
 from cudamem.runtime.device cimport (
     cuda_python_type,
@@ -43,7 +42,6 @@ from cudamem.runtime.timeline cimport (
     tickets_add,
     timeline_destroy_stream,
     timeline_new,
-    timeline_of_stream,
     unrelax,
 )
 from cudamem.runtime.witness cimport capture_is_running
@@ -57,6 +55,7 @@ from cudamem.runtime.options import parse_integer
 cdef Stream default_stream(DeviceState device):
     cdef Stream stream = <Stream>device.default_stream
     if stream is None:
+        device.open()
         stream = Stream.__new__(Stream)
         stream._handle = CU_STREAM_LEGACY
         stream._tenure = LEGACY
@@ -135,37 +134,18 @@ cdef int stream_confirm(Stream stream) except -1:
     return 0
 
 
-cdef CUresult _look_up(Stream stream, Timeline** found) noexcept:
-    cdef CUstreamCaptureStatus capture
-    cdef unsigned long long stream_id = 0
-    cdef Timeline* stale
-    # This comes first: nearly any other question ruins a capture.
-    cdef CUresult status = cu.cuStreamIsCapturing(stream._handle, &capture)
-    if status != CUDA_SUCCESS:
-        return status
-    if capture != CU_STREAM_CAPTURE_STATUS_NONE:
-        return capture_timeline(stream._device.context, stream._handle, found)
-    if stream._tenure == BARE or stream._timeline == NULL:
-        # Handles are reused, and the per-thread one differs by thread. Ids tell them apart.
-        status = cu.cuStreamGetId(stream._handle, &stream_id)
-        if status != CUDA_SUCCESS:
-            return status
-        stale = stream._timeline
-        if stale == NULL or stale.driver_id != stream_id:
-            stream._timeline = timeline_of_stream(stream._device.context, stream._handle, stream_id)
-            release(stale)
-    found[0] = retain(stream._timeline)
-    return CUDA_SUCCESS
-
-
 cdef CUresult _timeline_now(Stream stream, Timeline** found) noexcept:
-    cdef bint pushed
-    if stream._handle != CU_STREAM_PER_THREAD and _look_up(stream, found) == CUDA_SUCCESS:
+    cdef CUstreamCaptureStatus capture
+    cdef Timeline* former = stream._timeline
+    if (stream._tenure != BARE and former != NULL
+            and cu.cuStreamIsCapturing(stream._handle, &capture) == CUDA_SUCCESS
+            and capture == CU_STREAM_CAPTURE_STATUS_NONE):
+        found[0] = retain(former)
         return CUDA_SUCCESS
-    cdef CUresult status = enter(stream._device.context, &pushed)
-    if status == CUDA_SUCCESS:
-        status = _look_up(stream, found)
-    leave(pushed)
+    cdef CUresult status = timeline_in_hand(stream._device.context, stream._handle, found)
+    if status == CUDA_SUCCESS and found[0].reach != CAPTURED and found[0] != former:
+        stream._timeline = retain(found[0])
+        release(former)
     return status
 
 

@@ -1,0 +1,1 @@
+"""Other libraries' allocators, and the C API that they are built on."""

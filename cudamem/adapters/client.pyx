@@ -1,0 +1,222 @@
+"""A library's use of the pools, as Python and as the table behind cudamem.h."""
+
+cimport cython
+from cpython.pycapsule cimport PyCapsule_New
+from libc.stdint cimport uintptr_t
+
+from cudamem.adapters.accounts cimport (
+    account_allocate,
+    account_bind,
+    account_device,
+    account_free,
+    account_limit,
+    account_record,
+    account_stats,
+    account_trim,
+)
+from cudamem.capi cimport (
+    CUDAMEM_API_VERSION,
+    CUDAMEM_LASTING_STREAMS,
+    CUDAMEM_SLABS,
+    CUDAMEM_UNKNOWN_STREAMS,
+    cudamem_api,
+    cudamem_client,
+    cudamem_stats,
+)
+from cudamem.driver.cuda cimport (
+    CUDA_ERROR_INVALID_VALUE,
+    CUDA_ERROR_NOT_READY,
+    CUDA_ERROR_OUT_OF_MEMORY,
+    CUDA_SUCCESS,
+    CUresult,
+)
+from cudamem.driver.loader cimport check, require_driver, warn
+from cudamem.memory.audit cimport owner_number
+from cudamem.memory.pool cimport MemPool, default_pool, pool_watchers
+from cudamem.runtime.device cimport find_device, parse_handle
+
+from cudamem.driver.loader import device_count
+from cudamem.runtime.options import parse_size
+
+LASTING_STREAMS = CUDAMEM_LASTING_STREAMS
+UNKNOWN_STREAMS = CUDAMEM_UNKNOWN_STREAMS
+SLABS = CUDAMEM_SLABS
+
+cdef dict _clients = {}
+
+
+cdef CUstream _stream(object handle) except? NULL:
+    cdef uintptr_t address = parse_handle(handle, "stream", "CUstream")
+    if 2 < address < 4096:
+        raise ValueError(f"{address} is not a stream handle")
+    return <CUstream>address
+
+
+@cython.freelist(16)
+cdef class Allocation:
+    """Pool memory at `ptr`, freed when this object dies. `ptr` is 0 if it is empty or freed."""
+
+    def __dealloc__(self):
+        warn(account_free(self.account, self.ptr), "freeing memory")
+
+    def record_stream(self, stream):
+        """Say that the memory is used on the stream with this handle too."""
+        check(account_record(self.account, self.ptr, _stream(stream)), "recording a stream")
+
+    def free(self):
+        """Free the memory now. It never waits, and may be repeated."""
+        cdef uint64_t address = self.ptr
+        self.ptr = 0
+        check(account_free(self.account, address), "freeing memory")
+
+
+@cython.final
+cdef class Client:
+    """One owner of pool memory, from `client`. It loads the driver only when it must."""
+
+    def __init__(self, *args, **kwargs):
+        raise TypeError("get a Client from client()")
+
+    @property
+    def address(self):
+        """The cudamem_client pointer. Call `bind` before native code allocates through it."""
+        return <uintptr_t>self.account
+
+    def use(self, MemPool pool):
+        """Take new memory on the device of `pool` from it; with None, from the default pools."""
+        if pool is None:
+            self.chosen.clear()
+        else:
+            self.chosen[pool.device.ordinal] = pool
+        self._rebind()
+
+    def bind(self):
+        """Load the driver and find each device's pool. It opens no context."""
+        cdef MemPool pool
+        pools = []
+        for ordinal in range(device_count()):
+            pool = self.chosen.get(ordinal)
+            if pool is None or not pool._open:
+                self.chosen.pop(ordinal, None)
+                pool = default_pool(find_device(ordinal))
+            pools.append(pool)
+        for ordinal, pool in reversed(list(enumerate(pools))):
+            account_bind(self.account, ordinal, pool._arena, pool._backing)
+        self.pools = pools
+
+    def _rebind(self):
+        if self.pools is not None:
+            self.bind()
+
+    def pool(self, int device):
+        """Return the pool that this client uses on a device."""
+        if self.pools is None:
+            self.bind()
+        return self.pools[find_device(device).context.ordinal]
+
+    cdef int lend(self, Allocation into, uint64_t nbytes, int device, CUstream stream) except -1:
+        cdef MemPool pool
+        cdef int attempt = 0
+        require_driver()
+        if self.pools is None:
+            self.bind()
+        check(account_device(self.account, &device), "choosing a device")
+        into.account, into.size, into.device = self.account, nbytes, device
+        cdef CUresult status = account_allocate(
+            self.account, &into.ptr, nbytes, device, stream, False)
+        while status == CUDA_ERROR_NOT_READY or status == CUDA_ERROR_OUT_OF_MEMORY:
+            pool = self.pools[device]
+            if not pool.make_room(attempt, nbytes):
+                raise pool.shortage(nbytes)
+            attempt += 1
+            with nogil:
+                status = account_allocate(self.account, &into.ptr, nbytes, device, stream, True)
+        if status != CUDA_SUCCESS:
+            (<MemPool>self.pools[device]).fail(status)
+        return 0
+
+    def allocate(self, nbytes, stream=0, int device=-1):
+        """Return an Allocation, usable in the order of the stream with this handle."""
+        cdef Allocation allocation = Allocation.__new__(Allocation)
+        self.lend(allocation, parse_size(nbytes, "nbytes"), device, _stream(stream))
+        return allocation
+
+
+def client(owner, unsigned flags=0):
+    """Return the one Client for an owner's name. `flags` are those of cudamem.h."""
+    cdef int number = owner_number(owner)
+    cdef Client found = _clients.get(owner)
+    if flags & ~(CUDAMEM_LASTING_STREAMS | CUDAMEM_UNKNOWN_STREAMS | CUDAMEM_SLABS):
+        raise ValueError(f"unknown flags {flags:#x}")
+    if found is None:
+        found = Client.__new__(Client)
+        found.account = new Account()
+        found.account.owner = number
+        found.account.flags = flags
+        found.chosen = {}
+        _clients[owner] = found
+        pool_watchers.append(found._rebind)
+    elif found.account.flags != flags:
+        raise ValueError(f"the client {owner!r} exists already, with other flags")
+    return found
+
+
+cdef cudamem_client* _open_client(const char* owner, unsigned flags) except NULL:
+    if owner == NULL:
+        raise ValueError("a client needs a name")
+    cdef Client opened = client(owner.decode(), flags)
+    opened.bind()
+    return <cudamem_client*>opened.account
+
+
+cdef int _allocate(
+    cudamem_client* account, void** ptr, size_t nbytes, int device, void* stream
+) noexcept nogil:
+    if account == NULL or ptr == NULL:
+        return CUDA_ERROR_INVALID_VALUE
+    return account_allocate(<Account*>account, <uint64_t*>ptr, nbytes, device, <CUstream>stream,
+                            True)
+
+
+cdef int _free(cudamem_client* account, void* ptr) noexcept nogil:
+    if account == NULL:
+        return CUDA_ERROR_INVALID_VALUE
+    return account_free(<Account*>account, <uint64_t>ptr)
+
+
+cdef int _record_stream(cudamem_client* account, void* ptr, void* stream) noexcept nogil:
+    if account == NULL:
+        return CUDA_ERROR_INVALID_VALUE
+    return account_record(<Account*>account, <uint64_t>ptr, <CUstream>stream)
+
+
+cdef int _stats(cudamem_client* account, int device, cudamem_stats* stats) noexcept nogil:
+    if account == NULL or stats == NULL:
+        return CUDA_ERROR_INVALID_VALUE
+    return account_stats(<Account*>account, device, stats, False)
+
+
+cdef int _reset_peaks(cudamem_client* account, int device) noexcept nogil:
+    cdef cudamem_stats unused
+    if account == NULL:
+        return CUDA_ERROR_INVALID_VALUE
+    return account_stats(<Account*>account, device, &unused, True)
+
+
+cdef int _set_limit(cudamem_client* account, int device, uint64_t nbytes) noexcept nogil:
+    if account == NULL:
+        return CUDA_ERROR_INVALID_VALUE
+    return account_limit(<Account*>account, device, nbytes)
+
+
+cdef int _trim(cudamem_client* account, int device) noexcept nogil:
+    if account == NULL:
+        return CUDA_ERROR_INVALID_VALUE
+    return account_trim(<Account*>account, device)
+
+
+cdef cudamem_api _api = cudamem_api(CUDAMEM_API_VERSION, _open_client, _allocate, _free,
+                                    _record_stream, _stats, _reset_peaks, _set_limit, _trim)
+
+API_ADDRESS = <uintptr_t>&_api
+_C_API = PyCapsule_New(&_api, "cudamem_api", NULL)
