@@ -13,6 +13,7 @@ import pytest
 BENCH = Path(__file__).parent.parent / "bench"
 sys.path.insert(0, str(BENCH))
 from suite import checks  # noqa: E402
+from suite.groups import dropin  # noqa: E402
 from suite.groups.footprint import CAPS, smallest_cap  # noqa: E402
 from suite.model import Cell, Row, Target, WrongBytesError  # noqa: E402
 from suite.report import FORMAT_VERSION, Results  # noqa: E402
@@ -255,6 +256,87 @@ def test_the_rest_share_a_process_when_an_import_fails(tmp_path):
     assert outcomes == {(row, "slow"): "ImportError: broken" for row in ("allocate", "dlpack")}
 
 
+def run_dropin(tmp_path, ours="pass", theirs="pass"):
+    """Run a stand-in program, with a statement in its third round; return cells and the turns."""
+    script = f"""
+        import json, os, signal, sys, time
+        sys.path.insert(0, {str(BENCH)!r})
+        import cudamem as cm
+        from run import select
+        from suite import runner
+        from suite.groups import dropin
+        from suite.libraries.cupy import Cupy
+        from suite.model import Settings
+        from suite.programs.base import Program
+
+        installed = []
+        cm.install = installed.append
+
+        class Peer(Cupy):
+            module = "json"
+
+        class StandIn(Program):
+            tolerance = 0.01
+            def step(self, index):
+                self.values = [1.0, index]
+                self.buffer = cm.DeviceBuffer(100)
+                with open("turns", "a") as log:
+                    print(index, installed == ["cupy"], *os.sched_getaffinity(0), file=log)
+                if index == 2:
+                    exec({ours!r} if installed else {theirs!r})
+            def time(self, index):
+                super().time(index)
+                return index / 1000
+            def results(self):
+                return self.values
+            def reserved(self):
+                return 3 * 2**20
+
+        dropin.Work.make = lambda work: StandIn()
+        dropin._PROGRAM_WINDOW = 0
+        settings = Settings(timeout=3)
+        results = runner.run([Peer()], select(settings, ["cupy_program"]), settings)
+        print(json.dumps([vars(cell) for _, cells in results for cell in cells]))
+    """
+    result = python("-c", textwrap.dedent(script), cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    cells = {(c["row"], c["library"]): Cell(**c) for c in json.loads(result.stdout)}
+    assert len(cells) == 4
+    return cells, (tmp_path / "turns").read_text().splitlines()
+
+
+def test_allocators_take_turns_on_one_cpu(tmp_path):
+    cells, turns = run_dropin(tmp_path, ours="self.values[0] = 1.005")
+    cpu = max(os.sched_getaffinity(0))
+    assert turns == [f"{index} {ours} {cpu}" for index in range(18) for ours in (False, True)]
+    for library in ("cupy", "cudamem"):
+        assert cells["cupy_program", library].samples == pytest.approx(range(3, 18))
+        assert cells["cupy_program", library].paired
+    assert cells["cupy_program_reserved", "cupy"].samples == [3]
+    assert cells["cupy_program_reserved", "cudamem"].median > 0
+
+
+@pytest.mark.parametrize(
+    ("who", "statement", "error", "wrong"),
+    [
+        ("ours", "1 / 0", "ZeroDivisionError: division by zero", False),
+        ("theirs", "1 / 0", "ZeroDivisionError: division by zero", False),
+        ("ours", "os.kill(os.getpid(), signal.SIGKILL)", "the process died: Killed", False),
+        ("ours", "time.sleep(60)", "no answer within 3 s", False),
+        ("ours", "self.values[1] = 2.1", "in round 2, result 1 is 2.1, not 2", True),
+        ("ours", "self.values[0] = float('nan')", "in round 2, result 0 is nan, not 1", True),
+        ("ours", "self.values.pop()", "in round 2, 1 results, not 2", True),
+    ],
+)
+def test_a_failing_allocator_costs_only_its_own_cells(who, statement, error, wrong, tmp_path):
+    cells, _ = run_dropin(tmp_path, **{who: statement})
+    failed, other = ("cudamem", "cupy") if who == "ours" else ("cupy", "cudamem")
+    for row, count in (("cupy_program", 15), ("cupy_program_reserved", 1)):
+        bad, good = cells[row, failed], cells[row, other]
+        assert (bad.error, bad.wrong_bytes, bad.samples) == (error, wrong, [])
+        assert (good.error, len(good.samples)) == ("", count)
+
+
 def test_smoke_run_covers_every_row_and_gives_no_figures(tmp_path):
     trace = tmp_path / "mine.csv"
     trace.write_text("op,id,nbytes\nalloc,a,4096\nalloc,b,100000\nfree,a,4096\n")
@@ -265,7 +347,10 @@ def test_smoke_run_covers_every_row_and_gives_no_figures(tmp_path):
     result = python(BENCH / "run.py", "--smoke", "--trace", trace, cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
     lines = [line.replace(", driver", "").split() for line in result.stdout.splitlines()]
-    assert lines == [[row, "ok", "cudamem"] for row in rows]
+    need_peers = {row.name for work in dropin.WORKS for row in work.rows()}
+    assert lines == [
+        [row, "not", "run"] if row in need_peers else [row, "ok", "cudamem"] for row in rows
+    ]
 
 
 @pytest.mark.parametrize(

@@ -109,6 +109,7 @@ class Case:
     variant: str = ""
     role: Role = "subject"
     process: str = ""  # cases of a group that share this name share a process
+    forks: bool = False  # starts processes of its own, so its process must not touch CUDA
 
 
 class WrongBytesError(Exception):

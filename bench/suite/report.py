@@ -46,7 +46,8 @@ def _phrase(row: Row, verdict: Verdict) -> str:
         digits = 2 if target.kind == "rounded" else 0
         text = f"{verdict.value:+.{digits}f} on {verdict.reference}"
     else:
-        text = f"{verdict.value:.2f}x {verdict.reference}"
+        digits = 3 if target.kind == "ratio" else 2
+        text = f"{verdict.value:.{digits}f}x {verdict.reference}"
     if target.threshold is not None:
         floor = target.kind == "speedup" or (target.kind == "bound" and row.more_is_better)
         text += f" ({'>=' if floor else '<='}{target.threshold:g}) "

@@ -27,7 +27,8 @@ def _failure(library: Library, case: Case, error: ChildError) -> list[Cell]:
 
 
 def _measure(library: Library, cases: list[Case]) -> Iterator[list[Cell]]:
-    library.start()
+    if not cases[0].forks:
+        library.start()
     yield []
     for case in cases:
         yield list(case.measure())
@@ -36,6 +37,8 @@ def _measure(library: Library, cases: list[Case]) -> Iterator[list[Cell]]:
 def run_cases(library: Library, cases: list[Case], timeout: float) -> Iterator[list[Cell]]:
     """Yield each case's cells, going on in a new process after a failure, which may be sticky."""
     waiting = list(cases)
+    if any(case.forks for case in cases):
+        timeout *= 3  # their own processes time out first, which tells who hung
     while waiting:
         started = False
         try:

@@ -4,7 +4,7 @@ A group is a module with two functions, neither of which touches the GPU: `rows(
 rows and their targets, and `cases(library, settings)` gives what one library measures for them.
 """
 
-from suite.groups import calls, footprint, overlap, pool, sweep, transfers
+from suite.groups import calls, dropin, footprint, overlap, pool, sweep, transfers
 
 GROUPS = {
     "calls": calls,
@@ -13,4 +13,5 @@ GROUPS = {
     "sweep": sweep,
     "footprint": footprint,
     "pool": pool,
+    "dropin": dropin,
 }

@@ -13,24 +13,18 @@ from suite.timing import Timer, function_timer, rates, sample, scaled, statement
 from suite.traces import replay
 
 _QUICK_TRACE = "cupy_analytics"
+_REPLAYS = 100
+_SLEEPERS = 8  # buffers of 1 GiB
 
 
 def _repeated_traces(settings: Settings) -> list[str]:
     return [name for name in settings.traces if settings.full or name == _QUICK_TRACE]
 
 
-def _replays(settings: Settings) -> int:
-    return 100 if settings.full else 30
-
-
-def _sleepers(settings: Settings) -> int:
-    return 8 if settings.full else 4
-
-
 def rows(settings: Settings) -> list[Row]:
     """Return the rows."""
     thrice, no_more = (Target("ratio", 3, "baseline"),), (Target("ratio", 1, "baseline"),)
-    after, size = f"after {_replays(settings)} replays", f"{_sleepers(settings)} GiB"
+    after, size = f"after {_REPLAYS} replays", f"{_SLEEPERS} GiB"
     return [
         Row("many_blocks", "allocate and free among 1,000,000 live blocks", "ns", thrice),
         *(
@@ -75,7 +69,7 @@ def _many_blocks(library: Library, settings: Settings) -> Iterator[Cell]:
 
 
 def _steady(library: Library, name: str, settings: Settings) -> Iterator[Cell]:
-    stages = (("after 10", "baseline", 10), ("", "subject", _replays(settings) - 10))
+    stages = (("after 10", "baseline", 10), ("", "subject", _REPLAYS - 10))
     with library.api.MemPool() as pool:
         target = Pool(pool.allocate, lambda: pool.stats().reserved_high, pool.close)
         for variant, role, replays in stages:
@@ -88,7 +82,7 @@ def _steady(library: Library, name: str, settings: Settings) -> Iterator[Cell]:
 
 
 def _sleep(library: Library, settings: Settings) -> Iterator[Cell]:
-    n, sleepers = settings.size(GIB), _sleepers(settings)
+    n, sleepers = settings.size(GIB), _SLEEPERS
     data = checks.random_bytes(n + sleepers * KIB)
     # Shifted views, so that pages which come back in the wrong buffer are noticed.
     contents = [data[index * KIB :][:n] for index in range(sleepers)]

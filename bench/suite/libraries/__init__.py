@@ -5,11 +5,21 @@ from suite.libraries.cuda_bindings import CudaBindings
 from suite.libraries.cuda_core import CudaCore
 from suite.libraries.cudamem import Cudamem
 from suite.libraries.cupy import Cupy
+from suite.libraries.numba import Numba
 from suite.libraries.raw import RawDriver
 from suite.libraries.rmm import Rmm
 from suite.libraries.torch import Torch
 
 LIBRARIES: dict[str, Library] = {
     library.name: library
-    for library in (Cudamem(), RawDriver(), Cupy(), Torch(), Rmm(), CudaCore(), CudaBindings())
+    for library in (
+        Cudamem(),
+        RawDriver(),
+        Cupy(),
+        Torch(),
+        Numba(),
+        Rmm(),
+        CudaCore(),
+        CudaBindings(),
+    )
 }

@@ -1,0 +1,152 @@
+"""Runs one program under several allocators, in processes that take turns.
+
+A library cannot change its allocator back and forth, and a CPU's speed may change from second to
+second and from core to core. So the processes stay alive, share one CPU and alternate.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from suite import driver
+from suite.isolation import ChildError, in_child
+from suite.model import Settings
+from suite.programs.base import Program
+
+_WARM_UP = 3
+_LEAST = 15
+
+
+@dataclass
+class Outcome:
+    """What one process measured. Those without an error have had the same rounds."""
+
+    seconds: list[float] = field(default_factory=list)
+    reserved: int = 0
+    error: str = ""
+    wrong_bytes: bool = False
+
+
+@dataclass(frozen=True)
+class Variant:
+    """An allocator: what selects it, and its peak reserved bytes if the program cannot tell."""
+
+    install: Callable[[], object] = tuple
+    reserved: Callable[[], int] | None = None
+
+
+def _pin(cpu: int) -> None:
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), {cpu})
+
+
+class _Player:
+    """A variant's process, which sets up at once and then waits for requests."""
+
+    def __init__(self, make: Callable[[], Program], variant: Variant, timeout: float) -> None:
+        self.outcome = Outcome()
+        self._inbox, self._outbox = multiprocessing.Pipe(duplex=False)
+        self._answers = in_child(lambda: self._serve(make, variant), timeout)
+        self.answer()
+
+    def _serve(self, make: Callable[[], Program], variant: Variant) -> Iterator[Any]:
+        cpu = max(os.sched_getaffinity(0))
+        yield None
+        variant.install()
+        program = make()
+        driver.start()
+        driver.drain()
+        _pin(cpu)
+        yield program.tolerance
+        while (index := self._inbox.recv()) is not None:
+            seconds = program.time(index)
+            results = np.asarray(program.results(), float)
+            driver.drain()
+            yield seconds, results
+        yield (variant.reserved or program.reserved)()
+        self._inbox.recv()  # an exit would change the free memory that the next one reads
+
+    def answer(self) -> Any:
+        """Return the next answer, or None once the process has failed."""
+        try:
+            return next(self._answers, None)
+        except ChildError as error:
+            self.fail(str(error), error.wrong_bytes)
+            return None
+
+    def ask(self, index: int | None) -> Any:
+        """Return a round's seconds and results or, for None, the peak reserved bytes."""
+        if self.outcome.error:
+            return None
+        self._outbox.send(index)
+        return self.answer()
+
+    def fail(self, error: str, wrong_bytes: bool) -> None:
+        """Drop the figures and end the process."""
+        self.outcome = Outcome(error=error, wrong_bytes=wrong_bytes)
+        self._answers.close()
+
+    def close(self) -> None:
+        """End the process."""
+        self._answers.close()
+        self._inbox.close()
+        self._outbox.close()
+
+
+def _difference(results: np.ndarray, expected: np.ndarray, tolerance: float) -> str:
+    if results.shape != expected.shape:
+        return f"{results.size} results, not {expected.size}"
+    wrong = np.flatnonzero(~np.isclose(results, expected, rtol=tolerance, atol=0))
+    if not wrong.size:
+        return ""
+    return f"result {wrong[0]} is {results[wrong[0]]:.9g}, not {expected[wrong[0]]:.9g}"
+
+
+def _play_round(players: list[_Player], index: int, tolerance: float) -> None:
+    answers = [player.ask(index) for player in players]
+    reference = answers[0]
+    for player, answer in zip(players, answers, strict=True):
+        if answer is None:
+            continue
+        player.outcome.seconds.append(answer[0])
+        checked = reference is not None and answer is not reference
+        if checked and (difference := _difference(answer[1], reference[1], tolerance)):
+            player.fail(f"in round {index}, {difference}", wrong_bytes=True)
+
+
+def take_turns(
+    make: Callable[[], Program], variants: list[Variant], settings: Settings, window: float
+) -> list[Outcome]:
+    """Time `make()` under each variant for `window` seconds, from a process without CUDA.
+
+    Every round's results must agree with the first variant's. One that raises, dies, hangs or
+    disagrees gets an error, and the others go on.
+    """
+    warm_up, least = (1, 2) if settings.smoke else (_WARM_UP, _LEAST)
+    window *= 0 if settings.smoke else 3 if settings.full else 1
+    with contextlib.ExitStack() as stack:
+        players = [
+            stack.enter_context(contextlib.closing(_Player(make, variant, settings.timeout)))
+            for variant in variants
+        ]
+        tolerance = max(player.answer() or 0 for player in players)
+        for index in range(warm_up):
+            _play_round(players, index, tolerance)
+        index, deadline = warm_up, time.perf_counter() + window
+        while index < warm_up + least or time.perf_counter() < deadline:
+            if all(player.outcome.error for player in players):
+                break
+            _play_round(players, index, tolerance)
+            index += 1
+        for player in players:
+            reserved = player.ask(None)
+            player.outcome.reserved = reserved or 0
+            del player.outcome.seconds[:warm_up]
+        return [player.outcome for player in players]
