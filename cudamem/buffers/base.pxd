@@ -52,7 +52,7 @@ cdef class Buffer:
     cdef Timeline* _home  # of `_stream`, when the buffer was made
     cdef uint64_t _born  # the epoch there of the work that every first use must follow
     cdef object _owner
-    cdef list _watchers  # other streams that may be using the memory
+    cdef tuple _watchers  # other streams that may use it; the collector would empty a list
     cdef bint _born_written  # that work includes its first contents, and is not in the ledger
     cdef bint _touched  # it may be in the ledger
     cdef bint _escaped  # it may be in use on streams that we were never told of
@@ -66,6 +66,7 @@ cdef int allocate_from(Buffer buf, MemPool pool, Stream stream, Backing, int own
 cdef Buffer new_view(Buffer buf, uint64_t offset, tuple shape, uint64_t nbytes, ItemType item)
 cdef tuple shape_of(Buffer buf)
 cdef int refuse(Buffer buf) except -1
+cdef void move_view(Buffer view, Stream stream) noexcept
 cdef void publish(Buffer buf) noexcept
 cdef void guard_owner(Buffer root, Ticket) noexcept
 cdef int watch(Buffer root, Stream stream, bint consumer) except -1

@@ -16,11 +16,12 @@ from cudamem.memory.arena cimport Request, free_after, free_after_all
 from cudamem.memory.pinned cimport the_pinned_pool
 from cudamem.runtime.capture cimport add_running_captures
 from cudamem.runtime.deferred cimport defer
-from cudamem.runtime.device cimport DeviceState, any_device
+from cudamem.runtime.device cimport DeviceState, any_device, find_device
 from cudamem.runtime.stream cimport (
     LEGACY,
     OWNED,
     add_last_use,
+    default_stream,
     reachable_timeline,
     stream_acquire,
     stream_release,
@@ -31,11 +32,14 @@ from cudamem.runtime.timeline cimport (
     Context,
     Ticket,
     enter,
+    fence,
     leave,
     relax,
     release,
+    retain,
     ticket_now,
     tickets_add,
+    tickets_poll,
     unrelax,
 )
 
@@ -49,6 +53,12 @@ from cudamem.runtime.options import parse_integer
 
 cdef extern from "Python.h":
     bint PyObject_IS_GC(object)
+
+cdef enum:
+    MAX_WATCHERS = 16  # beyond that, freeing fences the whole context
+
+cdef list _owners_to_drop = []
+cdef bint _dropping_owners = False
 
 
 cdef int set_layout(Buffer buf, object shape, ItemType item) except -1:
@@ -90,6 +100,8 @@ cdef int allocate_from(
             raise
         buf._born = buf._block.epoch
         buf._source = DEVICE_POOL
+        if buf._born and buf._home.reach == CAPTURED:
+            fence(buf._home, True)
     return 0
 
 
@@ -133,9 +145,18 @@ cdef Buffer new_view(Buffer buf, uint64_t offset, tuple shape, uint64_t nbytes, 
     view._shape = None if shape is not None and len(shape) == 1 else shape
     view._item = item
     view._stream = buf._stream
+    if view._stream is not None:
+        stream_acquire(view._stream)
     view._readonly = buf._readonly
     view._on_host = buf._on_host
     return view
+
+
+cdef void move_view(Buffer view, Stream stream) noexcept:
+    """Make `stream` the own stream of a new view."""
+    stream_acquire(stream)
+    _leave_stream(view)
+    view._stream = stream
 
 
 @cython.final
@@ -155,23 +176,35 @@ cdef int watch(Buffer root, Stream stream, bint consumer) except -1:
     watcher.stream = stream
     watcher.consumer = consumer
     stream_acquire(stream)
-    if root._watchers is None:
-        root._watchers = []
-    for other in root._watchers:
+    cdef tuple watchers = root._watchers or ()
+    for other in watchers:
         if other.timeline == watcher.timeline:
             other.consumer = other.consumer or consumer
             return 0
-    root._watchers.append(watcher)
+    if len(watchers) == MAX_WATCHERS:
+        _stop_watching(root, watchers[0])
+    root._watchers = watchers[1 - MAX_WATCHERS:] + (watcher,)
     return 0
+
+
+cdef void _stop_watching(Buffer root, Watcher watcher) noexcept:
+    cdef Tickets none
+    if watcher.timeline.reach == CAPTURED:
+        root._touched = True
+        note_use(range_of(root, False), ticket_now(watcher.timeline), &none)
+        return
+    root._escaped = True
+    if root._home == NULL:
+        root._home = retain(watcher.timeline.context.legacy)
 
 
 cdef void find_users(Buffer root, Tickets* tickets) noexcept:
     """Add tickets for all work that may use the root's memory, which is about to be released."""
     cdef Watcher watcher
     cdef Context* context
-    if root._source == BORROWED:  # it lives on, perhaps under other names
+    if root._source == BORROWED or root._source == REGISTERED:  # it lives on under other names
         find_conflicts(range_of(root, True), NULL, tickets)
-    elif root._touched or root._source == REGISTERED:
+    elif root._touched:
         forget_range(root._ptr, root._ptr + root._nbytes, tickets)
     if root._source == DEVICE_POOL or root._source == UNPOOLED:
         # The user may have launched kernels on the buffer's own stream.
@@ -179,8 +212,7 @@ cdef void find_users(Buffer root, Tickets* tickets) noexcept:
         add_last_use(root._stream, root._home, tickets)
     if root._watchers is not None:
         for watcher in root._watchers:
-            if watcher.timeline.reach == CAPTURED:
-                tickets_add(tickets, ticket_now(watcher.timeline))
+            tickets_add(tickets, ticket_now(watcher.timeline))
             add_last_use(watcher.stream, watcher.timeline, tickets)
     if root._escaped:
         context = root._home.context
@@ -206,11 +238,17 @@ def _free_unpooled(DeviceState device not None, uint64_t address):
     warn(status, "freeing device memory")
 
 
-def _unpin(uint64_t address, uint64_t nbytes, bint registered):
+def _unpin(uint64_t address, uint64_t nbytes, array):
     cdef DeviceState device = any_device()
-    cdef bint pushed
+    cdef bint pushed, registered = array is not None
     cdef CUresult status
     cdef CUstreamCaptureMode mode
+    cdef Tickets tickets
+    # Until now a registered array has counted as pinned, and may have been copied as such.
+    find_conflicts(Range(address, address + nbytes, True), NULL, &tickets)
+    if not tickets_poll(&tickets):
+        defer(&tickets, None, partial(_unpin, address, nbytes, array), True)
+        return
     with nogil:
         mode = relax()
         status = enter(device.context, &pushed)
@@ -237,8 +275,7 @@ cdef void _release_in_use(Buffer root) noexcept:
     elif root._source == BORROWED:
         defer(&tickets, root._owner, None, False)
     else:
-        unpin = partial(_unpin, root._ptr, root._nbytes, root._source == REGISTERED)
-        defer(&tickets, root._owner, unpin, True)
+        defer(&tickets, None, partial(_unpin, root._ptr, root._nbytes, root._owner), True)
 
 
 cdef inline bint _release_unused(Buffer root) noexcept:
@@ -260,6 +297,27 @@ cdef inline bint _release_unused(Buffer root) noexcept:
     return True
 
 
+cdef inline void _leave_stream(Buffer buf) noexcept:
+    cdef Stream stream = buf._stream
+    if stream is not None:
+        # Never None, since a call that `close` overtook on another thread may still look at it.
+        if stream._tenure != LEGACY:
+            buf._stream = default_stream(find_device(stream._device.context.ordinal))
+        stream_release(stream)
+
+
+cdef void _drop_owner(Buffer root) noexcept:
+    # In a loop, since an owner may hold a buffer that has an owner, and so on past the stack's end.
+    global _dropping_owners
+    _owners_to_drop.append(root._owner)
+    root._owner = None
+    if not _dropping_owners:
+        _dropping_owners = True
+        while _owners_to_drop:
+            _owners_to_drop.pop()
+        _dropping_owners = False
+
+
 cdef void release_memory(Buffer root) noexcept:
     if forked:
         return
@@ -268,9 +326,10 @@ cdef void release_memory(Buffer root) noexcept:
     root._source = NOWHERE
     release(root._home)
     root._home = NULL
-    if root._stream is not None:
-        stream_release(root._stream)
-    root._watchers = root._owner = root._pool = root._stream = None
+    _leave_stream(root)
+    root._watchers = root._pool = None
+    if root._owner is not None:
+        _drop_owner(root)
 
 
 cdef inline void _let_go(Buffer buf) noexcept:
@@ -279,6 +338,8 @@ cdef inline void _let_go(Buffer buf) noexcept:
         if buf._base is None:
             drop_hold(buf)
         else:
+            if not forked:
+                _leave_stream(buf)
             drop_hold(buf._base)
 
 

@@ -8,6 +8,7 @@ from cudamem.buffers.base cimport (
     allocate_from,
     blank,
     close_buffer,
+    move_view,
     new_view,
     require_open,
     root_of,
@@ -327,8 +328,8 @@ cdef DeviceBuffer _alias(DeviceBuffer source, object stream):
     cdef Stream chosen = choose_stream(source, stream)
     cdef Buffer view = new_view(source, 0, source._shape, source._nbytes, source._item)
     if chosen is not source._stream:
+        move_view(view, chosen)
         watch(view._base, chosen, False)
-        view._stream = chosen
     return view
 
 

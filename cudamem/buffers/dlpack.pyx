@@ -32,7 +32,7 @@ from cudamem.driver.cuda cimport CU_STREAM_LEGACY, CU_STREAM_PER_THREAD
 from cudamem.driver.loader cimport check, forked
 from cudamem.runtime.device cimport DeviceState, resolve_device
 from cudamem.runtime.stream cimport default_stream, resolve_stream
-from cudamem.runtime.timeline cimport enter, fence, leave, ticket_now
+from cudamem.runtime.timeline cimport OURS, enter, fence, leave, ticket_now
 
 import numpy as np
 
@@ -311,7 +311,7 @@ cdef int finish_import(Buffer target, Stream stream, object owner) except -1:
     if target._nbytes == 0:
         target._ptr = 0
     target._born = ticket_now(target._home).epoch
-    fence(target._home, True)
+    fence(target._home, target._home.reach != OURS)
     return 0
 
 

@@ -94,10 +94,12 @@ cdef inline bint _superseded(Use old, Use new_use, Tickets* awaited) noexcept:
 
 
 cdef void _add_use(Segment* segment, Use use, Tickets* awaited) noexcept:
-    cdef size_t kept = 0
+    cdef size_t kept = 0, count = segment.uses.size()
+    # Streams that only ever read, and are gone, would otherwise pile up.
+    cdef bint crowded = count >= 16 and count & (count - 1) == 0
     retain(use.ticket.timeline)
     for old in segment.uses:
-        if not _superseded(old, use, awaited):
+        if not (_superseded(old, use, awaited) or (crowded and poll(old.ticket))):
             segment.uses[kept] = old
             kept += 1
             continue

@@ -26,7 +26,6 @@ from cudamem.memory.pool cimport MemPool, refuse_if_asleep, sleeping_pools
 from cudamem.runtime.stream cimport LEGACY, Stream, stream_acquire, stream_release, stream_timeline
 from cudamem.runtime.timeline cimport (
     CAPTURED,
-    FOREIGN,
     OURS,
     Ticket,
     Tickets,
@@ -151,8 +150,8 @@ cdef inline void stop(Operation* op) noexcept nogil:
     cdef Timeline* timeline = op.done.timeline
     if timeline != NULL:
         op.done = ticket_now(timeline)
-        # A foreign stream's handle is in hand only now. If a fence fails, a later one serves.
-        if timeline.reach == FOREIGN or op.nbytes >= LONG:
+        # Only our own streams can be reached later. If a fence fails, a later one serves.
+        if timeline.reach != OURS or op.nbytes >= LONG:
             fence(timeline, True)
         elif timeline.eager.load() > 0:
             timeline.eager.fetch_sub(1)

@@ -1,6 +1,6 @@
 """The less common steps of an operation. The rest, and how they fit together, is in the .pxd."""
 
-from cudamem.buffers.base cimport Watcher, publish
+from cudamem.buffers.base cimport Watcher, publish, watch
 from cudamem.driver.cuda cimport CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
 from cudamem.driver.loader cimport check, require_driver
 from cudamem.runtime.stream cimport add_last_use, resolve_stream, stream_confirm
@@ -41,7 +41,7 @@ cdef void note_write(Buffer buf, Timeline* timeline) noexcept:
 cdef void follow_consumers(Operation* op, Buffer buf) noexcept:
     """Also wait for what has been queued so far on the streams that took `buf` through DLPack."""
     cdef Watcher watcher
-    cdef list watchers = root_of(buf)._watchers
+    cdef tuple watchers = root_of(buf)._watchers
     if watchers is not None:
         for watcher in watchers:
             if watcher.consumer and watcher.timeline != op.timeline:
@@ -56,6 +56,8 @@ cdef int hand_over(Buffer buf, Stream stream, bint write) except -1:
     try:
         use(&op, buf, False, False)
         publish(buf)
+        if op.timeline.reach == CAPTURED:  # the graph may get the address
+            watch(root_of(buf), stream, False)
         if write and buf._nbytes:
             find_conflicts(range_of(buf, True), op.timeline, &op.awaited)
         if not op.awaited.empty():

@@ -6,6 +6,7 @@ from cudamem.buffers.base cimport (
     NOWHERE,
     UNPOOLED,
     close_buffer,
+    drop_hold,
     find_users,
     require_open,
     settle_on,
@@ -89,13 +90,17 @@ cdef object detach_allocation(Buffer buf):
     if buf._holds > 1 or buf._interface is not None:
         raise ValueError("this buffer cannot be detached while a view or export may be using it")
     buf._open = False
+    buf._holds += 1  # against a close on another thread
     find_users(buf, &tickets)
     with nogil:
         status = tickets_wait(&tickets)
         tickets_clear(&tickets)
-    if status != CUDA_SUCCESS:
-        buf._open = buf._escaped = True  # its tickets are lost, so freeing must wait for all work
-        check(status, "waiting for a buffer's queued work")
-    buf._source = NOWHERE
-    close_buffer(buf)
+    if status == CUDA_SUCCESS:
+        buf._source = NOWHERE
+        close_buffer(buf)
+    else:
+        buf._open = buf._holding
+        buf._escaped = True  # its tickets are lost, so freeing must wait for all work
+    drop_hold(buf)
+    check(status, "waiting for a buffer's queued work")
     return buf._ptr

@@ -41,6 +41,7 @@ cdef CUresult _guard(uint64_t address, uint64_t nbytes, CUstream stream) noexcep
 
 
 @cython.final
+@cython.no_gc
 cdef class Debugger:
     """The live buffers of one pool. Each lies between two guards of GUARD bytes."""
 

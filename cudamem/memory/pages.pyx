@@ -16,6 +16,7 @@ from cudamem.driver.cuda cimport (
     CUDA_SUCCESS,
     CUdeviceptr,
     CUmemAllocationProp,
+    CUstreamCaptureMode,
 )
 from cudamem.driver.loader cimport cu
 from cudamem.memory.blocks cimport (
@@ -42,7 +43,7 @@ from cudamem.memory.stitches cimport (
     unmap_stitches,
     whole_pages,
 )
-from cudamem.runtime.timeline cimport enter, leave
+from cudamem.runtime.timeline cimport enter, leave, relax, unrelax
 
 
 cdef CUmemAllocationProp _properties(Arena* arena) noexcept nogil:
@@ -223,6 +224,7 @@ cdef CUresult trim_pages(Arena* arena, uint64_t target, bint overshoot) noexcept
     if arena.page_span == NULL:
         return CUDA_SUCCESS
     list_blocks(&arena.clean, PAGES, arena.granularity, &blocks)
+    cdef CUstreamCaptureMode mode = relax()
     cdef CUresult status = enter(arena.context, &pushed)
     for block in blocks:
         if status == CUDA_SUCCESS:
@@ -235,6 +237,7 @@ cdef CUresult trim_pages(Arena* arena, uint64_t target, bint overshoot) noexcept
             remove_span(arena, arena.page_span.head.after)
             arena.page_span = NULL
     leave(pushed)
+    unrelax(mode)
     return status
 
 

@@ -21,10 +21,10 @@ from cudamem.memory.blocks cimport PAGES, SLABS, Arena, Span
 from cudamem.memory.debug cimport GUARD
 from cudamem.memory.pages cimport grant_pages, mapped_runs, sleep_pages, wake_pages
 from cudamem.memory.reclaim cimport arena_new, relieve
-from cudamem.runtime.deferred cimport defer
+from cudamem.runtime.deferred cimport IDLE, defer, tidy
 from cudamem.runtime.device cimport device_by_ordinal, find_device
 from cudamem.runtime.stream cimport default_stream
-from cudamem.runtime.timeline cimport CAPTURED, Ticket, enter, leave, ticket_now
+from cudamem.runtime.timeline cimport CAPTURED, Ticket, enter, leave, synchronize_all, ticket_now
 
 import os
 import threading
@@ -122,8 +122,8 @@ cdef class MemPool(Pool):
         defer(tickets, None, partial(_inspect_and_free, self, <uint64_t>block), False)
 
     cdef str title(self):
-        asleep = ", asleep" if self._arena.asleep else ""
-        return f"MemPool on device {self._device.context.ordinal} ({self.backing}{asleep})"
+        asleep = ", asleep" if self.asleep else ""
+        return f"MemPool on device {self.device.ordinal} ({self.backing}{asleep})"
 
     def allocate(self, nbytes, stream=None, *, owner=None, backing=None):
         """Return an uninitialised DeviceBuffer of `nbytes` bytes.
@@ -286,10 +286,11 @@ cdef class MemPool(Pool):
     def sleep(self, keep=True):
         """Give all of the pool's GPU memory back to the driver, keeping the addresses.
 
-        It waits for the device first. With `keep`, the contents move to host memory until `wake`.
+        It waits for all GPU work first. With `keep`, the contents move to host memory until `wake`.
         Meanwhile cudamem refuses to use the buffers; other libraries' views of them must not be.
         """
         cdef bint kept = keep
+        cdef CUresult status
         if not self._open:
             self.refuse()
         with self._sleep_lock:
@@ -300,7 +301,10 @@ cdef class MemPool(Pool):
             try:
                 while self._calls:
                     time.sleep(1e-4)
-                self._device.wrap().synchronize()
+                with nogil:
+                    status = synchronize_all()  # other devices may be copying to or from it
+                check(status, "waiting for the GPUs")
+                tidy(IDLE)
                 self.shrink(0, True)
                 if self._arena.reserved != self._arena.page_bytes:
                     raise NotSupportedError(
@@ -379,7 +383,7 @@ cdef int _enable_peer(DeviceState peer, DeviceState home) except -1:
 cdef str _inspect(MemPool pool, uint64_t address, bint freeing):
     if pool._arena.asleep:
         if freeing:
-            del pool._debugger.live[address]
+            pool._debugger.live.pop(address, None)
         return None
     pool._calls += 1
     try:

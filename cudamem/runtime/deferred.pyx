@@ -59,6 +59,8 @@ cdef int defer(Tickets* tickets, object keep, object action, bint stalls) except
     entry.stalls = stalls
     if len(_waiting) > 2 * _survivors:
         reap(NEVER)
+    else:
+        _reap_oldest()
     if action is not None:  # its effect can be seen, so it should not be late on an idle GPU
         tickets_settle(&entry.tickets)
     if entry.due(NEVER):
@@ -66,6 +68,15 @@ cdef int defer(Tickets* tickets, object keep, object action, bint stalls) except
     else:
         _waiting.append(entry)
     return 0
+
+
+cdef void _reap_oldest() noexcept:
+    global _survivors
+    cdef Deferred entry
+    while _waiting and (<Deferred>_waiting[0]).due(NEVER):
+        entry = _waiting.pop(0)
+        _survivors = min(_survivors, len(_waiting))
+        entry.run()
 
 
 cdef void reap(Patience patience) noexcept:

@@ -13,21 +13,25 @@ from cudamem.driver.cuda cimport (
     CUuuid,
 )
 from cudamem.driver.loader cimport check, cu, forked, require_driver
-from cudamem.runtime.deferred cimport IDLE, tidy
+from cudamem.runtime.deferred cimport IDLE, defer, tidy
 from cudamem.runtime.timeline cimport (
     FOREIGN,
     OURS,
+    Tickets,
     context_forget,
     context_synchronize,
     enter,
     leave,
-    release,
+    tickets_clear,
+    tickets_wait,
     timeline_new,
+    timelines_of,
 )
 from cudamem.runtime.workers cimport configure_workers
 
 import weakref
 from enum import Enum
+from functools import partial
 from importlib import import_module
 
 from cudamem.driver.loader import device_count
@@ -54,11 +58,18 @@ cdef class DeviceState:
 
     def __dealloc__(self):
         # The Context itself stays, because finished timelines still point to it.
-        if self.context != NULL and self.context.legacy != NULL and not forked:
-            with nogil:
-                context_forget(self.context)
-            release(self.context.legacy)
-            release(self.context.anywhere)
+        cdef Tickets tickets
+        if self.context == NULL or self.context.legacy == NULL or forked:
+            return
+        timelines_of(self.context, &tickets)
+        if self.owner is not None:
+            defer(&tickets, self.owner, partial(_forget, <uintptr_t>self.context), False)
+            return
+        # With no owner to keep, the context may be destroyed the moment that this returns.
+        with nogil:
+            tickets_wait(&tickets)
+            tickets_clear(&tickets)
+            context_forget(self.context)
 
     cdef int open(self) except -1:
         cdef CUresult status
@@ -73,6 +84,10 @@ cdef class DeviceState:
         device._state = self
         device._hash = self.context.ordinal
         return device
+
+
+def _forget(uintptr_t context):
+    context_forget(<Context*>context)
 
 
 cdef void _start(Context* context, CUcontext handle) noexcept nogil:

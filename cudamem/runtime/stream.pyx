@@ -20,7 +20,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.loader cimport check, cu, fail, forked, require_driver, warn
 from cudamem.runtime.capture cimport add_running_captures, timeline_in_hand
-from cudamem.runtime.deferred cimport POLL, tidy
+from cudamem.runtime.deferred cimport POLL, Patience, add_chore, tidy
 from cudamem.runtime.device cimport (
     cuda_python_type,
     device_of_context,
@@ -29,7 +29,6 @@ from cudamem.runtime.device cimport (
 )
 from cudamem.runtime.timeline cimport (
     CAPTURED,
-    FOREIGN,
     OURS,
     enter,
     fence,
@@ -50,6 +49,8 @@ from contextlib import contextmanager
 from importlib import import_module
 
 from cudamem.runtime.options import parse_integer
+
+cdef list _still_capturing = []
 
 
 cdef Stream default_stream(DeviceState device):
@@ -155,6 +156,8 @@ cdef Timeline* stream_timeline(Stream stream) except NULL:
     require_driver()
     if stream._tenure == LEGACY:
         return retain(stream._timeline)
+    if stream._tenure == UNSET:
+        _require_open(stream)
     check(_timeline_now(stream, &timeline), "using a stream")
     return timeline
 
@@ -197,7 +200,7 @@ cdef void add_last_use(Stream stream, Timeline* known, Tickets* tickets) noexcep
     cdef Timeline* timeline = reachable_timeline(stream)
     if timeline != NULL:
         tickets_add(tickets, ticket_now(timeline))
-        if timeline.reach == FOREIGN:
+        if timeline.reach != OURS:
             fence(timeline, True)
         release(timeline)
         return
@@ -208,18 +211,35 @@ cdef void add_last_use(Stream stream, Timeline* known, Tickets* tickets) noexcep
         tickets_add(tickets, ticket_now(known.context.anywhere))
 
 
+cdef void _destroy(Timeline* timeline) noexcept:
+    cdef CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE
+    cdef CUresult status
+    # Within a capture, streams are told apart by handle, so this one's must not be reused yet.
+    cu.cuStreamIsCapturing(timeline.handle, &capture)
+    if capture != CU_STREAM_CAPTURE_STATUS_NONE:
+        _still_capturing.append(<uintptr_t>timeline)
+        return
+    with nogil:
+        status = timeline_destroy_stream(timeline)
+    release(timeline)
+    warn(status, "destroying a stream")
+
+
+cdef void _destroy_postponed(Patience patience) noexcept:
+    for _ in range(len(_still_capturing)):
+        if _still_capturing:
+            _destroy(<Timeline*><uintptr_t>_still_capturing.pop(0))
+
+
 cdef void stream_finish(Stream stream) noexcept:
     cdef Timeline* timeline = stream._timeline
     cdef bint owned = stream._tenure == OWNED
-    cdef CUresult status = CUDA_SUCCESS
     stream._tenure = UNSET
     stream._timeline = NULL
-    if not forked:
-        if owned:
-            with nogil:
-                status = timeline_destroy_stream(timeline)
+    if owned and not forked:
+        _destroy(timeline)
+    elif not forked:
         release(timeline)
-        warn(status, "destroying a stream")
     stream._owner = stream._maker = None
 
 
@@ -467,3 +487,6 @@ cdef class Stream:
         name = "default" if self._tenure == LEGACY else hex(<uintptr_t>self._handle)
         borrowed = ", borrowed" if self._tenure == HELD or self._tenure == BARE else ""
         return f"<Stream {name} on device {self._device.context.ordinal}{borrowed}>"
+
+
+add_chore(_destroy_postponed)

@@ -78,6 +78,7 @@ cdef CUresult host_wait(Ticket) noexcept nogil
 cdef CUresult stream_wait(Timeline* waiter, CUstream, Ticket) noexcept nogil
 cdef CUresult stream_synchronize(Timeline*, CUstream) noexcept nogil
 cdef CUresult context_synchronize(Context*) noexcept nogil
+cdef CUresult synchronize_all() noexcept nogil
 cdef void context_forget(Context*) noexcept nogil
 cdef bint looks_idle() noexcept nogil
 

@@ -186,7 +186,9 @@ cdef CUresult _fence_locked(Timeline* timeline, bint handle_in_hand) noexcept no
     if status == CUDA_SUCCESS and not handle_in_hand:
         if timeline.reach == OURS:
             status = _refuse_if_capturing(timeline.handle)
-        elif timeline.reach == FOREIGN:
+        elif timeline.reach == CAPTURED:  # its stream may be gone, so its users fence at once
+            status = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+        else:
             # A context-wide event ruins every capture in the context.
             status = (CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED if any_capture_running()
                       else _refuse_if_capturing(NULL))
@@ -329,10 +331,22 @@ cdef CUresult context_synchronize(Context* context) noexcept nogil:
     return status
 
 
-cdef void context_forget(Context* context) noexcept nogil:
-    """Finish with a borrowed context, which its owner may now destroy."""
+cdef CUresult synchronize_all() noexcept nogil:
+    """Wait for every context that cudamem has used."""
     cdef Tickets found
-    context_synchronize(context)
+    cdef CUresult status = CUDA_SUCCESS
+    timelines_of(NULL, &found)
+    for ticket in found:
+        if (status == CUDA_SUCCESS and ticket.timeline == ticket.timeline.context.anywhere
+                and not known_finished(ticket)):
+            status = context_synchronize(ticket.timeline.context)
+    tickets_clear(&found)
+    return status
+
+
+cdef void context_forget(Context* context) noexcept nogil:
+    """Finish with a borrowed context whose work is over, so that its owner may destroy it."""
+    cdef Tickets found
     timelines_of(context, &found)
     for ticket in found:
         ticket.timeline.lock.lock()
@@ -341,6 +355,8 @@ cdef void context_forget(Context* context) noexcept nogil:
         _destroy_events(ticket.timeline)
         ticket.timeline.lock.unlock()
     tickets_clear(&found)
+    release(context.legacy)
+    release(context.anywhere)
 
 
 cdef CUresult timeline_destroy_stream(Timeline* timeline) noexcept nogil:
@@ -353,6 +369,7 @@ cdef CUresult timeline_destroy_stream(Timeline* timeline) noexcept nogil:
     cdef CUresult status = enter(timeline.context, &pushed)
     if status == CUDA_SUCCESS:
         status = cu.cuStreamDestroy(timeline.handle)
+    timeline.handle = NULL  # the driver will give it to another stream
     leave(pushed)
     timeline.lock.unlock()
     return status
