@@ -2,10 +2,48 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import cudamem as cm
-from cudamem.cli import demo, info, plot
+from cudamem.adapters.registry import LIBRARIES
+from cudamem.cli import demo, info, plot, run
+
+
+def _add_run_options(command: argparse.ArgumentParser) -> None:
+    command.usage = "%(prog)s [options] (script.py | -m module) [argument ...]"
+    command.epilog = "Python processes that the program spawns keep their own allocators."
+    option = command.add_argument
+    option(
+        "--with",
+        dest="names",
+        help=f"libraries, with commas, of {', '.join(LIBRARIES)} "
+        f"(default: {','.join(run.BY_DEFAULT)}, where they can be installed)",
+    )
+    option("--max-size", metavar="N", help="limit each device's pool, say to 8GiB")
+    option(
+        "--record",
+        metavar="FILE",
+        help="save a trace of device 0's pool; this loads the driver first, so set "
+        "CUDA_VISIBLE_DEVICES outside the program",
+    )
+    option("--report", action="store_true", help="print each pool's statistics at exit")
+    option("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    option("command", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
+
+    def prepare(args: argparse.Namespace) -> Callable[[], None]:
+        words = args.command[1:] if args.command[:1] == ["--"] else args.command
+        if not words:
+            command.error("a script or a module is required")
+        return run.prepare(
+            words,
+            is_module=args.is_module,
+            names=args.names,
+            max_size=args.max_size,
+            record=args.record,
+            report=args.report,
+        )
+
+    command.set_defaults(run=prepare)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -20,6 +58,9 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("file", nargs="?", help="a .npy file (default: generated data)")
     command.set_defaults(run=lambda args: demo.run(args.file))
 
+    summary = "run a Python program with its GPU libraries on one pool"
+    _add_run_options(commands.add_parser("run", help=summary, allow_abbrev=False))
+
     command = commands.add_parser("plot", help="draw a trace that MemPool.record saved")
     command.add_argument("file", help="the trace, as CSV or gzipped CSV")
     command.add_argument("-o", "--output", help="the picture (default: the trace's name, as .png)")
@@ -31,10 +72,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     args = _parser().parse_args(argv)
     try:
-        status: int = args.run(args)
+        outcome: int | Callable[[], None] = args.run(args)
     except (cm.CudaError, OSError, ValueError, MemoryError, ModuleNotFoundError) as error:
         print(f"cudamem: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return status
+    if isinstance(outcome, int):
+        return outcome
+    outcome()  # the user's program, whose failures are not ours to report
+    return 0
