@@ -25,7 +25,7 @@ enum {
   /* It does not say which streams it uses. A block is usable on any stream at once, and is reused
    * only after all work in the context that preceded its free. */
   CUDAMEM_UNKNOWN_STREAMS = 2,
-  /* Its blocks lie in cuMemAlloc allocations, as cuIpcGetMemHandle needs. */
+  /* Each of its blocks is a whole cuMemAlloc allocation, as cuIpcGetMemHandle needs. */
   CUDAMEM_SLABS = 4
 };
 

@@ -13,8 +13,6 @@ if not hasattr(np, "row_stack"):  # Numba-CUDA 0.30 needs it, and NumPy 2.5 drop
     np.row_stack = np.vstack
 
 MODULES = [
-    "cudapy.test_ipc",
-    "cudapy.test_cuda_array_interface",
     "cudadrv.test_array_attr",
     "cudadrv.test_cuda_array_slicing",
     "cudadrv.test_cuda_devicerecord",
@@ -26,6 +24,8 @@ MODULES = [
     "cudadrv.test_host_alloc",
     "cudadrv.test_pinned",
     "cudadrv.test_streams",
+    "cudapy.test_cuda_array_interface",
+    "cudapy.test_ipc",
 ]
 
 
@@ -33,11 +33,6 @@ MODULES = [
 def initialize_from_pytest_config(request):
     """Stands in for the fixture of Numba's conftest.py, which its wheel lacks."""
     request.cls._dump_failed_filechecks = False
-
-
-def pytest_collection_modifyitems(items):
-    # This test sends a handle's bytes without its offset, so its array must be the first of a slab.
-    items.sort(key=lambda item: item.name != "test_ipc_handle")
 
 
 if __name__ == "__main__":

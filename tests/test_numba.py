@@ -155,7 +155,7 @@ def test_a_pointer_can_be_owned_and_freed_by_hand(cuda, pool, installed):
     assert used(pool) == 0
 
 
-def test_another_process_opens_an_array_from_the_middle_of_a_slab(cuda, installed, tmp_path):
+def test_another_process_opens_an_array_from_its_middle(cuda, installed, tmp_path):
     arrays = [cuda.to_device(DATA[:100] + n) for n in range(3)]
     handle = max(arrays, key=address)[10:].get_ipc_handle()
     expected = max(arrays, key=address).copy_to_host()[10:]
@@ -235,16 +235,17 @@ def test_installing_starts_no_driver_and_arrays_may_live_until_exit(cuda):
     """)
 
 
-def test_the_variable_selects_the_plugin_and_allocating_after_close_is_refused(cuda):
+def test_the_variable_selects_the_plugin_and_a_second_context_is_refused(cuda):
     script = """if True:
         import numba_suite, cudamem as cm
         from numba import cuda
         array = cuda.device_array(1000, "uint8")
         print(cm.get_pool().stats().by_owner, flush=True)
-        cuda.close()
-        del array
+        # What cuda.close() leads to, without resetting a real device's context.
+        first = cuda.current_context()
+        second = type(first)(first.device, first.handle)
         try:
-            cuda.device_array(1000, "uint8")
+            second.memory_manager.memalloc(1000)
         except RuntimeError as error:
             print(error, flush=True)
     """

@@ -114,7 +114,7 @@ class TestLayout:
     @pytest.mark.parametrize("layer", [name for name in LAYERS if name != "cli"])
     def test_a_folder_imports_only_from_those_before_it(self, layer):
         mention = r"""(?:^\s*(?:from|c?import)\s+|import_module\(["'])(?:cudamem\b\.?|\.)(\w*)"""
-        allowed = LAYERS[: LAYERS.index(layer) + 1]
+        allowed = [*LAYERS[: LAYERS.index(layer) + 1], "capi"]  # which only declares cudamem.h
         wrong = [
             f"{path.name}: {match[0].strip()}"
             for path in sources(".py", ".pyx", ".pxd", under=layer)

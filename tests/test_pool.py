@@ -173,7 +173,7 @@ class TestLimit:
     @pytest.mark.parametrize("limit", [1024, MIB, 3 * MIB, 5_000_192, 1000, 500_000_000])
     def test_one_buffer_can_have_all_of_an_odd_limit(self, pool, limit):
         pool.max_size = limit
-        size = limit // 256 * 256
+        size = limit // 512 * 512
         assert marks(marked(pool.allocate(size), 3)) == {3}
         assert pool.stats().reserved_high <= limit
 

@@ -15,7 +15,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.loader cimport cu, forked
 from cudamem.memory.arena cimport Request, allocate, allocate_cached, free_after, free_after_all
-from cudamem.memory.blocks cimport SLABS
+from cudamem.memory.blocks cimport WHOLE_SLABS
 from cudamem.memory.reclaim cimport arena_lock, arena_release, trim_patiently
 from cudamem.runtime.capture cimport add_running_captures, timeline_in_hand
 from cudamem.runtime.device cimport open_context
@@ -43,7 +43,7 @@ cdef void account_bind(Account* account, int device, Arena* arena, Backing backi
         account.shares.push_back(Share(NULL, backing, 0, 0, 0, 0, _UNLIMITED))
     cdef Arena* former = account.shares[device].arena
     account.shares[device].arena = arena
-    account.shares[device].backing = SLABS if account.flags & CUDAMEM_SLABS else backing
+    account.shares[device].backing = WHOLE_SLABS if account.flags & CUDAMEM_SLABS else backing
     account.lock.unlock()
     if former != NULL:
         arena_release(former)

@@ -39,11 +39,8 @@ cdef inline CUstream _current_stream(int device) except? NULL:
 cdef class Memory(Allocation):
     def __dealloc__(self):
         # CuPy never says where an array was used, but the stream that it is dropped on is likely.
-        cdef CUstream stream
         if self.ptr and not forked and Py_IsInitialized():
-            stream = _current_stream(self.device)
-            if stream != NULL:
-                account_record(self.account, self.ptr, stream)
+            account_record(self.account, self.ptr, _current_stream(self.device))
 
 
 def allocate(uint64_t size):
@@ -87,9 +84,9 @@ def install(pool):
                                                             "intptr_t (int)")
     _client.use(pool)
     cupy = import_module("cupy")
-    if _former is None:
-        _former = (_cuda.get_allocator(), cupy.get_default_pinned_memory_pool().malloc)
+    former = (_cuda.get_allocator(), cupy.get_default_pinned_memory_pool().malloc)
     _cuda.set_allocator(allocate)
+    _former = _former or former
     _cuda.set_pinned_memory_allocator(allocate_pinned)
 
 

@@ -5,6 +5,12 @@ endforeach
 
 py.install_sources(
   '__init__.py',
+  'cuda_core.py',
+  'numba.py',
   'registry.py',
+  'rmm.py',
+  'torch.py',
+  'torch_allocator.cpp',
+  'torch_build.py',
   subdir: 'cudamem/adapters',
 )

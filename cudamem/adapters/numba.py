@@ -1,7 +1,7 @@
 """Numba-CUDA's memory manager, by `install` or `NUMBA_CUDA_MEMORY_MANAGER=cudamem.adapters.numba`.
 
 Numba names no stream and drops arrays while kernels run, so a block is reused only after all work
-that preceded its free. Blocks lie in slabs, which its IPC handles need. Pinned, mapped and managed
+that preceded its free. Each is a whole slab, as IPC handles need. Pinned, mapped and managed
 arrays stay with Numba's own code.
 """
 

@@ -46,7 +46,7 @@ def install(*names: str, pool: MemPool | None = None) -> tuple[str, ...]:
 
     `names` are of "cupy", "numba", "torch", "cuda.core" and "rmm"; with none, CuPy and Numba where
     they are installed. They use `pool` on its device, and else each device's default pool. Arrays
-    that exist already stay valid. PyTorch and Numba must not have used the GPU yet.
+    that exist already stay valid. PyTorch must not have used the GPU yet.
     """
     check_names(names)
     if pool is not None:

@@ -2,7 +2,7 @@ from libc.stdint cimport uint64_t
 
 from cudamem.buffers.base cimport Buffer
 from cudamem.buffers.operation cimport begin_rewrite, end_rewrite
-from cudamem.driver.cuda cimport CU_STREAM_LEGACY, CUDA_SUCCESS, CUresult
+from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
 from cudamem.driver.loader cimport check, cu
 from cudamem.runtime.timeline cimport Timeline, enter, leave
 
@@ -23,7 +23,7 @@ cdef inline int fill_bytes(Buffer buf, unsigned char byte, stream, bint fresh) e
     with nogil:
         status = enter(timeline.context, &pushed)
         if status == CUDA_SUCCESS:
-            status = cu.cuMemsetD8Async(buf._ptr, byte, buf._nbytes, CU_STREAM_LEGACY)
+            status = cu.cuMemsetD8Async(buf._ptr, byte, buf._nbytes, NULL)
         leave(pushed)
     end_rewrite(buf, root, timeline)
     return check(status, "filling a buffer")

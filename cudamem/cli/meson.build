@@ -4,5 +4,6 @@ py.install_sources(
   'info.py',
   'main.py',
   'plot.py',
+  'run.py',
   subdir: 'cudamem/cli',
 )

@@ -17,6 +17,7 @@ from cudamem.memory.blocks cimport (
     MIB,
     PAGES,
     SLABS,
+    WHOLE_SLABS,
     BlockPointer,
     Lane,
     LanePointer,
@@ -57,6 +58,7 @@ from cudamem.runtime.timeline cimport (
     tickets_add,
     tickets_clear,
 )
+from cudamem.runtime.witness cimport any_capture_running
 
 # A fence on an idle stream still takes a few microseconds to pass. Growing takes far longer.
 cdef double _GRACE = 40e-6
@@ -66,7 +68,9 @@ cdef inline Block* _fit(Arena* arena, Lane* lane, Backing backing, uint64_t size
     cdef Block* block = lane.index[<int>backing].best_fit(size)
     if block == NULL:
         block = arena.clean.index[<int>backing].best_fit(size)
-    return block if block == NULL else take_front(arena, block, size)
+    if block == NULL or (backing == WHOLE_SLABS and block.size > size + size // 8):
+        return NULL
+    return take_front(arena, block, block.size if backing == WHOLE_SLABS else size)
 
 
 cdef inline void _hand_out(Arena* arena, Block* block, Request* request) noexcept nogil:
@@ -76,6 +80,7 @@ cdef inline void _hand_out(Arena* arena, Block* block, Request* request) noexcep
     block.serial = arena.total_allocations
     arena.allocations += 1
     arena.used += request.nbytes
+    arena.handed_out += block.size
     arena.used_by_owner[request.owner] += request.nbytes
     arena.used_high = max(arena.used_high, arena.used)
     arena.demand_high = max(arena.demand_high, arena.used)
@@ -131,7 +136,8 @@ cdef CUresult _grow(Arena* arena, Request* request, Block** found) noexcept nogi
         if request.backing == PAGES:
             status = grow_pages(arena, _workspace(arena, request), size)
         else:
-            status = grow_slabs(arena, request.context, _workspace(arena, request), size)
+            status = grow_slabs(arena, request.context, _workspace(arena, request),
+                                request.backing, size)
         if status == CUDA_SUCCESS:
             status = _place(arena, request, found)
     return status
@@ -205,9 +211,8 @@ cdef Block* _from_before_capture(Arena* arena, Request* request) noexcept nogil:
         return NULL
     for entry in arena.lanes:
         if entry.first.handle == request.timeline.handle and entry.first.reach != CAPTURED:
-            block = entry.second.index[<int>request.backing].best_fit(size)
+            block = _fit(arena, entry.second, request.backing, size)
             if block != NULL:
-                block = take_front(arena, block, size)
                 block.epoch = 0
                 return block
     return NULL
@@ -251,6 +256,9 @@ cdef CUresult _reuse_or_grow(Arena* arena, Request* request, Block** found) noex
             and looks_idle()):
         collect(arena, NULL)
         trim_slabs(arena, 0, True)
+    elif request.backing == WHOLE_SLABS and not any_capture_running() and (
+            arena.clean.nbytes[<int>WHOLE_SLABS] > arena.demand_high // 4 + 256 * MIB):
+        trim_slabs(arena, arena.reserved - arena.clean.nbytes[<int>WHOLE_SLABS] // 2, True)
     status = _grow(arena, request, found)
     if status == CUDA_ERROR_OUT_OF_MEMORY and busy and _can_queue(request):
         status = _borrow(arena, request, found)
@@ -270,7 +278,7 @@ cdef CUresult _last_resorts(Arena* arena, Request* request, Block** found) noexc
     collect(arena, lane_of(arena, request.timeline))
     cdef CUresult status = _grow(arena, request, found)
     if status == CUDA_ERROR_OUT_OF_MEMORY and (
-            request.backing == SLABS or arena.reserved != arena.page_bytes):
+            request.backing != PAGES or arena.reserved != arena.page_bytes):
         status = _swap_kinds(arena, request, found)
     if status != CUDA_ERROR_OUT_OF_MEMORY:
         return status

@@ -14,6 +14,7 @@ from cudamem.memory.blocks cimport (
     MAX_OWNERS,
     PAGES,
     SLABS,
+    WHOLE_SLABS,
     Backing,
     BlockPointer,
     Lane,
@@ -135,7 +136,8 @@ cdef bint _index_is_sound(Lane* lane, Backing backing, uint64_t* count) noexcept
 
 
 cdef bint _lane_is_sound(Lane* lane, uint64_t* count) noexcept nogil:
-    return _index_is_sound(lane, PAGES, count) and _index_is_sound(lane, SLABS, count)
+    return (_index_is_sound(lane, PAGES, count) and _index_is_sound(lane, SLABS, count)
+            and _index_is_sound(lane, WHOLE_SLABS, count))
 
 
 cdef const char* find_fault(Arena* arena) noexcept nogil:
@@ -173,7 +175,7 @@ cdef const char* find_fault(Arena* arena) noexcept nogil:
         pending += block.size
     if owned != arena.used:
         return "the owners' bytes do not add up to the used bytes"
-    if seen.taken_bytes - pending - arena.used > arena.allocations * (ALIGNMENT + arena.padding):
+    if not arena.used <= arena.handed_out == seen.taken_bytes - pending:
         return "the blocks handed out do not add up to the used bytes"
     return NULL
 

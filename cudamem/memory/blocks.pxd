@@ -31,13 +31,14 @@ cdef extern from "cudamem/light_lock.hpp" namespace "cudamem" nogil:
 
 
 cdef enum:
-    ALIGNMENT = 256
+    ALIGNMENT = 512  # as textures need, and CuPy's and PyTorch's own pools give
     MAX_OWNERS = 256
     MIB = 1 << 20
 
 cdef enum Backing:
     PAGES
     SLABS
+    WHOLE_SLABS  # never split, since a legacy IPC handle stands for a slab's start
 
 
 cdef struct Block:
@@ -68,8 +69,8 @@ cdef cppclass Span:  # the pages' address range, or one slab
 
 cdef cppclass Lane:  # the blocks that one stream may reuse at once
     Timeline* timeline
-    uint64_t nbytes[2]
-    ExtentIndex[Block] index[2]
+    uint64_t nbytes[3]
+    ExtentIndex[Block] index[3]
 
 
 cdef struct Page:
@@ -103,6 +104,7 @@ cdef cppclass Arena:
     Block* spare
     Lane* recent_lane
     uint64_t used
+    uint64_t handed_out  # the sizes of the blocks that `used` lies in
     uint64_t used_high
     uint64_t demand_high  # like used_high, but reset by trimming and not by the user
     uint64_t reserved
@@ -155,6 +157,10 @@ cdef inline uint64_t round_up(uint64_t size, uint64_t unit) noexcept nogil:
 
 cdef inline uint64_t block_size(Arena* arena, uint64_t nbytes) noexcept nogil:
     return round_up(nbytes + arena.padding, ALIGNMENT)
+
+
+cdef inline uint64_t lane_bytes(Lane* lane) noexcept nogil:
+    return lane.nbytes[0] + lane.nbytes[1] + lane.nbytes[2]
 
 
 cdef inline Block* new_node(Arena* arena) noexcept nogil:
@@ -265,4 +271,5 @@ cdef void remove_span(Arena*, Block* whole) noexcept nogil
 cdef void give_whole(Arena*, Lane*, Block*, uint64_t epoch) noexcept nogil
 cdef void move_blocks(Arena*, Lane* source, Lane* target, Backing, uint64_t epoch) noexcept nogil
 cdef void list_blocks(Lane*, Backing, uint64_t min_size, vector[BlockPointer]*) noexcept nogil
+cdef void list_all_blocks(Lane*, vector[BlockPointer]*) noexcept nogil
 cdef void add_reserved(Arena*, uint64_t size) noexcept nogil

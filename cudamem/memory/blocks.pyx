@@ -87,6 +87,12 @@ cdef void list_blocks(
         block = lane.index[<int>backing].after(block)
 
 
+cdef void list_all_blocks(Lane* lane, vector[BlockPointer]* found) noexcept nogil:
+    list_blocks(lane, PAGES, 0, found)
+    list_blocks(lane, SLABS, 0, found)
+    list_blocks(lane, WHOLE_SLABS, 0, found)
+
+
 cdef void add_reserved(Arena* arena, uint64_t size) noexcept nogil:
     arena.reserved += size
     arena.reserved_high = max(arena.reserved_high, arena.reserved)

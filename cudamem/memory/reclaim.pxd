@@ -30,5 +30,6 @@ cdef inline void count_free(Arena* arena, Block* block) noexcept nogil:
     if arena.observed:
         observe(arena, block, False)
     arena.used -= block.requested
+    arena.handed_out -= block.size
     arena.used_by_owner[block.owner] -= block.requested
     arena.allocations -= 1

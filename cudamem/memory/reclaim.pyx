@@ -21,14 +21,14 @@ from cudamem.driver.loader cimport version
 from cudamem.memory.audit cimport seconds
 from cudamem.memory.blocks cimport (
     PAGES,
-    SLABS,
     BlockPointer,
     LanePointer,
     Stitch,
     give,
     give_whole,
+    lane_bytes,
     lane_of,
-    list_blocks,
+    list_all_blocks,
     unlist,
 )
 from cudamem.memory.pages cimport trim_pages
@@ -156,13 +156,12 @@ cdef inline bint _finished(Ticket ticket, vector[Ticket]* busy) noexcept nogil:
 cdef uint64_t _collect_lane(Arena* arena, Lane* lane) noexcept nogil:
     cdef vector[BlockPointer] blocks
     cdef vector[Ticket] busy
-    list_blocks(lane, PAGES, 0, &blocks)
-    list_blocks(lane, SLABS, 0, &blocks)
+    list_all_blocks(lane, &blocks)
     for block in blocks:
         if _finished(Ticket(lane.timeline, block.epoch), &busy):
             unlist(block)
             give(arena, &arena.clean, block, 0)
-    return 0 if lane.timeline.reach == CAPTURED else lane.nbytes[0] + lane.nbytes[1]
+    return 0 if lane.timeline.reach == CAPTURED else lane_bytes(lane)
 
 
 cdef uint64_t _collect_pending(Arena* arena) noexcept nogil:
@@ -197,7 +196,7 @@ cdef uint64_t collect(Arena* arena, Lane* skip) noexcept nogil:
             lanes.push_back(entry.second)
     for lane in lanes:
         busy += _collect_lane(arena, lane)
-        if (lane.nbytes[0] + lane.nbytes[1] == 0 and not lane.timeline.immortal
+        if (lane_bytes(lane) == 0 and not lane.timeline.immortal
                 and lane.timeline.references.load() == 1):  # nobody else knows its stream
             arena.recent_lane = &arena.clean
             arena.lanes.erase(lane.timeline)
@@ -230,8 +229,7 @@ cdef CUresult wait_for_frees(Arena* arena) noexcept nogil:
             tickets_add(&tickets, ticket)
     for entry in arena.lanes:
         blocks.clear()
-        list_blocks(entry.second, PAGES, 0, &blocks)
-        list_blocks(entry.second, SLABS, 0, &blocks)
+        list_all_blocks(entry.second, &blocks)
         for block in blocks:
             tickets_add(&tickets, Ticket(entry.first, block.epoch))
     arena.lock.unlock()
@@ -265,7 +263,8 @@ cdef CUresult _shed_excess(Arena* arena, Patience patience) noexcept nogil:
     if arena.spans.empty() or (0 < arena.reserved <= kept_bytes(arena) and arena.discarded.empty()):
         return CUDA_SUCCESS
     collect(arena, NULL)
-    cdef bint slabs_too = arena.clean.nbytes[<int>SLABS] != 0 and patience != NEVER
+    cdef bint slabs_too = (lane_bytes(&arena.clean) != arena.clean.nbytes[<int>PAGES]
+                           and patience != NEVER)
     return trim(arena, kept_bytes(arena), True, slabs_too and (patience != POLL or looks_idle()))
 
 

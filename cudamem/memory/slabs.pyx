@@ -28,6 +28,7 @@ from cudamem.memory.blocks cimport (
     ALIGNMENT,
     MIB,
     SLABS,
+    WHOLE_SLABS,
     BlockPointer,
     Span,
     add_reserved,
@@ -130,12 +131,15 @@ cdef CUresult allocate_slab(Context* context, uint64_t size, uint64_t* address) 
     return status
 
 
-cdef CUresult grow_slabs(Arena* arena, Context* context, Lane* lane, uint64_t size) noexcept nogil:
+cdef CUresult grow_slabs(
+    Arena* arena, Context* context, Lane* lane, Backing backing, uint64_t size
+) noexcept nogil:
     """Add to `lane` a slab that holds `size`. The arena's lock is held."""
     cdef uint64_t address = 0
     cdef uint64_t unit = SMALL_PAGE if arena.context == NULL else ALIGNMENT
     cdef uint64_t room = arena.max_size - min(arena.reserved + arena.held_outside, arena.max_size)
-    cdef uint64_t length = min(round_up(size, HUGE_PAGE), room // unit * unit)
+    cdef uint64_t length = size if backing == WHOLE_SLABS else round_up(size, HUGE_PAGE)
+    length = min(length, room // unit * unit)
     cdef CUresult status
     arena.at_limit = length < size
     if arena.at_limit or not reserve_nodes(arena, 1):
@@ -145,7 +149,7 @@ cdef CUresult grow_slabs(Arena* arena, Context* context, Lane* lane, uint64_t si
     else:
         status = allocate_slab(context, length, &address)
     if status == CUDA_SUCCESS:
-        add_span(arena, lane, SLABS, address, length).context = context
+        add_span(arena, lane, backing, address, length).context = context
         add_reserved(arena, length)
     return status
 
@@ -170,6 +174,7 @@ cdef CUresult trim_slabs(Arena* arena, uint64_t target, bint overshoot) noexcept
     cdef vector[BlockPointer] blocks
     cdef CUresult status = CUDA_SUCCESS
     list_blocks(&arena.clean, SLABS, 0, &blocks)
+    list_blocks(&arena.clean, WHOLE_SLABS, 0, &blocks)
     while status == CUDA_SUCCESS and not blocks.empty() and arena.reserved > target:
         block = blocks.back()
         blocks.pop_back()

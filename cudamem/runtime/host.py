@@ -32,8 +32,7 @@ def copy_threads() -> int:
     """Return how many threads, the caller included, may work on one copy."""
     text = os.environ.get("CUDAMEM_THREADS", "").strip()
     if not text:
-        cpus = usable_cpus()
-        return min(cpus - cpus // 8, MAX_THREADS)
+        return min(usable_cpus(), MAX_THREADS)
     if not text.isdecimal() or int(text) < 1:
         raise ValueError(f"CUDAMEM_THREADS must be a positive integer, not {text!r}")
     return min(int(text), MAX_THREADS)

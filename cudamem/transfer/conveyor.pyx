@@ -167,7 +167,7 @@ cdef CUresult _drive(Belt* belt) noexcept nogil:
             status = _queue(belt, until, True)
         elif not belt.flights.empty() and _land(belt, False) == CUDA_SUCCESS:
             pass
-        elif _move_one(belt):
+        elif _move_one(belt) or _fault_ahead(belt):
             idle_turns = 0
         elif not belt.flights.empty() and belt.finished == belt.open_until.load():
             status = _land(belt, True)
@@ -214,7 +214,11 @@ cdef CUresult convey(Copy* copy, char* ring, uint64_t ring_size) noexcept nogil:
     _plan(belt, ring_size)
     belt.task.run = _help
     belt.task.argument = belt
-    workers.post(&belt.task, <int>min(belt.count // 2, <uint64_t>thread_limit) - 1)
+    # Page faults keep every CPU busy; otherwise the link is the limit, and some can be spared.
+    cdef uint64_t threads = thread_limit
+    if belt.untouched.load() == copy.host.high:
+        threads -= threads // 8
+    workers.post(&belt.task, <int>min(belt.count // 2, threads) - 1)
     cdef CUresult status = _drive(belt)
     belt.over.store(True)
     workers.join(&belt.task)
