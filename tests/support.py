@@ -17,8 +17,9 @@ def random_bytes(nbytes, seed=0):
 
 def run_python(*arguments, timeout=120, **env):
     """Run Python outside the clone, with the tests' helpers importable. None unsets a variable."""
-    paths = [os.path.dirname(__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **env}
+    inherited = os.environ.get("PYTHONPATH")
+    paths = filter(None, [env.get("PYTHONPATH"), os.path.dirname(__file__), inherited])
+    env = {**os.environ, **env, "PYTHONPATH": os.pathsep.join(map(str, paths))}
     with tempfile.TemporaryDirectory() as folder:
         return subprocess.run(
             [sys.executable, *map(str, arguments)],

@@ -308,31 +308,25 @@ class TestTheDefaultPool:
             with pytest.raises(TypeError):
                 cm.set_pool(wrong)
 
-    @pytest.fixture
-    def made_anew(self):
-        former = cm.get_pool()
-        with cm.MemPool() as stand_in:
-            cm.set_pool(stand_in)
-        yield
-        cm.set_pool(former)
+    def test_reads_the_environment(self):
+        script = """
+            for pool in (cm.get_pool(), cm.MemPool()):
+                print(pool.max_size, pool.backing, pool.debug)
+        """
+        env = {"CUDAMEM_MAX_SIZE": "500 mb", "CUDAMEM_BACKING": " Slabs", "CUDAMEM_DEBUG": "true"}
+        assert run_script(script, **env) == "500000000 slabs True\nNone pages False\n"
 
-    @pytest.mark.usefixtures("made_anew")
-    def test_reads_the_environment(self, monkeypatch):
-        for name, value in {"MAX_SIZE": "500 mb", "BACKING": " Slabs", "DEBUG": "true"}.items():
-            monkeypatch.setenv(f"CUDAMEM_{name}", value)
-        pool = cm.get_pool()
-        assert (pool.max_size, pool.backing, pool.debug) == (500_000_000, "slabs", True)
-        other = cm.MemPool()
-        assert (other.max_size, other.backing, other.debug) == (None, "pages", False)
-
-    @pytest.mark.usefixtures("made_anew")
-    @pytest.mark.parametrize("name", ["CUDAMEM_MAX_SIZE", "CUDAMEM_BACKING", "CUDAMEM_DEBUG"])
-    def test_a_bad_variable_is_named_and_an_empty_one_is_unset(self, monkeypatch, name):
-        monkeypatch.setenv(name, "plenty")
-        with pytest.raises(ValueError, match=f"{name}.*plenty"):
-            cm.DeviceBuffer(1)
-        monkeypatch.setenv(name, "")
-        assert cm.DeviceBuffer(1).pool.max_size is None
+    def test_a_bad_variable_is_named_and_an_empty_one_is_unset(self):
+        script = """
+            import os, pytest
+            for name in ("CUDAMEM_MAX_SIZE", "CUDAMEM_BACKING", "CUDAMEM_DEBUG"):
+                os.environ[name] = "plenty"
+                with pytest.raises(ValueError, match=f"{name}.*plenty"):
+                    cm.DeviceBuffer(1)
+                os.environ[name] = ""
+            print(cm.DeviceBuffer(1).pool.max_size)
+        """
+        assert run_script(script) == "None\n"
 
     @pytest.mark.sim
     def test_falls_back_to_slabs_without_virtual_memory(self):

@@ -107,15 +107,15 @@ class TestReuse:
         assert marks(buf) == {2}
 
     def test_many_busy_streams_share_rather_than_each_keeping_its_own(self, pool):
-        streams = [cm.Stream() for _ in range(16)]
+        streams = [cm.Stream() for _ in range(24)]
         with cm.testing.hold(streams[0]):
             for stream in streams[1:]:
                 stream.wait(streams[0])
             for value, stream in enumerate(streams):
                 buf = None
                 buf = kernel(pool.allocate(128 * MIB, stream), value, stream)
-        assert marks(buf) == {15}
-        assert pool.stats().reserved_high <= 4 * 128 * MIB
+        assert marks(buf) == {23}
+        assert pool.stats().reserved_high <= 1024 * MIB + 2 * 128 * MIB
 
     @pytest.mark.parametrize("how", ["trim", "threshold", "close"])
     def test_busy_memory_is_not_returned_to_the_driver(self, cuda, own, pool, how):

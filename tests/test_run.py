@@ -34,7 +34,9 @@ ADAPTERS = {
             print("installed rmm", rmm.finished)
     """,
     "spy.py": """
-        import os, cudamem.adapters
+        import os, sys, cudamem.adapters
+        # A real Numba-CUDA would put itself in the place of the stand-in.
+        sys.meta_path[:] = [f for f in sys.meta_path if "numba" not in type(f).__module__]
         cudamem.adapters.__path__.insert(0, os.path.join(os.path.dirname(__file__), "adapters"))
     """,
 }

@@ -138,7 +138,9 @@ cdef class Client:
     def allocate(self, nbytes, stream=0, int device=-1):
         """Return an Allocation, usable in the order of the stream with this handle."""
         cdef Allocation allocation = Allocation.__new__(Allocation)
-        self.lend(allocation, parse_size(nbytes, "nbytes"), device, _stream(stream))
+        if type(nbytes) is not int or not 0 <= nbytes < 1 << 40:
+            nbytes = parse_size(nbytes, "nbytes")
+        self.lend(allocation, nbytes, device, _stream(stream))
         return allocation
 
 

@@ -5,10 +5,9 @@ that preceded its free. Each is a whole slab, as IPC handles need. Pinned, mappe
 arrays stay with Numba's own code.
 """
 
-from ctypes import c_void_p
 from typing import Any
 
-from cuda.bindings.driver import CUresult
+from cuda.bindings.driver import CUdeviceptr, CUresult
 from numba.cuda.cudadrv import driver
 
 from cudamem.adapters.client import SLABS, UNKNOWN_STREAMS, Allocation, client
@@ -65,7 +64,7 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
             allocation = _client.allocate(size or 1, 0, self._device)
         except OutOfMemoryError:
             allocation = self._allocate_after_cleanup(size or 1)
-        pointer = _Pointer(context, c_void_p(allocation.ptr), size)
+        pointer = _Pointer(context, CUdeviceptr(allocation.ptr), size)
         pointer.allocation = allocation
         return pointer
 

@@ -24,6 +24,7 @@ from cudamem.memory.blocks cimport (
     block_size,
     give,
     give_whole,
+    lane_bytes,
     lane_of,
     list_blocks,
     move_blocks,
@@ -62,6 +63,7 @@ from cudamem.runtime.witness cimport any_capture_running
 
 # A fence on an idle stream still takes a few microseconds to pass. Growing takes far longer.
 cdef double _GRACE = 40e-6
+cdef uint64_t _LITTLE = 64 * MIB, _MUCH = 1024 * MIB
 
 
 cdef inline Block* _fit(Arena* arena, Lane* lane, Backing backing, uint64_t size) noexcept nogil:
@@ -218,12 +220,32 @@ cdef Block* _from_before_capture(Arena* arena, Request* request) noexcept nogil:
     return NULL
 
 
+cdef inline Lane* _quarantine(Arena* arena) noexcept nogil:
+    return lane_of(arena, arena.context.anywhere)
+
+
 cdef bint _worth_borrowing(Arena* arena, Request* request, uint64_t busy) noexcept nogil:
-    # Borrowing ties streams together, so it waits until there is more at stake than the double
-    # buffering that a pipeline needs.
-    cdef uint64_t allowance = max(<uint64_t>64 * MIB, min(2 * request.nbytes, <uint64_t>1024 * MIB))
+    # Borrowing ties streams together, so it waits until much is at stake. What a stream frees for
+    # itself is bounded by its own peak, and it will want that again. Blocks that passed between
+    # streams pile up as far as the host runs ahead, so they get room for double buffering only.
+    cdef uint64_t piling = lane_bytes(_quarantine(arena)), allowance = _MUCH
     cdef uint64_t demand = max(arena.demand_high, arena.used + request.nbytes)
+    for block in arena.pending:
+        piling += block.size
+    if busy <= _MUCH:
+        busy = min(busy, piling)
+        allowance = max(_LITTLE, min(2 * request.nbytes, _MUCH))
     return busy > allowance and arena.reserved + request.nbytes > demand + allowance
+
+
+cdef bint _gathers(Arena* arena, Request* request, int batches) noexcept nogil:
+    """Whether quarantined blocks have yet to make up so many batches.
+
+    One fence over the whole context serves a batch, and passes while the next one gathers.
+    """
+    return (request.backing == WHOLE_SLABS and request.nbytes < _LITTLE
+            and _quarantine(arena).nbytes[<int>WHOLE_SLABS]
+            < batches * min(32 * request.nbytes, _LITTLE // 2))
 
 
 cdef CUresult _swap_kinds(Arena* arena, Request* request, Block** found) noexcept nogil:
@@ -234,16 +256,21 @@ cdef CUresult _swap_kinds(Arena* arena, Request* request, Block** found) noexcep
 
 
 cdef CUresult _reuse_or_grow(Arena* arena, Request* request, Block** found) noexcept nogil:
+    if _gathers(arena, request, 1) and _grow(arena, request, found) == CUDA_SUCCESS:
+        return CUDA_SUCCESS
     cdef Lane* own = lane_of(arena, request.timeline)
     cdef uint64_t busy = collect(arena, own)
+    if _gathers(arena, request, 2) and _grow(arena, request, found) == CUDA_SUCCESS:
+        return CUDA_SUCCESS
     cdef CUresult status = _place(arena, request, found)
     if status == CUDA_SUCCESS and found[0] == NULL and busy:
         busy = collect_within(arena, own, _GRACE)
         status = _place(arena, request, found)
-    if status == CUDA_SUCCESS and found[0] == NULL and _worth_borrowing(arena, request, busy):
+    if (status == CUDA_SUCCESS and found[0] == NULL and busy and arena.context != NULL
+            and _worth_borrowing(arena, request, busy)):
         if _can_queue(request):
             status = _borrow(arena, request, found)
-        elif request.timeline == NULL and arena.context != NULL:
+        elif request.timeline == NULL:
             # With no stream to hold back, a host that runs ahead would fill the device.
             wait_for_frees(arena)
             collect(arena, NULL)

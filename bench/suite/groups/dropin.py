@@ -76,14 +76,29 @@ def _cudamem_reserved() -> int:
     raise RuntimeError("the program took nothing from cudamem's pool")
 
 
-def _install_rmm() -> None:
+def _install_rmm(pooled: bool) -> None:
     import rmm
     from numba import cuda
     from rmm.allocators.numba import RMMNumbaManager
 
-    pool = rmm.mr.PoolMemoryResource(rmm.mr.CudaMemoryResource(), 256 * MIB)
-    rmm.mr.set_current_device_resource(pool)
+    if pooled:
+        pool = rmm.mr.PoolMemoryResource(rmm.mr.CudaMemoryResource(), 256 * MIB)
+        rmm.mr.set_current_device_resource(pool)
     cuda.set_memory_manager(RMMNumbaManager)
+
+
+def _install_nothing() -> None:
+    """Hand out one block over and over, which leaves only what Numba itself spends."""
+    from numba import cuda
+
+    class Idle(cuda.cudadrv.driver.NumbaCUDAMemoryManager):
+        block = None
+
+        def memalloc(self, size: int) -> object:
+            self.block = self.block or super().memalloc(size)
+            return self.block
+
+    cuda.set_memory_manager(Idle)
 
 
 def measure(work: Work, settings: Settings) -> Iterator[Cell]:
@@ -94,8 +109,11 @@ def measure(work: Work, settings: Settings) -> Iterator[Cell]:
         (work.library, "", "shown" if against_rmm else "peer"): Variant(),
         ("cudamem", "", "subject"): ours,
     }
+    if against_rmm:
+        variants["numba", "idle plugin", "limit"] = Variant(_install_nothing)
     if against_rmm and LIBRARIES["rmm"].installed():
-        variants["rmm", "pool", "peer"] = Variant(_install_rmm)
+        variants["rmm", "", "peer"] = Variant(partial(_install_rmm, pooled=False))
+        variants["rmm", "pool", "extra"] = Variant(partial(_install_rmm, pooled=True))
     window, scale = (_CALL_WINDOW, 1e9) if work.call else (_PROGRAM_WINDOW, 1e3)
     outcomes = take_turns(work.make, list(variants.values()), settings, window)
     for label, outcome in zip(variants, outcomes, strict=True):
