@@ -20,7 +20,7 @@
 
 /* Flags of a client. */
 enum {
-  /* Its streams outlive its blocks, so frees may record events on them: reuse comes sooner. */
+  /* Streams given to record_stream outlive the block, so its free may record events on them. */
   CUDAMEM_LASTING_STREAMS = 1,
   /* It does not say which streams it uses. A block is usable on any stream at once, and is reused
    * only after all work in the context that preceded its free. */

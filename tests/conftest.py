@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import rawcuda
 from hypothesis import HealthCheck, settings
 
 # `python -m pytest` puts the clone on the path, where the unbuilt source hides the package.
@@ -86,3 +87,24 @@ def pool():
         made._audit(always=True)
         yield made
         made._audit()
+
+
+@pytest.fixture
+def cuda():
+    """The driver, as another library would call it."""
+    return rawcuda.driver()
+
+
+@pytest.fixture
+def own(cuda):
+    """Streams and memory of that other library, destroyed after the test."""
+    with rawcuda.Scope(cuda) as made:
+        yield made
+
+
+@pytest.fixture
+def scope(own):
+    """The same, for tests that leave cudamem work queued on them."""
+    yield own
+    gc.collect()
+    cm.Device(0).synchronize()

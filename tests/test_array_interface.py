@@ -27,18 +27,6 @@ import cudamem as cm
 SIZE = 4 * KIB
 
 
-@pytest.fixture
-def cuda():
-    return rawcuda.driver()
-
-
-@pytest.fixture
-def scope(cuda):
-    with rawcuda.Scope(cuda) as made:
-        yield made
-        settle()
-
-
 class Relay:
     """Passes on a buffer's interface, and hides everything else about it."""
 

@@ -15,11 +15,6 @@ from support import MIB, random_bytes
 import cudamem as cm
 
 
-@pytest.fixture
-def cuda():
-    return rawcuda.driver()
-
-
 def current_context():
     return rawcuda._load().get("cuCtxGetCurrent")
 

@@ -49,18 +49,6 @@ new_numpy = pytest.mark.skipif(
 )
 
 
-@pytest.fixture
-def cuda():
-    return rawcuda.driver()
-
-
-@pytest.fixture
-def scope(cuda):
-    with rawcuda.Scope(cuda) as made:
-        yield made
-        settle()
-
-
 @both_kinds
 def test_an_export_describes_the_buffer(version):
     buf = cm.DeviceBuffer((5, 3, 2), "float32")
@@ -283,11 +271,11 @@ def test_a_consumer_may_destroy_its_stream_before_the_memory_is_freed(cuda, pool
     assert values(cm.DeviceBuffer.zeros(SIZE, pool=pool)) == {0}
 
 
-@pytest.mark.parametrize("own", ["default", "stream"])
+@pytest.mark.parametrize("home", ["default", "stream"])
 @pytest.mark.parametrize("consumer", ["default", "stream"])
-def test_to_host_sees_what_a_consumer_has_queued(cuda, scope, own, consumer):
+def test_to_host_sees_what_a_consumer_has_queued(cuda, scope, home, consumer):
     theirs = scope.stream() if consumer == "stream" else rawcuda.LEGACY_STREAM
-    buf = cm.DeviceBuffer.zeros(SIZE, stream=cm.Stream() if own == "stream" else None)
+    buf = cm.DeviceBuffer.zeros(SIZE, stream=cm.Stream() if home == "stream" else None)
     with Consumed(buf.__dlpack__(stream=theirs)) as tensor, held_briefly(theirs):
         cuda.memset(tensor.ptr, 9, SIZE, theirs)
         assert values(buf) == {9}

@@ -19,17 +19,6 @@ NOT_CAPTURING, CAPTURING, RUINED = 0, 1, 2
 
 
 @pytest.fixture
-def cuda():
-    return rawcuda.driver()
-
-
-@pytest.fixture
-def own(cuda):
-    with rawcuda.Scope(cuda) as scope:
-        yield scope
-
-
-@pytest.fixture
 def host():
     """The address of 64 KiB of page-aligned, pageable memory."""
     memory = mmap.mmap(-1, 1 << 16, flags=mmap.MAP_PRIVATE)

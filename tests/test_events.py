@@ -5,23 +5,11 @@ import pickle
 import weakref
 
 import pytest
-import rawcuda
 from cuda.bindings import driver as bindings
 from rawcuda import Status
 from support import MIB
 
 import cudamem as cm
-
-
-@pytest.fixture
-def cuda():
-    return rawcuda.driver()
-
-
-@pytest.fixture
-def own(cuda):
-    with rawcuda.Scope(cuda) as scope:
-        yield scope
 
 
 class Owner:

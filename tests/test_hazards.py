@@ -9,11 +9,7 @@ import rawcuda
 from support import MIB, run_script
 
 import cudamem as cm
-
-
-@pytest.fixture
-def cuda():
-    return rawcuda.driver()
+from cudamem.adapters.client import LASTING_STREAMS, client
 
 
 class Foreign:
@@ -187,3 +183,67 @@ class TestTwoDevices:
             print(buf.to_host()[0], cm.testing.races())
         """
         assert run_script(script, CUDAMEM_SIM_DEVICES=2) == "7 []\n"
+
+
+class TestClients:
+    @pytest.fixture
+    def lender(self, pool):
+        made = client("hazards", LASTING_STREAMS)
+        made.use(pool)
+        yield made
+        made.use(None)
+
+    def test_one_graphs_output_stays_for_the_next_graph(self, cuda, own, pool, lender):
+        stream, result = own.stream(), own.memory(8)
+        with cuda.capture(stream) as first:
+            output = lender.allocate(2 * MIB, stream)
+            cuda.memset(output.ptr, 1, 8, stream)
+        first.launch(stream)
+        cuda.synchronize()
+        with cuda.capture(stream) as second:
+            lender.allocate(8, stream)
+            cuda.copy(result, output.ptr, 8, stream)
+            output.free()
+        first.destroy()
+        cm.Device().synchronize()
+        sentinels = [cm.DeviceBuffer.zeros(2 * MIB, pool=pool) for _ in range(3)]
+        sentinels[-1].stream.synchronize()
+        second.launch(stream)
+        assert cuda.download(result, 8, stream) == bytes([1] * 8)
+        second.destroy()
+
+    def test_other_streams_reuse_their_memory_during_a_capture(self, cuda, own, pool, lender):
+        capturing, other = own.stream(), own.stream()
+        with cuda.capture(capturing) as graph:
+            lender.allocate(8, capturing)
+            for _ in range(20):
+                lender.allocate(8 * MIB, other)
+        graph.destroy()
+        assert pool.stats().reserved_high <= 16 * MIB
+
+    @pytest.mark.sim
+    def test_a_block_may_outlive_the_stream_that_it_was_made_on(self, cuda, own, lender):
+        stream = cuda.create_stream()
+        block = lender.allocate(MIB, stream)
+        block.record_stream(own.stream())
+        cuda.destroy_stream(stream)
+        block.free()
+        assert cm.testing.races() == []
+
+    @pytest.mark.sim
+    def test_recording_another_devices_stream_does_not_misplace_it(self):
+        script = """
+            import rawcuda
+            from cudamem.adapters.client import client
+            lender, cuda = client("hazards"), rawcuda.driver()
+            near = lender.allocate(8, 0, 0)
+            cm.Device(1).make_current()
+            busy, other = cuda.create_stream(), cuda.create_stream()
+            near.record_stream(busy)
+            block = lender.allocate(2**21, busy, 1)
+            address = block.ptr
+            with cuda.hold(busy):
+                block.free()
+                print(lender.allocate(2**21, other, 1).ptr == address)
+        """
+        assert run_script(script, CUDAMEM_SIM_DEVICES=2) == "False\n"

@@ -27,18 +27,6 @@ import cudamem as cm
 SIZE = 4 * KIB
 
 
-@pytest.fixture
-def cuda():
-    return rawcuda.driver()
-
-
-@pytest.fixture
-def scope(cuda):
-    with rawcuda.Scope(cuda) as made:
-        yield made
-        settle()
-
-
 class Owner:
     """Stands for an object that frees its memory when it is finalised."""
 

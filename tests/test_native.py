@@ -74,18 +74,6 @@ def pool(pool):
     cm.set_pool(former)
 
 
-@pytest.fixture
-def cuda():
-    return rawcuda.driver()
-
-
-@pytest.fixture
-def scope(cuda):
-    with rawcuda.Scope(cuda) as made:
-        yield made
-        cuda.synchronize()
-
-
 class Client:
     """A new client, whose calls must succeed."""
 

@@ -60,12 +60,6 @@ class Capturer:
             graph.destroy()
 
 
-@pytest.fixture
-def own():
-    with rawcuda.Scope(rawcuda.driver()) as scope:
-        yield scope
-
-
 @pytest.fixture(params=["pages", "slabs"])
 def pool(request):
     with cm.MemPool(backing=request.param) as made:
@@ -196,6 +190,9 @@ class TestReplays:
         pool.max_size = SIZE
         library.compute(pool.allocate(SIZE, library.stream), 0)  # the usual warm-up run
         library.cuda.synchronize(library.handle)
+        if not isinstance(library.stream, cm.Stream):
+            # A bare handle may be a dead stream's, so the pool must see that work finish.
+            cm.Device().synchronize()
         with library.capture():
             library.compute(pool.allocate(SIZE, library.stream), 11)
         assert library.replay() == {11}

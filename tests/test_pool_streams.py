@@ -24,17 +24,6 @@ def pool(request):
         made._audit()
 
 
-@pytest.fixture
-def cuda():
-    return rawcuda.driver()
-
-
-@pytest.fixture
-def own(cuda):
-    with rawcuda.Scope(cuda) as scope:
-        yield scope
-
-
 class Theirs:
     """Another library's stream object."""
 

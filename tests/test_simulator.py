@@ -24,11 +24,6 @@ DRIVER_TABLE = pathlib.Path(__file__).parents[1] / "include" / "cudamem" / "driv
 
 
 @pytest.fixture
-def cuda():
-    return rawcuda.driver()
-
-
-@pytest.fixture
 def own(cuda):
     with rawcuda.Scope(cuda) as scope:
         yield scope

@@ -16,17 +16,6 @@ from rawcuda import Status
 import cudamem as cm
 
 
-@pytest.fixture
-def cuda():
-    return rawcuda.driver()
-
-
-@pytest.fixture
-def own(cuda):
-    with rawcuda.Scope(cuda) as scope:
-        yield scope
-
-
 class Theirs:
     """Another library's stream object."""
 

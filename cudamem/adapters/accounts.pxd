@@ -22,6 +22,7 @@ cdef cppclass Lent:
     Block* block
     Arena* arena
     Timeline* home
+    uint64_t latest_capture  # when it was allocated
     Tickets recorded  # only the timelines count
 
 

@@ -17,7 +17,7 @@ from cudamem.driver.loader cimport cu, forked
 from cudamem.memory.arena cimport Request, allocate, allocate_cached, free_after, free_after_all
 from cudamem.memory.blocks cimport WHOLE_SLABS
 from cudamem.memory.reclaim cimport arena_lock, arena_release, trim_patiently
-from cudamem.runtime.capture cimport add_running_captures, timeline_in_hand
+from cudamem.runtime.capture cimport add_running_captures, latest_capture, timeline_in_hand
 from cudamem.runtime.device cimport open_context
 from cudamem.runtime.timeline cimport (
     CAPTURED,
@@ -114,6 +114,7 @@ cdef CUresult account_allocate(
         address[0] = block.address
         lent = &account.lent[block.address]
         lent.block, lent.arena, lent.home = block, arena, request.timeline
+        lent.latest_capture = latest_capture()
         share.used_high = max(share.used_high, share.used)
         share.allocations += 1
         share.total_allocations += 1
@@ -143,13 +144,11 @@ cdef void _add_use(Timeline* timeline, bint fence_now, Tickets* tickets) noexcep
 cdef void _return_in_use(Account* account, Lent* lent) noexcept nogil:
     cdef Tickets tickets
     cdef Context* context = lent.arena.context
-    cdef bint fence_now = account.flags & CUDAMEM_LASTING_STREAMS and not lent.recorded.empty()
-    _add_use(context.anywhere if lent.home == NULL else lent.home, fence_now and lent.home != NULL,
-             &tickets)
+    _add_use(context.anywhere if lent.home == NULL else lent.home, False, &tickets)
     for ticket in lent.recorded:
-        _add_use(ticket.timeline, fence_now, &tickets)
-    if lent.home == NULL or lent.home.reach != CAPTURED:
-        add_running_captures(context, NULL, &tickets)  # a graph may have taken its address
+        _add_use(ticket.timeline, account.flags & CUDAMEM_LASTING_STREAMS, &tickets)
+    # A graph begun since may have taken its address.
+    add_running_captures(context, NULL, lent.latest_capture, &tickets)
     tickets_clear(&lent.recorded)
     free_after_all(lent.arena, lent.block, &tickets)
 
@@ -165,6 +164,7 @@ cdef CUresult account_free(Account* account, uint64_t address) noexcept nogil:
         return CUDA_ERROR_INVALID_VALUE
     entry = &dereference(found).second
     lent.block, lent.arena, lent.home = entry.block, entry.arena, entry.home
+    lent.latest_capture = entry.latest_capture
     lent.recorded.swap(entry.recorded)
     account.lent.erase(found)
     cdef Share* share = &account.shares[lent.arena.context.ordinal]

@@ -52,8 +52,12 @@ class PoolResource(MemoryResource):  # type: ignore[misc]
             return
         if address not in self._live:
             raise ValueError(f"{address:#x} is not a live allocation of this resource")
-        self._live[address].record_stream(self._handle(stream))
-        self._live.pop(address).free()
+        handle = self._handle(stream)
+        allocation = self._live.pop(address)
+        try:
+            allocation.record_stream(handle)
+        finally:  # as when the stream's capture has failed
+            allocation.free()
 
     @staticmethod
     def _handle(stream: Any) -> int:

@@ -10,13 +10,12 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 
 from cudamem.buffers.items cimport item_type, parse_shape
 from cudamem.buffers.ledger cimport find_conflicts, forget_range, note_use
-from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult, CUstreamCaptureMode
-from cudamem.driver.loader cimport cu, forked, warn
+from cudamem.buffers.returns cimport free_later, unpin_later
+from cudamem.driver.loader cimport forked
 from cudamem.memory.arena cimport Request, free_after, free_after_all
-from cudamem.memory.pinned cimport the_pinned_pool
 from cudamem.runtime.capture cimport add_running_captures
 from cudamem.runtime.deferred cimport defer
-from cudamem.runtime.device cimport DeviceState, any_device, find_device
+from cudamem.runtime.device cimport find_device
 from cudamem.runtime.stream cimport (
     LEGACY,
     OWNED,
@@ -31,19 +30,13 @@ from cudamem.runtime.timeline cimport (
     CAPTURED,
     Context,
     Ticket,
-    enter,
     fence,
-    leave,
-    relax,
     release,
     retain,
     ticket_now,
     tickets_add,
-    tickets_poll,
-    unrelax,
 )
 
-from functools import partial
 from math import prod
 
 import numpy as np
@@ -217,50 +210,7 @@ cdef void find_users(Buffer root, Tickets* tickets) noexcept:
     if root._escaped:
         context = root._home.context
         tickets_add(tickets, ticket_now(context.anywhere))
-        add_running_captures(context, NULL, tickets)
-
-
-def _free_unpooled(DeviceState device not None, uint64_t address):
-    # cuMemFree would wait for the whole device. This waits for an idle stream of our own.
-    cdef Stream stream = device.private_stream
-    cdef bint pushed
-    cdef CUresult status
-    cdef CUstreamCaptureMode mode
-    with nogil:
-        mode = relax()
-        status = enter(device.context, &pushed)
-        if status == CUDA_SUCCESS and cu.cuMemFreeAsync(address, stream._handle) == CUDA_SUCCESS:
-            status = cu.cuStreamSynchronize(stream._handle)
-        elif status == CUDA_SUCCESS:
-            status = cu.cuMemFree(address)
-        leave(pushed)
-        unrelax(mode)
-    warn(status, "freeing device memory")
-
-
-def _unpin(uint64_t address, uint64_t nbytes, array):
-    cdef DeviceState device = any_device()
-    cdef bint pushed, registered = array is not None
-    cdef CUresult status
-    cdef CUstreamCaptureMode mode
-    cdef Tickets tickets
-    # Until now a registered array has counted as pinned, and may have been copied as such.
-    find_conflicts(Range(address, address + nbytes, True), NULL, &tickets)
-    if not tickets_poll(&tickets):
-        defer(&tickets, None, partial(_unpin, address, nbytes, array), True)
-        return
-    with nogil:
-        mode = relax()
-        status = enter(device.context, &pushed)
-        if status == CUDA_SUCCESS and registered:
-            status = cu.cuMemHostUnregister(<void*>address)
-        elif status == CUDA_SUCCESS:
-            status = cu.cuMemFreeHost(<void*>address)
-        leave(pushed)
-        unrelax(mode)
-    if not registered:
-        the_pinned_pool().count_outside(-<long long>nbytes)
-    warn(status, "unpinning host memory")
+        add_running_captures(context, NULL, 0, tickets)
 
 
 cdef void _release_in_use(Buffer root) noexcept:
@@ -271,11 +221,11 @@ cdef void _release_in_use(Buffer root) noexcept:
     elif root._source == PINNED_POOL:
         free_after_all(root._pool._arena, root._block, &tickets)
     elif root._source == UNPOOLED:
-        defer(&tickets, None, partial(_free_unpooled, root._stream._device, root._ptr), False)
+        free_later(&tickets, root._stream._device, root._ptr)
     elif root._source == BORROWED:
         defer(&tickets, root._owner, None, False)
     else:
-        defer(&tickets, None, partial(_unpin, root._ptr, root._nbytes, root._owner), True)
+        unpin_later(&tickets, root._ptr, root._nbytes, root._owner)
 
 
 cdef inline bint _release_unused(Buffer root) noexcept:

@@ -10,6 +10,7 @@ foreach name : [
   'ledger',
   'operation',
   'pinned',
+  'returns',
   'unpooled',
 ]
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/buffers', kwargs: extension)

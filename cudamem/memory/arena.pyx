@@ -7,7 +7,6 @@ that it only tries. Everything else starts at `allocate`.
 from libcpp.vector cimport vector
 
 from cudamem.driver.cuda cimport (
-    CU_STREAM_PER_THREAD,
     CUDA_ERROR_ILLEGAL_STATE,
     CUDA_ERROR_OUT_OF_MEMORY,
     CUDA_SUCCESS,
@@ -50,6 +49,7 @@ from cudamem.memory.stitches cimport stitch
 from cudamem.runtime.deferred cimport NEVER
 from cudamem.runtime.timeline cimport (
     CAPTURED,
+    OURS,
     enter,
     known_finished,
     leave,
@@ -203,16 +203,14 @@ cdef Block* _from_before_capture(Arena* arena, Request* request) noexcept nogil:
     """A block that a capturing stream freed earlier, as when warming up.
 
     That work cannot be fenced now, and only replays on the same stream are sure to follow it.
-    So this is for a pool that has no other way.
+    So this is for a pool that has no other way, and a stream whose handle cannot be a dead one's.
     """
     cdef uint64_t size = block_size(arena, request.nbytes)
     cdef Block* block
-    if request.timeline.reach != CAPTURED or request.timeline.handle == CU_STREAM_PER_THREAD:
-        return NULL
-    if not reserve_nodes(arena, 1):
+    if request.timeline.reach != CAPTURED or not reserve_nodes(arena, 1):
         return NULL
     for entry in arena.lanes:
-        if entry.first.handle == request.timeline.handle and entry.first.reach != CAPTURED:
+        if entry.first.handle == request.timeline.handle and entry.first.reach == OURS:
             block = _fit(arena, entry.second, request.backing, size)
             if block != NULL:
                 block.epoch = 0

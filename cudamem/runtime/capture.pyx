@@ -4,7 +4,7 @@ A capturing stream gets a timeline of its own, whose tickets finish only when th
 executable made from it are destroyed. So whatever a replay may touch is never reused before then.
 """
 
-from libc.stdint cimport uint64_t
+from libcpp.atomic cimport atomic
 from libcpp.mutex cimport mutex
 
 from cudamem.driver.cuda cimport (
@@ -14,6 +14,7 @@ from cudamem.driver.cuda cimport (
     CU_STREAM_LEGACY,
     CU_USER_OBJECT_NO_DESTRUCTOR_SYNC,
     CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
+    CUDA_ERROR_INVALID_CONTEXT,
     CUDA_SUCCESS,
     CUgraph,
     CUstreamCaptureStatus,
@@ -24,6 +25,7 @@ from cudamem.runtime.deferred cimport Patience, add_chore
 from cudamem.runtime.timeline cimport (
     CAPTURED,
     Ticket,
+    context_of_stream,
     enter,
     known_finished,
     leave,
@@ -39,6 +41,7 @@ from cudamem.runtime.witness cimport add_witness, any_capture_running, capture_i
 
 cdef cppclass Captures:
     mutex lock
+    atomic[uint64_t] latest  # the serial of the newest timeline
     Tickets graphs  # one for each timeline, which keeps it alive for `_graph_destroyed`
 
 cdef Captures* _captures = new Captures()
@@ -76,11 +79,12 @@ cdef Timeline* _find(CUstream handle, uint64_t capture_id) noexcept nogil:
     return NULL
 
 
-cdef CUresult capture_timeline(Context* context, CUstream handle, Timeline** found) noexcept nogil:
+cdef CUresult _capture_timeline(CUstream handle, Timeline** found) noexcept nogil:
     """A new reference to the timeline of a stream that is capturing."""
     cdef CUstreamCaptureStatus state
     cdef uint64_t capture_id = 0
     cdef CUgraph graph = NULL
+    cdef Context* context
     cdef bint pushed
     cdef CUresult status = cu.cuStreamGetCaptureInfo(
         handle, &state, &capture_id, &graph, NULL, NULL)
@@ -92,9 +96,12 @@ cdef CUresult capture_timeline(Context* context, CUstream handle, Timeline** fou
     _captures.lock.lock()
     cdef Timeline* timeline = _find(handle, capture_id)
     if timeline == NULL:
-        status = enter(context, &pushed)
+        tickets_poll(&_captures.graphs)  # a program may never synchronise through cudamem
+        context, pushed = context_of_stream(handle), False
+        status = CUDA_ERROR_INVALID_CONTEXT if context == NULL else enter(context, &pushed)
         if status == CUDA_SUCCESS:
             timeline = timeline_new(context, handle, CAPTURED, capture_id)
+            _captures.latest.store(timeline.serial)
             _captures.graphs.push_back(Ticket(timeline, 1))
             status = _watch(timeline, graph)
         leave(pushed)
@@ -105,7 +112,10 @@ cdef CUresult capture_timeline(Context* context, CUstream handle, Timeline** fou
 
 
 cdef CUresult timeline_in_hand(Context* context, CUstream handle, Timeline** found) noexcept nogil:
-    """A new reference to the timeline that work queued on a raw handle now belongs to."""
+    """A new reference to the timeline that work queued on a raw handle now belongs to.
+
+    `context` places the default streams.
+    """
     cdef CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE
     cdef unsigned long long stream_id = 0
     cdef bint pushed
@@ -116,23 +126,33 @@ cdef CUresult timeline_in_hand(Context* context, CUstream handle, Timeline** fou
     if status == CUDA_SUCCESS:  # this comes first: nearly any other question ruins a capture
         status = cu.cuStreamIsCapturing(handle, &capture)
     if status == CUDA_SUCCESS and capture != CU_STREAM_CAPTURE_STATUS_NONE:
-        status = capture_timeline(context, handle, found)
+        status = _capture_timeline(handle, found)
     elif status == CUDA_SUCCESS:
         # Handles are reused, and the per-thread one differs by thread. Ids tell them apart.
         status = cu.cuStreamGetId(handle, &stream_id)
         if status == CUDA_SUCCESS:
-            found[0] = timeline_of_stream(context, handle, stream_id)
+            found[0] = timeline_of_stream(handle, stream_id)
+            status = CUDA_ERROR_INVALID_CONTEXT if found[0] == NULL else CUDA_SUCCESS
     leave(pushed)
     return status
 
 
-cdef void add_running_captures(Context* context, CUstream handle, Tickets* tickets) noexcept nogil:
-    """Add a ticket for each capture running on `handle`, or on any stream if that is NULL."""
+cdef uint64_t latest_capture() noexcept nogil:
+    return _captures.latest.load()
+
+
+cdef void add_running_captures(
+    Context* context, CUstream handle, uint64_t after, Tickets* tickets
+) noexcept nogil:
+    """Add a ticket for each capture running on `handle`, or on any stream if that is NULL.
+
+    Those that had been met when `latest_capture` gave `after` are left out.
+    """
     if not any_capture_running():
         return
     _captures.lock.lock()
     for graph in _captures.graphs:
-        if (graph.timeline.context == context
+        if (graph.timeline.context == context and graph.timeline.serial > after
                 and (handle == NULL or graph.timeline.handle == handle)
                 and capture_is_running(graph.timeline.driver_id)):
             tickets_add(tickets, ticket_now(graph.timeline))

@@ -204,7 +204,7 @@ cdef void add_last_use(Stream stream, Timeline* known, Tickets* tickets) noexcep
             fence(timeline, True)
         release(timeline)
         return
-    add_running_captures(known.context, stream._handle, tickets)
+    add_running_captures(known.context, stream._handle, 0, tickets)
     if known.reach != CAPTURED:
         tickets_add(tickets, ticket_now(known))
     elif not capture_is_running(known.driver_id):

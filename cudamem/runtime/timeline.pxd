@@ -67,7 +67,8 @@ ctypedef vector[Ticket] Tickets
 
 
 cdef Timeline* timeline_new(Context*, CUstream, Reach, uint64_t driver_id) noexcept nogil
-cdef Timeline* timeline_of_stream(Context*, CUstream, uint64_t driver_id) noexcept nogil
+cdef Timeline* timeline_of_stream(CUstream, uint64_t driver_id) noexcept nogil
+cdef Context* context_of_stream(CUstream) noexcept nogil
 cdef void timeline_destroy(Timeline*) noexcept nogil
 cdef CUresult timeline_destroy_stream(Timeline*) noexcept nogil
 cdef void timelines_of(Context*, Tickets* found) noexcept nogil

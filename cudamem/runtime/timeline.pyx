@@ -76,14 +76,34 @@ cdef bint _retain_if_alive(Timeline* timeline) noexcept nogil:
     return False
 
 
-cdef Timeline* timeline_of_stream(
-    Context* context, CUstream handle, uint64_t driver_id
-) noexcept nogil:
-    """A new reference to the one timeline of a stream, however many wrappers it has."""
+cdef Context* _context_of_stream(CUstream handle) noexcept nogil:
+    cdef CUcontext found = NULL
+    if cu.cuStreamGetCtx(handle, &found) == CUDA_SUCCESS:
+        for timeline in _registry.timelines:
+            if timeline.context.handle == found and timeline.completed.load() != <uint64_t>-1:
+                return timeline.context
+    return NULL
+
+
+cdef Context* context_of_stream(CUstream handle) noexcept nogil:
+    """The context of a stream in hand; NULL if cudamem has not opened or borrowed it."""
     _registry.lock.lock()
-    cdef Timeline* timeline = _registry.by_stream_id[driver_id]
+    cdef Context* context = _context_of_stream(handle)
+    _registry.lock.unlock()
+    return context
+
+
+cdef Timeline* timeline_of_stream(CUstream handle, uint64_t driver_id) noexcept nogil:
+    """A new reference to the one timeline of a stream in hand; NULL like `context_of_stream`."""
+    cdef Timeline* timeline = NULL
+    cdef Context* context
+    _registry.lock.lock()
+    if _registry.by_stream_id.count(driver_id):
+        timeline = _registry.by_stream_id[driver_id]
     if timeline == NULL or not _retain_if_alive(timeline):
-        timeline = _create(context, handle, FOREIGN, driver_id)
+        context = _context_of_stream(handle)
+        timeline = <Timeline*>NULL if context == NULL else _create(
+            context, handle, FOREIGN, driver_id)
     _registry.lock.unlock()
     return timeline
 

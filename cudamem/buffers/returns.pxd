@@ -1,0 +1,7 @@
+from libc.stdint cimport uint64_t
+
+from cudamem.runtime.device cimport DeviceState
+from cudamem.runtime.timeline cimport Tickets
+
+cdef int free_later(Tickets*, DeviceState device, uint64_t address) except -1
+cdef int unpin_later(Tickets*, uint64_t address, uint64_t nbytes, array) except -1

@@ -1,0 +1,64 @@
+"""Returning to the driver the memory that came from no pool, once its work is over."""
+
+from cudamem.buffers.ledger cimport Range, find_conflicts
+from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult, CUstreamCaptureMode
+from cudamem.driver.loader cimport cu, warn
+from cudamem.memory.pinned cimport the_pinned_pool
+from cudamem.runtime.deferred cimport defer
+from cudamem.runtime.device cimport any_device
+from cudamem.runtime.stream cimport Stream
+from cudamem.runtime.timeline cimport enter, leave, relax, tickets_poll, unrelax
+
+from functools import partial
+
+
+cdef int free_later(Tickets* tickets, DeviceState device, uint64_t address) except -1:
+    return defer(tickets, None, partial(_free_unpooled, device, address), False)
+
+
+cdef int unpin_later(Tickets* tickets, uint64_t address, uint64_t nbytes, array) except -1:
+    """`array` is what was registered, or None for memory that the driver allocated."""
+    return defer(tickets, None, partial(_unpin, address, nbytes, array), True)
+
+
+def _free_unpooled(DeviceState device not None, uint64_t address):
+    # cuMemFree would wait for the whole device. This waits for an idle stream of our own.
+    cdef Stream stream = device.private_stream
+    cdef bint pushed
+    cdef CUresult status
+    cdef CUstreamCaptureMode mode
+    with nogil:
+        mode = relax()
+        status = enter(device.context, &pushed)
+        if status == CUDA_SUCCESS and cu.cuMemFreeAsync(address, stream._handle) == CUDA_SUCCESS:
+            status = cu.cuStreamSynchronize(stream._handle)
+        elif status == CUDA_SUCCESS:
+            status = cu.cuMemFree(address)
+        leave(pushed)
+        unrelax(mode)
+    warn(status, "freeing device memory")
+
+
+def _unpin(uint64_t address, uint64_t nbytes, array):
+    cdef DeviceState device = any_device()
+    cdef bint pushed, registered = array is not None
+    cdef CUresult status
+    cdef CUstreamCaptureMode mode
+    cdef Tickets tickets
+    # Until now a registered array has counted as pinned, and may have been copied as such.
+    find_conflicts(Range(address, address + nbytes, True), NULL, &tickets)
+    if not tickets_poll(&tickets):
+        unpin_later(&tickets, address, nbytes, array)
+        return
+    with nogil:
+        mode = relax()
+        status = enter(device.context, &pushed)
+        if status == CUDA_SUCCESS and registered:
+            status = cu.cuMemHostUnregister(<void*>address)
+        elif status == CUDA_SUCCESS:
+            status = cu.cuMemFreeHost(<void*>address)
+        leave(pushed)
+        unrelax(mode)
+    if not registered:
+        the_pinned_pool().count_outside(-<long long>nbytes)
+    warn(status, "unpinning host memory")
