@@ -53,7 +53,6 @@ cdef extern from "cuda.h" nogil:
     ctypedef enum CUpointer_attribute:
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE
         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        CU_POINTER_ATTRIBUTE_IS_MANAGED
         CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
         CU_POINTER_ATTRIBUTE_RANGE_START_ADDR
         CU_POINTER_ATTRIBUTE_RANGE_SIZE
@@ -81,7 +80,6 @@ cdef extern from "cuda.h" nogil:
     enum:
         CU_GET_PROC_ADDRESS_LEGACY_STREAM
         CU_MEMORYTYPE_HOST
-        CU_MEMORYTYPE_DEVICE
         CU_STREAM_DEFAULT
         CU_STREAM_NON_BLOCKING
         CU_STREAM_WAIT_VALUE_GEQ
@@ -153,7 +151,6 @@ cdef extern from "cudamem/driver_table.hpp" namespace "cudamem" nogil:
         CUresult cuMemAlloc(CUdeviceptr*, size_t)
         CUresult cuMemFree(CUdeviceptr)
         CUresult cuMemFreeAsync(CUdeviceptr, CUstream)
-        CUresult cuMemGetAddressRange(CUdeviceptr*, size_t*, CUdeviceptr)
         CUresult cuMemHostAlloc(void**, size_t, unsigned)
         CUresult cuMemFreeHost(void*)
         CUresult cuMemHostRegister(void*, size_t, unsigned)
@@ -190,7 +187,6 @@ cdef extern from "cudamem/driver_table.hpp" namespace "cudamem" nogil:
         CUresult cuStreamWaitEvent(CUstream, CUevent, unsigned)
         CUresult cuStreamGetId(CUstream, unsigned long long*)
         CUresult cuStreamGetCtx(CUstream, CUcontext*)
-        CUresult cuStreamGetFlags(CUstream, unsigned*)
         CUresult cuStreamGetPriority(CUstream, int*)
         CUresult cuStreamWaitValue32(CUstream, CUdeviceptr, uint32_t, unsigned)
         CUresult cuLaunchHostFunc(CUstream, CUhostFn, void*)

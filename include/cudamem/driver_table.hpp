@@ -32,7 +32,6 @@
   X(cuMemAlloc, 3020)                         \
   X(cuMemFree, 3020)                          \
   X(cuMemFreeAsync, 11020)                    \
-  X(cuMemGetAddressRange, 3020)               \
   X(cuMemHostAlloc, 2020)                     \
   X(cuMemFreeHost, 2000)                      \
   X(cuMemHostRegister, 6050)                  \
@@ -63,7 +62,6 @@
   X(cuStreamWaitEvent, 3020)                  \
   X(cuStreamGetId, 12000)                     \
   X(cuStreamGetCtx, 9020)                     \
-  X(cuStreamGetFlags, 5050)                   \
   X(cuStreamGetPriority, 5050)                \
   X(cuStreamIsCapturing, 10000)               \
   X(cuStreamGetCaptureInfo, 11030)            \
