@@ -112,8 +112,8 @@ def measure(work: Work, settings: Settings) -> Iterator[Cell]:
     if against_rmm:
         variants["numba", "idle plugin", "limit"] = Variant(_install_nothing)
     if against_rmm and LIBRARIES["rmm"].installed():
-        variants["rmm", "", "peer"] = Variant(partial(_install_rmm, pooled=False))
-        variants["rmm", "pool", "extra"] = Variant(partial(_install_rmm, pooled=True))
+        variants["rmm", "", "shown"] = Variant(partial(_install_rmm, pooled=False))
+        variants["rmm", "pool", "peer"] = Variant(partial(_install_rmm, pooled=True))
     window, scale = (_CALL_WINDOW, 1e9) if work.call else (_PROGRAM_WINDOW, 1e3)
     outcomes = take_turns(work.make, list(variants.values()), settings, window)
     for label, outcome in zip(variants, outcomes, strict=True):
