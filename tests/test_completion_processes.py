@@ -1,6 +1,6 @@
 """Callbacks at exit, after fork, without threads, and wherever a fault would hold the GIL."""
 
-from support import run_script
+from support import run_python, run_script
 
 CONTENDING = """
 import ctypes, sys, threading
@@ -141,3 +141,14 @@ class TestProcesses:
 
     def test_a_forked_child_gets_errors_that_name_fork(self):
         assert run_script(FORKING).split() == ["True"] * 5
+
+
+def test_a_failing_done_callback_is_printed_even_where_warnings_are_errors():
+    script = """if 1:
+        import sys, threading, cudamem as cm
+        stream, added = cm.Stream(), threading.Event()
+        stream.on_done(added.wait).add_done_callback(lambda future: sys.exit("lost?"))
+        added.set()
+        stream.on_done(int).result(20)
+    """
+    assert "SystemExit: lost?" in run_python("-W", "error", "-c", script).stderr

@@ -95,7 +95,7 @@ def test_a_handle_of_another_format_or_gpu_is_refused():
         make(version + 1, "anything")
     with pytest.raises(ValueError, match="damaged"):
         make(version, raw[1:], uuid, b"elsewhere", number)
-    with pytest.raises(ValueError, match="does not see"):
+    with pytest.raises(ValueError, match="cannot see"):
         make(version, raw, "another-gpu", b"elsewhere", number).open()
 
 

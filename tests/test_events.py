@@ -69,6 +69,18 @@ class TestRecording:
             assert event.query()
         graph.destroy()
 
+    def test_asking_about_one_recorded_in_a_capture_is_refused_and_spares_it(self, cuda, own):
+        stream, event, target = own.stream(), cm.Event(), own.memory(4)
+        with cuda.capture(stream) as graph:
+            event.record(stream)
+            for ask in (event.query, event.synchronize):
+                with pytest.raises(cm.CudaError, match="recorded in a capture"):
+                    ask()
+            cuda.memset(target, 7, 4, stream)
+        graph.launch(stream)
+        assert cuda.download(target, 4, stream) == b"\7" * 4
+        graph.destroy()
+
     def test_a_stream_records_only_events(self):
         with pytest.raises(TypeError, match="Event"):
             cm.Stream().record(cm.Stream())

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import re
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -179,6 +180,38 @@ class TestCapture:
         assert values(buf) == {1}
         assert eventually(lambda: is_empty(pool))
 
+    def test_another_threads_fences_never_ruin_its_start(self, stream, pool):
+        done, buf = threading.Event(), cm.DeviceBuffer.zeros(8)
+
+        def export_and_drop():
+            while not done.is_set():
+                assert pool.allocate(MIB, other).__cuda_array_interface__
+                pool.trim_to(0)
+
+        other = cm.Stream()
+        with ThreadPoolExecutor(1) as thread:
+            churning = thread.submit(export_and_drop)
+            try:
+                for _ in range(500):
+                    with cm.Graph.capture(stream) as graph:
+                        buf.fill(1, stream)
+            finally:
+                done.set()
+        churning.result()
+        graph.launch()
+        assert values(buf) == {1}
+
+    @pytest.mark.sim
+    def test_after_the_first_none_makes_or_destroys_a_stream(self, stream):
+        def capture():
+            with cm.Graph.capture(stream):
+                pass
+            settle()
+            return [n for name, n in cm.testing.calls().items() if re.match(making, name)]
+
+        making = "cuStream(Create|Destroy)"
+        assert capture() == capture()
+
     def test_is_a_resource(self, stream):
         with cm.Graph.capture(stream) as graph:
             assert "capturing" in repr(graph)
@@ -313,6 +346,37 @@ class TestReplay:
         assert all(thing() is not None for thing in alive)
         graph.close()
         assert eventually(lambda: all(thing() is None for thing in alive))
+
+    def test_capturing_again_and_again_reuses_the_last_graphs_memory(self, stream, pool):
+        pool.max_size = 24 * MIB
+        for _ in range(20):
+            with cm.Graph.capture(stream) as graph:
+                pool.allocate(16 * MIB, stream).zero()
+            graph.launch()
+            graph.close()
+            stream.synchronize()
+        assert pool.stats().total_allocations == 20
+
+    def test_one_that_is_dropped_inside_the_next_capture_gives_its_memory_back(self, stream, pool):
+        pool.max_size = 40 * MIB
+        for _ in range(20):
+            with cm.Graph.capture(stream) as graph:  # this drops the last one
+                pool.allocate(16 * MIB, stream).zero()
+            graph.launch()
+            stream.synchronize()
+        assert pool.stats().total_allocations == 20
+
+    def test_memory_outlives_a_launch_that_was_made_with_the_handle(self, stream, pool, cuda):
+        with cm.Graph.capture(stream) as graph:
+            pool.allocate(MIB, stream).memset(1)
+        graph.launch()
+        settle()
+        with cm.testing.hold(stream):
+            cuda.call("cuGraphLaunch", graph.handle, stream.handle)
+            graph.close()
+            sentinels = [cm.DeviceBuffer.zeros(MIB, pool=pool) for _ in range(4)]
+        settle()
+        assert all(values(buf) == {0} for buf in sentinels)
 
     def test_one_in_a_cycle_is_collected(self, stream, pool):
         cycle = [copying(stream, pool.allocate(8), pool.allocate(8))]

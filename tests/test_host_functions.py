@@ -64,15 +64,27 @@ def test_may_read_a_pinned_buffer_that_earlier_work_filled():
     assert future.result(PATIENCE) == [9] * 4
 
 
+def test_may_read_a_pinned_buffer_that_later_work_on_its_stream_fills_again():
+    stream, pin, futures = cm.Stream(), cm.PinnedHostBuffer(4), []
+    buf = cm.DeviceBuffer.zeros(4, stream=stream)
+    with cm.testing.hold(stream):
+        for value in range(3):
+            buf.memset(value)
+            buf.copy_to_async(pin)
+            futures.append(stream.launch_host_function(lambda: pin.numpy()[0]))
+    assert [future.result(PATIENCE) for future in futures] == [0, 1, 2]
+
+
 def test_calling_cuda_fails_clearly_where_it_would_deadlock():
     stream, event, pin = cm.Stream(), cm.Event(), cm.PinnedHostBuffer(4)
-    buf, later = cm.DeviceBuffer.zeros(4, stream=stream), []
+    buf, other, later = cm.DeviceBuffer.zeros(4, stream=stream), cm.Stream(), []
     calls = [stream.synchronize, event.synchronize, cm.Device().synchronize, buf.to_host, buf.zero]
     calls += [pin.wait, cm.Stream, cm.Device().make_current, lambda: stream.on_done(int)]
     calls.append(lambda: later[0].result())
     with cm.testing.hold(stream):
         futures = [stream.launch_host_function(call) for call in calls]
-        buf.copy_to_async(pin)
+        other.wait(stream)
+        buf.copy_to_async(pin, other)
         event.record(stream)
         later.append(stream.on_done(int))
     for future in futures:

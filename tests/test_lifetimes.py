@@ -318,6 +318,20 @@ def test_adopt_frees_and_detach_does_not(cuda):
     assert cm.DeviceBuffer.adopt(cm.DeviceBuffer.unpooled(0).detach(), 0).size == 0
 
 
+def test_an_adopted_allocation_outlives_work_queued_on_it_by_address(cuda):
+    stream, address, result = cm.Stream(), cuda.alloc(SIZE), cm.DeviceBuffer.zeros(SIZE)
+    borrowed = cm.DeviceBuffer.from_ptr(address, SIZE)
+    borrowed.memset(1)
+    cm.DeviceBuffer.unpooled(1).close()  # the first one makes a stream
+    settle()
+    with cm.testing.hold(stream):
+        result.copy_from_async(borrowed, stream)
+        cm.DeviceBuffer.adopt(address, SIZE).close()
+        assert is_allocated(cuda, address)
+    settle()
+    assert values(result) == {1} and not is_allocated(cuda, address)
+
+
 def test_detach_waits_for_queued_work(cuda):
     stream, buf = cm.Stream(), cm.DeviceBuffer.unpooled(4)
     with held_briefly(stream) as released:

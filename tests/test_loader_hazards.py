@@ -112,6 +112,20 @@ class TestFiles:
                 path.unlink()
             assert_same(joined(loader), array[:, ::-1] if how == "strided map" else array)
 
+    @pytest.mark.parametrize("age", ["old", "new", "newer"])
+    def test_one_that_the_system_renumbers_is_known_by_its_size_and_time(self, tmp_path, age):
+        path, twin = (saved(tmp_path / name, numbered(4)) for name in ("rows.npy", "twin.npy"))
+        time = path.stat().st_mtime_ns + 10**10 if age == "new" else 10**18
+        os.utime(path, ns=(time, time))
+        os.utime(twin, ns=(time, time + (age == "newer")))
+        source = Rows(path)
+        twin.replace(path)
+        if age == "old":
+            assert lists(Loader(source, 4)) == [[0, 1, 2, 3]]
+        else:
+            with pytest.raises(ValueError, match="replaced"):
+                Loader(source, 4)
+
     def test_one_replaced_or_deleted_before_the_loader_was_made_is_named(self, tmp_path):
         path, source = stored(tmp_path, "file", numbered(4))
         saved(tmp_path / "new.npy", numbered(4)).replace(path)

@@ -94,7 +94,8 @@ def test_closing_does_not_wait_for_the_copies_or_spoil_them():
 
 def test_the_next_epoch_is_on_its_way_before_this_one_ends():
     rows = numbered(8)
-    with Loader(rows, 4, shuffle=True, prefetch=2) as loader:
+    unwatched = np.broadcast_to(rows, rows.shape)  # read-only, so the loader trusts it to stay
+    with Loader(unwatched, 4, shuffle=True, prefetch=2) as loader:
         list(loader)
         rows[:] = -1  # batches as small as these are gathered at once
         assert joined(loader).tolist() == order(8, epoch=1)
@@ -148,6 +149,35 @@ def test_a_full_pool_only_shortens_the_read_ahead():
     rows = numbered(12, 512 * KIB)
     with cm.MemPool(max_size=8 * MIB) as pool, Loader(rows, 1, prefetch=8, pool=pool) as loader:
         assert [batch[0][:1].to_host()[0] for batch in loader] == list(range(12))
+
+
+def test_it_reads_ahead_again_once_the_shortage_is_over():
+    rows = np.broadcast_to(np.int32(0), (400, 64 * KIB))
+    with cm.MemPool(max_size=8 * MIB) as pool, Loader(rows, 1, prefetch=8, pool=pool) as loader:
+        loop = iter(loader)
+        with pool.allocate(7 * MIB):
+            assert sum(map(len, itertools.islice(loop, 20))) == 20
+            assert loader._pipeline.depth < 8
+        assert sum(map(len, loop)) == 380
+        assert loader._pipeline.depth == 8
+
+
+@pytest.mark.parametrize("width", [None, 5000])
+def test_an_array_may_be_refilled_between_loops(width):
+    rows = numbered(8, width)
+    with Loader({"x": rows}, 4, prefetch=4) as loader:
+        for value in (10, 20, 30):
+            rows[:] = value
+            assert (joined(batch["x"] for batch in loader) == value).all()
+
+
+def test_batches_that_a_sleep_has_wiped_are_read_again(pool):
+    with Loader(numbered(12), 2, prefetch=4, pool=pool) as loader:
+        loop = iter(loader)
+        found = lists([next(loop)])
+        pool.sleep(keep=False)
+        pool.wake()
+        assert found + lists(loop) == numbered(12).reshape(6, 2).tolist()
 
 
 def test_after_running_out_of_memory_it_can_go_on_from_the_same_row():

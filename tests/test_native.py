@@ -275,6 +275,21 @@ def test_a_graph_keeps_its_temporaries_until_it_dies(c, pool, cuda, scope, mode)
         assert pool.stats().reserved_current == 0
 
 
+def test_a_block_of_unknown_streams_belongs_to_a_capture_that_it_was_made_in(c, pool, cuda):
+    client, stream, result = Client(c, UNKNOWN_STREAMS), cm.Stream(), cm.DeviceBuffer.zeros(MIB)
+    with cm.Graph.capture(stream) as graph:
+        temporary = client.allocate(MIB)
+        cuda.memset(temporary, 7, MIB, stream.handle)
+        cuda.copy(result.ptr, temporary, MIB, stream.handle)
+    client.free(temporary)
+    cm.Device().synchronize()
+    sentinels = [cm.DeviceBuffer.zeros(MIB) for _ in range(8)]
+    cm.Device().synchronize()
+    graph.launch()
+    assert (result.to_host(stream=stream) == 7).all()
+    assert not any(buf.to_host().any() for buf in sentinels)
+
+
 def test_slabs_are_plain_allocations(c, pool, cuda):
     client = Client(c, SLABS)
     ptr = client.allocate(KIB)
@@ -292,6 +307,33 @@ def test_native_threads_need_no_gil(c, pool, cuda, scope, flags):
     assert c.run_threads(client.address, *addresses, cuda.context, streams, rounds) == [0] * 4
     stats = client.stats()
     assert (stats["used_current"], stats["total_allocations"]) == (0, 4 * rounds)
+
+
+def test_a_native_caller_may_keep_the_gil_while_python_threads_wait_for_the_pool(c):
+    source = f"""
+        import sys, threading
+        sys.path.insert(0, {os.path.dirname(c.__file__)!r})
+        import from_c as c
+        sys.setswitchinterval(1e-5)
+        client, pool, done = c.open_client("holding"), cm.get_pool(), threading.Event()
+
+        def keep_the_lock_busy():
+            while not done.is_set():
+                pool.allocate("64MiB").close()
+                pool.trim_to(0)
+
+        def ask():
+            while not done.is_set():
+                pool.stats()
+
+        threads = [threading.Thread(target=job) for job in (keep_the_lock_busy, ask, ask)]
+        for thread in threads:
+            thread.start()
+        statuses = {{c.stats(client)[0] for _ in range(30_000)}}
+        done.set()
+        print(statuses)
+    """
+    assert run_script(source) == "{0}\n"
 
 
 def test_clients_follow_the_default_pool(c, pool, cuda):

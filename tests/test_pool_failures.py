@@ -106,6 +106,21 @@ class TestLastResorts:
         finally:
             gc.enable()
 
+    @pytest.mark.parametrize("need", ["unpooled", "wake"])
+    def test_the_collector_serves_memory_that_is_no_pools_block_too(self, pool, need):
+        with cm.MemPool() as sleeper, sleeper.allocate(768 * MIB):
+            sleeper.sleep(keep=False)
+            gc.disable()
+            try:
+                cycle = [pool.allocate(GIB)]
+                cycle.append(cycle)
+                del cycle
+                with only_free(256 * MIB):
+                    sleeper.wake() if need == "wake" else cm.DeviceBuffer.unpooled(GIB).close()
+            finally:
+                gc.enable()
+        assert pool.stats().allocations == 0
+
     def test_another_pool_gives_up_its_cache(self, pool):
         with cm.MemPool(initial_size=GIB) as other, other.allocate(64) as kept:
             kept.memset(1)

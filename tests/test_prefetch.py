@@ -1,6 +1,7 @@
 """prefetch: any iterable's host batches, uploaded ahead on a thread."""
 
 import collections
+import contextlib
 import itertools
 import pickle
 import threading
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 from buffer_support import DTYPES, assert_same, is_stuck, sample, settle
 from loader_support import copy_stream, eventually, joined, lists, numbered
-from support import MIB
+from support import MIB, run_script
 
 import cudamem as cm
 from cudamem.data import prefetch, prefetching
@@ -38,6 +39,17 @@ class Counted:
         for number in itertools.count():
             self.pulled += 1
             yield np.array([number])
+
+
+class Restarting:
+    """Its own iterator, which each loop starts again."""
+
+    def __iter__(self):
+        self.numbers = iter(range(6))
+        return self
+
+    def __next__(self):
+        return next(self.numbers)
 
 
 def test_arrays_are_uploaded_wherever_they_are_and_the_rest_passes_through():
@@ -107,6 +119,13 @@ def test_an_iterator_loses_nothing_between_loops():
         len(batches)
 
 
+def test_an_iterator_that_starts_again_gives_an_epoch_to_each_loop():
+    batches = prefetch(Restarting())
+    for _ in range(3):
+        assert list(batches) == list(range(6))
+        assert next(batches, None) is None
+
+
 def test_a_new_loop_waits_until_the_last_ones_thread_has_left_the_iterable(monkeypatch):
     class OneIterator:
         def __iter__(self):
@@ -128,6 +147,63 @@ def test_a_new_loop_waits_until_the_last_ones_thread_has_left_the_iterable(monke
     loop = iter(batches)
     assert eventually(lambda: not producers())
     assert list(loop) == [0, 1, 2]
+
+
+def test_a_loop_that_is_kept_takes_no_batch_from_a_newer_one_over_the_same_iterator():
+    class Persistent:
+        iterator = Restarting()
+
+        def __iter__(self):
+            return iter(self.iterator)
+
+    batches = prefetch(Persistent())
+    older = iter(batches)
+    assert next(older) == 0
+    newer = iter(batches)
+    with pytest.raises(ValueError, match="a newer one has restarted"):
+        next(older)
+    assert list(newer) == list(range(6))
+
+
+def test_next_goes_on_after_ctrl_c():
+    script = """
+        import os, signal, threading, pytest
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def slow():
+            freed.wait()
+            yield from range(3)
+
+        freed, batches = threading.Event(), cm.data.prefetch(slow())
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            next(batches)
+        freed.set()
+        print(list(batches))
+    """
+    assert run_script(script) == "[0, 1, 2]\n"
+
+
+def test_next_tries_a_failed_upload_again():
+    with cm.MemPool(max_size=2 * MIB) as pool:
+        batches = prefetch(iter(np.split(numbered(3, MIB), 3)), pool=pool)
+        with pytest.raises(cm.OutOfMemoryError):
+            next(batches)
+        pool.max_size, found = None, []
+        while len(found) < 3:
+            with contextlib.suppress(cm.OutOfMemoryError):  # from a try before the limit went
+                found.append(next(batches).to_host()[0, 0])
+        assert (found, list(batches)) == ([0, 1, 2], [])
+
+
+def test_a_batch_that_a_sleep_has_wiped_is_refused(pool):
+    with prefetch(Counted(), pool=pool) as batches:
+        assert lists([next(batches)]) == [[0]]
+        assert eventually(lambda: batches._own._ready.qsize() == 2)
+        pool.sleep(keep=False)
+        pool.wake()
+        with pytest.raises(RuntimeError, match="keep=False"):
+            next(batches)
 
 
 def test_the_consumers_stream_waits_for_the_upload_and_the_host_does_not(cuda, scope):

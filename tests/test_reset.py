@@ -199,6 +199,69 @@ def test_arrays_over_pinned_memory_stay_readable_and_others_hold_it_off():
     """)
 
 
+def test_a_clients_old_block_may_share_its_address_with_a_new_one():
+    run("""
+        from cudamem.adapters.client import SLABS, client
+        library = client("library", SLABS)
+        old = [library.allocate(2 << 20) for _ in range(8)]
+        ours()
+        library.bind()
+        new = [library.allocate(2 << 20) for _ in range(8)]
+        live = {block.ptr for block in new}
+        assert live & {block.ptr for block in old}
+        old.clear()
+        assert cm.get_pool().stats().allocations == 8
+        assert library.allocate(2 << 20).ptr not in live
+        new.clear()
+        assert cm.get_pool().stats().allocations == 0
+    """)
+
+
+def test_dropping_an_old_buffer_leaves_the_order_of_a_new_one_at_its_address():
+    run("""
+        old = [cm.DeviceBuffer.unpooled(2 << 20) for _ in range(8)]
+        addresses = {buf.zero() or buf.ptr for buf in old}
+        ours()
+        busy, reader = cm.Stream(), cm.Stream()
+        made = [cm.DeviceBuffer.unpooled(2 << 20) for _ in range(8)]
+        new, pin = next(buf for buf in made if buf.ptr in addresses), cm.PinnedHostBuffer(2 << 20)
+        with cm.testing.hold(busy):
+            new.memset(5, busy)
+            old.clear()
+            new.copy_to_async(pin, reader)
+            assert not any(reader.query() for _ in range(10))
+        assert (pin.numpy() == 5).all()
+    """)
+
+
+def test_a_closed_stream_is_not_opened_again_for_an_old_graph():
+    run("""
+        with cm.Stream() as stream:
+            buf = cm.DeviceBuffer(4, stream=stream)
+            with cm.Graph.capture(stream) as graph:
+                buf.zero()
+        ours()
+        refused(graph.launch, buf.ipc_handle, lambda: buf.stream.query())
+    """)
+
+
+def test_an_array_that_could_not_be_unpinned_is_kept_until_a_reset():
+    run("""
+        import weakref
+        from buffer_support import whole_pages
+        pin = cm.PinnedHostBuffer.register(array := whole_pages(1 << 16))
+        alive = weakref.ref(array)
+        del array
+        with cm.testing.fail("cuMemHostUnregister"), pytest.warns(RuntimeWarning, match="unpin"):
+            pin.close()
+        cm.PinnedHostBuffer.register(whole_pages(1 << 16)).close()
+        assert alive() is not None
+        ours()
+        cm.PinnedHostBuffer.register(whole_pages(1 << 16)).close()
+        assert alive() is None
+    """)
+
+
 def test_a_refused_reset_changes_nothing():
     run("""
         buf, stream = cm.DeviceBuffer.full(2, 5), cm.Stream()

@@ -134,3 +134,32 @@ def test_a_reset_waits_for_other_devices_that_use_its_memory():
         print(near.to_host()[0], cm.testing.races())
     """
     assert run_script(script, CUDAMEM_DRIVER="sim", CUDAMEM_SIM_DEVICES=2) == "7 []\n"
+
+
+@pytest.mark.parametrize("shift", [-100, 100])
+@pytest.mark.parametrize("method", ["copy_from", "copy_from_async", "copy_to", "copy_to_async"])
+@pytest.mark.parametrize("kind", ["managed", "mapped"])
+def test_a_copy_may_overlap_its_own_memory_as_the_host_sees_it(kind, method, shift):
+    expected = np.arange(N, dtype="int32")
+    if kind == "managed":
+        buf = cm.ManagedBuffer.from_host(expected)
+        host = buf.numpy()
+    else:
+        host = cm.PinnedHostBuffer.from_host(expected, mapped=True)
+        buf = cm.DeviceBuffer.from_ptr(host.device_ptr, N, "int32", owner=host)
+    ours, theirs = slice(200, 700), slice(200 + shift, 700 + shift)
+    getattr(buf[ours], method)(host[theirs])
+    target, source = (ours, theirs) if "from" in method else (theirs, ours)
+    expected[target] = expected[source].copy()
+    assert buf.to_host().tolist() == expected.tolist()
+
+
+def test_sharing_waits_for_the_oldest_of_very_many_recorded_streams(cuda, pool):
+    streams, buf = new_streams(20), cm.DeviceBuffer.zeros(N, pool=pool)
+    buf.ipc_handle()
+    with held_briefly(streams[0]) as released:
+        cuda.memset(buf.ptr, 1, N, streams[0].handle)
+        for stream in streams:
+            buf.record_stream(stream)
+        buf.ipc_handle()
+        assert released.is_set()

@@ -322,6 +322,13 @@ class TestLifetime:
         pool.sleep()
         assert pool.asleep
 
+    def test_a_pool_can_sleep_as_soon_as_the_importer_has_let_go(self, other, pool):
+        buffers = [cm.DeviceBuffer.zeros(100, pool=pool) for _ in range(100)]
+        other("held = [h.open() for h in handles]", handles=[buf.ipc_handle() for buf in buffers])
+        other("del held; cm.Device().synchronize()")
+        pool.sleep()
+        assert pool.asleep
+
     def test_a_shared_allocation_cannot_be_detached(self, other):
         buf = cm.DeviceBuffer.unpooled(100)
         other("buf = handle.open()", handle=buf.ipc_handle())

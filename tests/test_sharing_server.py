@@ -65,7 +65,8 @@ class TestWhoIsServed:
             assert [page[:2] for page in pages] == [(2 * MIB, 2 * MIB)]
         with pytest.raises(PermissionError, match="not for those bytes"), lease.pages(0, 10):
             pass
-        assert lease.release() and eventually(lambda: not leases())
+        lease.release()
+        assert eventually(lambda: not leases())
 
     def test_not_another_user_even_with_the_handle(self, other, buf, monkeypatch):
         handle, user = buf.ipc_handle(), os.geteuid()
@@ -182,6 +183,19 @@ class TestFailingCalls:
         assert values(other("handle.open()[:1].to_host()")) == {1}
         other.forget()
         assert eventually(lambda: open_files() <= before)
+
+
+def test_leases_end_even_if_the_socket_was_full_when_the_importer_let_go(other):
+    other("from peer import eventually, leases; pool = cm.MemPool()")
+    other("bufs = [pool.allocate(8) for _ in range(600)]")
+    held = [handle.open() for handle in other("[buf.ipc_handle() for buf in bufs]")]
+    os.kill(other.process.pid, signal.SIGSTOP)
+    try:
+        del held[1:]
+        settle()
+    finally:
+        os.kill(other.process.pid, signal.SIGCONT)
+    assert other("eventually(lambda: leases() == 1)")
 
 
 def test_threads_open_and_close_at_once(other):

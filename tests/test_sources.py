@@ -80,6 +80,20 @@ class TestRowsOfFiles:
         data = sample((4, 2), ml_dtypes.bfloat16)
         assert_same(read_column(Rows(write_npy("a", data), dtype="bfloat16")), data)
 
+    @pytest.mark.parametrize("dtype", [ml_dtypes.float8_e5m2, ml_dtypes.float8_e4m3fn])
+    def test_dtype_names_the_fp8_that_numpy_saved(self, dtype):
+        data = np.arange(6).astype(dtype).reshape(3, 2)
+        np.save("a.npy", data)
+        assert_same(read_column(Rows("a.npy", dtype=dtype)), data)
+
+    @pytest.mark.parametrize("dtype", [None, "int16"])
+    def test_a_shard_saved_from_an_empty_list_counts_for_nothing(self, dtype):
+        data = sample((3, 2), "int16")
+        np.save("0.npy", [])
+        np.save("1.npy", data)
+        assert_same(read_column(Rows(["0.npy", "1.npy", np.array([])], dtype=dtype)), data)
+        assert len(Tokens(["0.npy", np.arange(9, dtype="int16")], 4, dtype=dtype)) == 2
+
     def test_shards_may_differ_in_byte_order_and_memory_order(self):
         data = sample((9, 3))
         write_npy("a", data[:2].astype(">f4"))
@@ -104,7 +118,7 @@ class TestRowsOfFiles:
         status = os.stat("huge")
         (shard,) = source._columns[0].shards
         assert (len(source), open_descriptors()) == (2**36, before)
-        assert (shard.path, shard.identity) == (
+        assert (shard.path, shard.identity[:2]) == (
             str(tmp_path / "huge"),
             (status.st_dev, status.st_ino),
         )

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import rawcuda
+from buffer_support import held_briefly
 from support import MIB, random_bytes, run_script
 
 import cudamem as cm
@@ -176,6 +177,20 @@ def access_covers_present_and_future_memory_and_outlasts_sleep():
         pool.set_access(1, access)
         assert pool.access(1) is access
         assert not any(map(peer_can_write, [*buffers, pool.allocate(64 * MIB)]))
+
+
+@scenario
+def access_is_taken_away_only_after_the_peers_queued_work():
+    for pool in (cm.MemPool(0), cm.DriverMemPool(0)):
+        buf, peer = pool.allocate(MIB), cm.Stream(1)
+        pool.set_access(1, "read_write")
+        cm.Device(0).synchronize()
+        cm.Device(1).make_current()
+        with held_briefly(peer) as released:
+            rawcuda._load().memset(buf.ptr, 1, 4, peer.handle)
+            pool.set_access(1, "none")
+            assert released.is_set()
+        assert buf[:4].to_host().tolist() == [1] * 4
 
 
 @scenario

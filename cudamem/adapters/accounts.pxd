@@ -24,6 +24,7 @@ cdef cppclass Lent:
     Timeline* home
     uint64_t latest_capture  # when it was allocated
     Tickets recorded  # only the timelines count
+    Lent* former  # a block that had this address before a reset, and is not yet freed
 
 
 cdef cppclass Account:  # what cudamem.h calls a client; never destroyed

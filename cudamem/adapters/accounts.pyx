@@ -1,6 +1,7 @@
 """Lending pool memory by address, to code that has no buffers. None of it needs the GIL."""
 
 from cython.operator cimport dereference
+from libc.stdint cimport UINT64_MAX
 
 from cudamem.capi cimport CUDAMEM_LASTING_STREAMS, CUDAMEM_SLABS, CUDAMEM_UNKNOWN_STREAMS
 from cudamem.driver.cuda cimport (
@@ -15,7 +16,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.loader cimport cu, forked
 from cudamem.memory.arena cimport Request, allocate, allocate_cached, free_after, free_after_all
-from cudamem.memory.blocks cimport WHOLE_SLABS
+from cudamem.memory.blocks cimport UNLIMITED, WHOLE_SLABS
 from cudamem.memory.reclaim cimport arena_lock, arena_release, trim_patiently
 from cudamem.runtime.capture cimport add_running_captures, latest_capture, timeline_in_hand
 from cudamem.runtime.device cimport open_context
@@ -32,15 +33,13 @@ from cudamem.runtime.timeline cimport (
 )
 from cudamem.runtime.witness cimport any_capture_running, capture_is_running
 
-cdef const uint64_t _UNLIMITED = <uint64_t>-1
-
 
 cdef void account_bind(Account* account, int device, Arena* arena, Backing backing) noexcept nogil:
     """Take a device's new blocks from `arena`. Those that are live go back where they came from."""
     arena.references.fetch_add(1)
     account.lock.lock()
     while account.shares.size() <= <size_t>device:
-        account.shares.push_back(Share(NULL, backing, 0, 0, 0, 0, _UNLIMITED))
+        account.shares.push_back(Share(NULL, backing, 0, 0, 0, 0, UNLIMITED))
     cdef Arena* former = account.shares[device].arena
     account.shares[device].arena = arena
     account.shares[device].backing = WHOLE_SLABS if account.flags & CUDAMEM_SLABS else backing
@@ -88,10 +87,44 @@ cdef CUresult _take(
     return status
 
 
+cdef inline void _move(Lent* source, Lent* target) noexcept nogil:
+    target.block, target.arena, target.home = source.block, source.arena, source.home
+    target.latest_capture, target.former = source.latest_capture, source.former
+    target.recorded.swap(source.recorded)
+
+
+cdef inline Lent* _new_entry(Account* account, uint64_t address) noexcept nogil:
+    cdef Lent* lent = &account.lent[address]
+    cdef Lent* former
+    if lent.block != NULL:
+        former = new Lent()
+        _move(lent, former)
+        lent.former = former
+    return lent
+
+
+cdef inline bint _remove_entry(Account* account, uint64_t address, Lent* removed) noexcept nogil:
+    """A free cannot say which block at an address it means, so the living one goes last."""
+    found = account.lent.find(address)
+    if found == account.lent.end():
+        return False
+    cdef Lent* entry = &dereference(found).second
+    cdef Lent* former = entry.former
+    if former == NULL:
+        _move(entry, removed)
+        account.lent.erase(found)
+    else:
+        _move(former, removed)
+        entry.former = former.former
+        del former
+    return True
+
+
 cdef CUresult account_allocate(
     Account* account, uint64_t* address, uint64_t nbytes, int device, CUstream stream, bint patient
 ) noexcept nogil:
     cdef Block* block = NULL
+    cdef Tickets captures
     cdef CUresult status = account_device(account, &device)
     address[0] = 0
     if status != CUDA_SUCCESS or nbytes == 0:
@@ -107,14 +140,17 @@ cdef CUresult account_allocate(
     account.lock.unlock()
 
     status = _take(account, arena, &request, stream, patient, &block)
+    if status == CUDA_SUCCESS and request.timeline == NULL:  # any of them may be its stream's
+        add_running_captures(arena.context, NULL, 0, &captures)
 
     account.lock.lock()
     share = &account.shares[device]
     if status == CUDA_SUCCESS:
         address[0] = block.address
-        lent = &account.lent[block.address]
+        lent = _new_entry(account, block.address)
         lent.block, lent.arena, lent.home = block, arena, request.timeline
         lent.latest_capture = latest_capture()
+        lent.recorded.swap(captures)
         share.used_high = max(share.used_high, share.used)
         share.allocations += 1
         share.total_allocations += 1
@@ -159,15 +195,9 @@ cdef CUresult account_free(Account* account, uint64_t address) noexcept nogil:
     if address == 0 or forked:
         return CUDA_SUCCESS
     account.lock.lock()
-    found = account.lent.find(address)
-    if found == account.lent.end():
+    if not _remove_entry(account, address, &lent):
         account.lock.unlock()
         return CUDA_ERROR_INVALID_VALUE
-    entry = &dereference(found).second
-    lent.block, lent.arena, lent.home = entry.block, entry.arena, entry.home
-    lent.latest_capture = entry.latest_capture
-    lent.recorded.swap(entry.recorded)
-    account.lent.erase(found)
     cdef Share* share = &account.shares[lent.arena.context.ordinal]
     share.used -= lent.block.requested
     share.allocations -= 1
@@ -199,7 +229,7 @@ cdef CUresult account_record(Account* account, uint64_t address, CUstream stream
         return status
     account.lock.lock()
     if account.lent.count(address) and account.lent[address].home != timeline:
-        tickets_add(&account.lent[address].recorded, Ticket(timeline, _UNLIMITED))
+        tickets_add(&account.lent[address].recorded, Ticket(timeline, UINT64_MAX))
     account.lock.unlock()
     release(timeline)
     return CUDA_SUCCESS

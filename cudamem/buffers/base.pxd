@@ -25,7 +25,7 @@ cdef enum Source:
 
 @cython.final
 cdef class Watcher:
-    cdef Stream stream
+    cdef Stream stream  # None in one that stands for every stream of a context
     cdef Timeline* timeline
     cdef bint consumer
 
@@ -73,10 +73,11 @@ cdef tuple shape_of(Buffer buf)
 cdef int refuse_subclass(type cls) except -1
 cdef bint is_lost(Buffer buf) noexcept
 cdef int reopen_or_refuse(Buffer buf) except -1
-cdef void move_view(Buffer view, Stream stream) noexcept
+cdef Buffer view_on(Buffer buf, Stream stream)
 cdef void publish(Buffer buf) noexcept
 cdef void guard_owner(Buffer root, Ticket) noexcept
 cdef int watch(Buffer root, Stream stream, bint consumer) except -1
+cdef void find_watched_work(Buffer root, Tickets* tickets) noexcept
 cdef void find_other_work(Buffer root, Tickets* tickets) noexcept
 cdef void find_users(Buffer root, Tickets* tickets) noexcept
 cdef void release_memory(Buffer root) noexcept

@@ -174,11 +174,15 @@ cdef Buffer new_view(Buffer buf, uint64_t offset, tuple shape, uint64_t nbytes, 
     return view
 
 
-cdef void move_view(Buffer view, Stream stream) noexcept:
-    """Make `stream` the own stream of a new view."""
-    stream_acquire(stream)
-    _leave_stream(view)
-    view._stream = stream
+cdef Buffer view_on(Buffer buf, Stream stream):
+    """A view of all of a device buffer, with `stream` as its own."""
+    cdef Buffer view = new_view(buf, 0, buf._shape, buf._nbytes, buf._item)
+    if stream is not view._stream:
+        stream_acquire(stream)
+        _leave_stream(view)
+        view._stream = stream
+        watch(view._base, stream, False)
+    return view
 
 
 @cython.final
@@ -189,7 +193,8 @@ cdef class Watcher:
     def __dealloc__(self):
         if self.timeline != NULL and not forked:
             release(self.timeline)
-            stream_release(self.stream)
+            if self.stream is not None:
+                stream_release(self.stream)
 
 
 cdef int watch(Buffer root, Stream stream, bint consumer) except -1:
@@ -203,49 +208,68 @@ cdef int watch(Buffer root, Stream stream, bint consumer) except -1:
         if other.timeline == watcher.timeline:
             other.consumer = other.consumer or consumer
             return 0
-    if len(watchers) == MAX_WATCHERS:
-        _stop_watching(root, watchers[0])
-    root._watchers = watchers[1 - MAX_WATCHERS:] + (watcher,)
+    root._watchers = watchers + (watcher,)
+    if len(watchers) >= MAX_WATCHERS:
+        _stop_watching_oldest(root)
     return 0
 
 
-cdef void _stop_watching(Buffer root, Watcher watcher) noexcept:
+cdef int _stop_watching_oldest(Buffer root) except -1:
+    """A watcher of its whole context, which is never dropped, takes the stream's place."""
+    cdef Watcher other, oldest = None, stand_in = Watcher.__new__(Watcher)
     cdef Tickets none
-    if is_captured(watcher.timeline):
+    cdef list kept = []
+    for other in root._watchers:
+        if oldest is None and other.stream is not None:
+            oldest = other
+        else:
+            kept.append(other)
+    stand_in.timeline = retain(oldest.timeline.context.anywhere)
+    if is_captured(oldest.timeline):
         root._touched = True
-        note_use(range_of(root, False), ticket_now(watcher.timeline), &none)
-        return
-    root._escaped = True
-    if root._home == NULL:
-        root._home = retain(watcher.timeline.context.legacy)
+        note_use(range_of(root, False), ticket_now(oldest.timeline), &none)
+    elif not any([other.timeline == stand_in.timeline for other in kept]):
+        kept.append(stand_in)
+    root._watchers = tuple(kept)
+    return 0
 
 
-cdef void find_other_work(Buffer root, Tickets* tickets) noexcept:
-    """Add tickets for the streams on which the user may have launched kernels on the memory."""
+cdef void _add_all_work(Context* context, Tickets* tickets) noexcept:
+    tickets_add(tickets, ticket_now(context.anywhere))
+    add_running_captures(context, NULL, 0, tickets)
+
+
+cdef void find_watched_work(Buffer root, Tickets* tickets) noexcept:
+    """Add tickets for the streams that the memory was recorded on or exported to."""
     cdef Watcher watcher
-    if root._source == DEVICE_POOL or root._source == UNPOOLED or root._source == MANAGED:
-        tickets_add(tickets, ticket_now(root._home))
-        add_last_use(root._stream, root._home, tickets)
-    if root._watchers is not None:
-        for watcher in root._watchers:
+    for watcher in root._watchers or ():
+        if watcher.stream is None:
+            _add_all_work(watcher.timeline.context, tickets)
+        else:
             tickets_add(tickets, ticket_now(watcher.timeline))
             add_last_use(watcher.stream, watcher.timeline, tickets)
 
 
+cdef void find_other_work(Buffer root, Tickets* tickets) noexcept:
+    """Add tickets for the streams on which the user may have launched kernels on the memory."""
+    if root._source == DEVICE_POOL or root._source == UNPOOLED or root._source == MANAGED:
+        tickets_add(tickets, ticket_now(root._home))
+        add_last_use(root._stream, root._home, tickets)
+    find_watched_work(root, tickets)
+
+
 cdef void find_users(Buffer root, Tickets* tickets) noexcept:
     """Add tickets for all work that may use the root's memory, which is about to be released."""
-    cdef Context* context
-    # It lives on under other names, or as part of the graph in whose capture it was made.
-    if root._source == BORROWED or root._source == REGISTERED or (
+    # Its address lives on: under other names, in the graph in whose capture it was made, or after
+    # a reset, in whatever the driver has allocated since.
+    if root._source == BORROWED or root._source == REGISTERED or is_lost(root) or (
             root._source == DEVICE_POOL and is_captured(root._home)):
         find_conflicts(range_of(root, True), NULL, tickets)
     elif root._touched:
         forget_range(root._ptr, root._ptr + root._nbytes, tickets)
     find_other_work(root, tickets)
     if root._escaped:
-        context = root._home.context
-        tickets_add(tickets, ticket_now(context.anywhere))
-        add_running_captures(context, NULL, 0, tickets)
+        _add_all_work(root._home.context, tickets)
 
 
 cdef void _release_in_use(Buffer root) noexcept:

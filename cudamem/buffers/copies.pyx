@@ -1,6 +1,6 @@
 """Copies between a device buffer and anything else."""
 
-from cudamem.buffers.base cimport allocate_beside, require_open, shape_of
+from cudamem.buffers.base cimport allocate_beside, range_of, require_open, shape_of
 from cudamem.buffers.host cimport host_array, host_side
 from cudamem.buffers.interface cimport import_gpu_array
 from cudamem.buffers.items cimport BYTE, ItemType
@@ -193,6 +193,30 @@ cdef int copy_host(Buffer buf, HostSide host, bint upload, object stream, bint b
     return check(status, "copying between host and device")
 
 
+cdef inline bint _overlaps(Buffer buf, Range other) noexcept:
+    return other.low < buf._ptr + buf._nbytes and buf._ptr < other.high
+
+
+cdef Buffer _spare_for(Buffer buf, Stream stream):
+    """Room on the way, since the driver leaves overlapping copies undefined."""
+    cdef Buffer spare = Buffer.__new__(Buffer)
+    spare._item, spare._shape, spare._nbytes = buf._item, buf._shape, buf._nbytes
+    allocate_beside(spare, buf, stream)
+    return spare
+
+
+cdef int _copy_over_itself(Buffer buf, host, bint upload, stream, bint blocking) except -1:
+    """Copy between managed or mapped memory and a host array that shares some of it."""
+    cdef Stream chosen = choose_stream(buf, stream)
+    cdef Buffer spare = _spare_for(buf, chosen)
+    cdef bint follow = blocking and stream is None
+    if upload:
+        copy_any(spare, host, True, None, blocking)
+        return _copy_on(chosen, buf, spare, blocking, buf if follow else None)
+    _copy_on(chosen, spare, buf, False, buf if follow else None)
+    return copy_any(spare, host, False, None, blocking)
+
+
 cdef bint _hides_fields(object array) except -1:
     whole, shown = getattr(getattr(array.base, "dtype", None), "names", None), array.dtype.names
     return whole is not None and set(shown) < set(whole)
@@ -206,10 +230,15 @@ cdef int _copy_array(Buffer buf, object array, bint upload, object stream, bint 
     if host.item.has_fields and not upload and _hides_fields(array):
         raise ValueError("the destination is a view of some fields, and whole records would "
                          "overwrite the others; assign to_host() to it instead")
+    if _overlaps(buf, host.range(False)):
+        return _copy_over_itself(buf, array, upload, stream, blocking)
     return copy_host(buf, host, upload, stream, blocking, False)
 
 
-cdef int _copy_on(Stream stream, Buffer target, Buffer source, bint wait) except -1:
+cdef int _copy_on(
+    Stream stream, Buffer target, Buffer source, bint wait, Buffer exported=None
+) except -1:
+    """`exported` is one of the two, if the copy must also follow its DLPack consumers."""
     cdef Operation op
     cdef CUresult status = CUDA_SUCCESS
     cdef Context* to
@@ -218,6 +247,8 @@ cdef int _copy_on(Stream stream, Buffer target, Buffer source, bint wait) except
     try:
         use(&op, target, True, False)
         use(&op, source, False, False)
+        if exported is not None:
+            follow_consumers(&op, exported)
         to, origin = target._stream._device.context, source._stream._device.context
         if target._nbytes and target._ptr != source._ptr:
             with nogil:
@@ -240,12 +271,9 @@ cdef int _copy_device(Buffer buf, Buffer other, bint into_buf, object stream, bi
     # Between devices, a stream of either will do.
     chosen = choose_stream(
         other if chosen is not None and chosen._device is other._stream._device else buf, chosen)
-    if not 0 < max(target._ptr, source._ptr) - min(target._ptr, source._ptr) < buf._nbytes:
+    if target._ptr == source._ptr or not _overlaps(buf, range_of(other, False)):
         return _copy_on(chosen, target, source, wait)
-    # The driver leaves overlapping copies undefined.
-    spare = Buffer.__new__(Buffer)
-    spare._item, spare._nbytes = BYTE, buf._nbytes
-    allocate_beside(spare, buf, chosen)
+    spare = _spare_for(buf, chosen)
     _copy_on(chosen, spare, source, False)
     return _copy_on(chosen, target, spare, wait)
 
@@ -271,6 +299,8 @@ cdef int copy_any(Buffer buf, object other, bint into_buf, object stream, bint b
                                 f"{type(other).__name__}: it is not an array or a buffer")
             return _copy_array(buf, array, into_buf, stream, blocking)
     _check_match(buf, side._item, side._shape, side._nbytes)
+    if side._on_host and _overlaps(buf, range_of(side, False)):
+        return _copy_over_itself(buf, side, into_buf, stream, blocking)
     if side._on_host:
         return _copy_pinned(buf, side, into_buf, stream, blocking)
     # Another library goes on with its array on a stream that knows nothing of this copy.

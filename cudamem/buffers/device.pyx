@@ -9,12 +9,11 @@ from cudamem.buffers.base cimport (
     allocate_from,
     blank,
     close_buffer,
-    move_view,
-    new_view,
     require_open,
     root_of,
     set_layout,
     shape_of,
+    view_on,
     watch,
 )
 from cudamem.buffers.calling cimport call_directly, forward_call, single_argument
@@ -341,12 +340,7 @@ cdef class DeviceBuffer(Buffer):
 
 
 cdef DeviceBuffer _alias(DeviceBuffer source, object stream):
-    cdef Stream chosen = choose_stream(source, stream)
-    cdef Buffer view = new_view(source, 0, source._shape, source._nbytes, source._item)
-    if chosen is not source._stream:
-        move_view(view, chosen)
-        watch(view._base, chosen, False)
-    return view
+    return view_on(source, choose_stream(source, stream))
 
 
 def asbuffer(obj, *, stream=None):

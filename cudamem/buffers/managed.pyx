@@ -52,8 +52,8 @@ from cudamem.driver.cuda cimport (
     CUstreamCaptureMode,
 )
 from cudamem.driver.loader cimport check, cu, require_driver, version
-from cudamem.memory.reclaim cimport relieve
-from cudamem.runtime.deferred cimport POLL, WAIT, reap
+from cudamem.memory.cache cimport make_device_room
+from cudamem.runtime.deferred cimport POLL, reap
 from cudamem.runtime.device cimport device_by_ordinal
 from cudamem.runtime.stream cimport Stream
 from cudamem.runtime.timeline cimport (
@@ -109,6 +109,7 @@ cdef CUresult _ask_for(Context* context, Buffer buf, unsigned attach) noexcept n
 cdef int _allocate(Buffer buf, shape, ItemType item, attach, stream, device) except -1:
     cdef CUresult status = CUDA_SUCCESS
     cdef unsigned flag = parse_enum(Attach, attach)
+    cdef int attempt = 1
     if flag == Attach.SINGLE:
         raise ValueError("a new buffer's attach is 'global' or 'host'; "
                          "for 'single', call attach(stream) on it")
@@ -122,10 +123,9 @@ cdef int _allocate(Buffer buf, shape, ItemType item, attach, stream, device) exc
         return 0
     with nogil:
         status = _ask_for(context, buf, flag)
-    if status == CUDA_ERROR_OUT_OF_MEMORY:
-        reap(WAIT)
+    while status == CUDA_ERROR_OUT_OF_MEMORY and make_device_room(context, NULL, attempt):
+        attempt += 1
         with nogil:
-            relieve(context.primary, NULL)
             status = _ask_for(context, buf, flag)
     if status != CUDA_SUCCESS:
         close_buffer(buf)

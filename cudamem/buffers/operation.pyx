@@ -4,7 +4,8 @@ from cudamem.buffers.base cimport Watcher, publish, watch
 from cudamem.driver.cuda cimport CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
 from cudamem.driver.loader cimport check, require_driver
 from cudamem.runtime.stream cimport add_last_use, resolve_stream, stream_confirm
-from cudamem.runtime.timeline cimport is_captured, tickets_wait
+from cudamem.runtime.threads cimport in_host_function
+from cudamem.runtime.timeline cimport held_back, is_captured, tickets_wait
 
 from cudamem.driver.errors import CudaError
 
@@ -75,7 +76,8 @@ cdef int host_access(Range wanted) except -1:
     cdef Tickets tickets
     cdef CUresult status
     require_driver()
-    find_conflicts(wanted, NULL, &tickets)
+    # On a host function's own stream, what came before is over, and what follows cannot start.
+    find_conflicts(wanted, held_back if in_host_function() else <Timeline*>NULL, &tickets)
     if tickets.empty():
         return 0
     with nogil:

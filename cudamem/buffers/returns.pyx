@@ -1,12 +1,18 @@
 """Returning to the driver the memory that came from no pool, once its work is over."""
 
 from cudamem.buffers.ledger cimport Range, find_conflicts
-from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
+from cudamem.driver.cuda cimport CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED, CUDA_SUCCESS, CUresult
 from cudamem.driver.loader cimport cu, warn
 from cudamem.memory.pinned cimport the_pinned_pool
 from cudamem.runtime.deferred cimport WAIT, defer, reap
 from cudamem.runtime.stream cimport Stream
-from cudamem.runtime.timeline cimport Visit, enter_relaxed, leave_relaxed, tickets_poll
+from cudamem.runtime.timeline cimport (
+    Visit,
+    context_is_alive,
+    enter_relaxed,
+    leave_relaxed,
+    tickets_poll,
+)
 from cudamem.runtime.witness cimport any_capture_running
 
 from functools import partial
@@ -17,6 +23,7 @@ cdef enum:
 
 cdef uint64_t _backlog = 0  # managed bytes that were dropped, and are not yet freed
 cdef uint64_t _stuck = 0  # those of them that waiting did not free, since graphs hold them
+cdef list _still_pinned = []  # (context, array) for each that the driver would not unregister
 
 
 cdef int free_later(Tickets* tickets, DeviceState device, uint64_t address) except -1:
@@ -96,7 +103,18 @@ def _unpin(uint64_t pinned_in, uint64_t address, uint64_t nbytes, array):
         leave_relaxed(visit)
     if not registered:
         the_pinned_pool().count_outside(-<long long>nbytes)
+    elif status != CUDA_SUCCESS and status != CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED:
+        # If it were freed, copies of the next array at its address would use the old pages.
+        _still_pinned.append((pinned_in, array))
+    _drop_those_reset()
     warn(status, "unpinning host memory")
+
+
+cdef int _drop_those_reset() except -1:
+    global _still_pinned
+    _still_pinned = [kept for kept in _still_pinned
+                     if context_is_alive(<Context*><uint64_t>kept[0])]
+    return 0
 
 
 # Buffers also die at exit, when the module's Python names may be gone.

@@ -22,9 +22,8 @@ from cudamem.driver.cuda cimport (
     CUresult,
 )
 from cudamem.driver.loader cimport check, cu
-from cudamem.memory.reclaim cimport relieve
+from cudamem.memory.cache cimport make_device_room
 from cudamem.memory.slabs cimport allocate_slab
-from cudamem.runtime.deferred cimport WAIT, reap
 from cudamem.runtime.housekeeping cimport private_stream
 from cudamem.runtime.timeline cimport Context, Tickets, tickets_clear, tickets_wait
 
@@ -32,16 +31,17 @@ from cudamem.runtime.timeline cimport Context, Tickets, tickets_clear, tickets_w
 cdef int allocate_unpooled(Buffer buf, Stream stream) except -1:
     cdef Context* context = stream._device.context
     cdef CUresult status
+    cdef int attempt = 1
     private_stream(stream._device)
     settle_on(buf, stream)
     if buf._nbytes == 0:
         return 0
     with nogil:
         status = allocate_slab(context, buf._nbytes, &buf._ptr)
-    if status == CUDA_ERROR_OUT_OF_MEMORY and buf._nbytes <= context.total_memory:
-        reap(WAIT)
+    while (status == CUDA_ERROR_OUT_OF_MEMORY and buf._nbytes <= context.total_memory
+           and make_device_room(context, NULL, attempt)):
+        attempt += 1
         with nogil:
-            relieve(context.primary, NULL)
             status = allocate_slab(context, buf._nbytes, &buf._ptr)
     if status != CUDA_SUCCESS:
         action = f"allocating {buf._nbytes} unpooled bytes on device {context.ordinal}".encode()
@@ -69,6 +69,7 @@ cdef int adopt_allocation(Buffer buf, Stream stream) except -1:
     private_stream(stream._device)
     finish_import(buf, stream, None)
     buf._source = UNPOOLED
+    buf._touched = True  # work may have been queued on it by address
     return 0
 
 

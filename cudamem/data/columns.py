@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cudamem.data.formats.files import Identity
+
 
 @dataclass(frozen=True, eq=False)
 class Shard:
@@ -23,8 +25,8 @@ class Shard:
     """Bytes in the file before the first row."""
     stride: int = 0
     """Bytes in the file from one row to the next. A row itself is contiguous."""
-    identity: tuple[int, int] | None = None
-    """The file's device and inode when its header was read."""
+    identity: Identity | None = None
+    """The file's, when its header was read."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +45,7 @@ class Column:
 class Source:
     """Rows that a loader can read in any order. Several columns reach the user as a tuple."""
 
+    # A subclass's __init__ assigns over this.
     @cached_property
     def _columns(self) -> tuple[Column, ...]:
         raise ValueError(f"this {type(self).__name__} was never initialised")

@@ -1,6 +1,6 @@
 """The few steps of handing over a batch that need the buffers' insides."""
 
-from cudamem.buffers.base cimport Buffer, close_buffer, move_view, new_view, watch
+from cudamem.buffers.base cimport Buffer, close_buffer, view_on
 from cudamem.buffers.device cimport DeviceBuffer
 from cudamem.buffers.items cimport item_type
 from cudamem.buffers.operation cimport choose_stream, hand_over
@@ -21,9 +21,7 @@ def ready_on(DeviceBuffer buf not None, Stream stream not None):
     cdef Buffer view = buf
     cdef Stream chosen = choose_stream(buf, stream)
     if chosen is not buf._stream:
-        view = new_view(buf, 0, buf._shape, buf._nbytes, buf._item)
-        move_view(view, chosen)
-        watch(view._base, chosen, False)
+        view = view_on(buf, chosen)
         close_buffer(buf)
     hand_over(view, chosen, True)
     return view

@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 
 cdef struct File:
@@ -8,6 +8,8 @@ cdef struct File:
     bint identified
     uint64_t device
     uint64_t inode
+    uint64_t first_size
+    int64_t modified_ns
     uint64_t size  # of a mapped one, when we first saw it
 
 

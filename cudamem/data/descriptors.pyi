@@ -1,8 +1,10 @@
 import sys
 from typing import final
 
+from cudamem.data.formats.files import Identity
+
 @final
 class OpenFile:
-    def __new__(cls, path: str, identity: tuple[int, int] | None) -> OpenFile: ...
+    def __new__(cls, path: str, identity: Identity | None) -> OpenFile: ...
     if sys.version_info >= (3, 12):
         def __buffer__(self, flags: int, /) -> memoryview: ...

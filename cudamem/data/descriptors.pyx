@@ -23,7 +23,9 @@ cdef Py_ssize_t _kept_open = 0, _mapped = 0
 
 
 cdef inline bint _is_same(File* file, struct_stat* found) noexcept nogil:
-    return found.st_dev == file.device and found.st_ino == file.inode
+    return (found.st_dev == file.device and found.st_ino == file.inode) or (
+        file.identified and <uint64_t>found.st_size == file.first_size
+        and found.st_mtim.tv_sec * 1_000_000_000 + found.st_mtim.tv_nsec == file.modified_ns)
 
 
 cdef int _open(File* file, int* descriptor, struct_stat* found) noexcept nogil:
@@ -64,7 +66,7 @@ cdef inline void _remember(File* file, struct_stat* found) noexcept nogil:
 
 @cython.final
 cdef class OpenFile:
-    """The file at `path`, which must still be the one with this (device, inode)."""
+    """The file at `path`, which must still be the one with this Identity."""
 
     def __cinit__(self, path, identity):
         self.file.descriptor = -1
@@ -72,7 +74,8 @@ cdef class OpenFile:
         self.file.path = self.path
         if identity is not None:
             self.file.identified = True
-            self.file.device, self.file.inode = identity
+            self.file.device, self.file.inode = identity.device, identity.inode
+            self.file.first_size, self.file.modified_ns = identity.size, identity.modified_ns
 
     def __dealloc__(self):
         global _kept_open, _mapped

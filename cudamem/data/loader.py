@@ -7,6 +7,9 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
+import numpy as np
+from numpy.typing import NDArray
+
 from cudamem.buffers.files import require_whole_map
 from cudamem.data.columns import Column, Source
 from cudamem.data.formats.arrays import await_downloads
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
     from cudamem.runtime.stream import _StreamLike
 
 STATE_VERSION = 1
+# Spread evenly, but in step with no row's length.
+_SAMPLED_AT = np.arange(1024) * (5**0.5 - 1) / 2 % 1
 
 _loaders: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 
@@ -57,6 +62,15 @@ def _flatten(source: Any) -> tuple[list[Column], Any]:
     if len(set(lengths)) > 1:
         raise ValueError(f"the sources must be equally long, but have {lengths} rows")
     return columns, form
+
+
+def _sample(arrays: list[NDArray[Any]]) -> list[int]:
+    """Return checksums that change when an array is refilled, in a time that no size affects."""
+    parts = (
+        each if each.size <= len(_SAMPLED_AT) else each.flat[(_SAMPLED_AT * each.size).astype(int)]
+        for each in arrays
+    )
+    return [hash(part.tobytes()) for part in parts]
 
 
 class Loader:
@@ -111,6 +125,12 @@ class Loader:
                     require_whole_map(shard.path, shard.array)
         shards = [shard for column in columns for shard in column.shards]
         self._arrays = [shard.array for shard in shards if shard.array is not None]
+        self._refillable = [
+            shard.array
+            for shard in shards
+            if shard.array is not None and shard.path is None and shard.array.flags.writeable
+        ]
+        self._sampled: list[int] = []
         self._epoch = self._position = 0
         self._under_way = False  # a loop has delivered from this epoch
         self._loop = 0  # the number of the only one that may go on
@@ -121,6 +141,7 @@ class Loader:
         )
         _loaders.add(self)
 
+    # __init__ assigns over this.
     @cached_property
     def _schedule(self) -> Schedule:
         raise ValueError("this Loader was never initialised")
@@ -147,9 +168,12 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         """Start an epoch, or resume one after `load_state_dict`. An earlier loop cannot go on."""
         with self._lock:
-            self._open_pipeline()
+            pipeline = self._open_pipeline()
             for array in self._arrays:
                 await_downloads(array)
+            before, self._sampled = self._sampled, _sample(self._refillable)
+            if before != self._sampled and not self._taking:
+                pipeline.drain()  # the last loop read on into this one's epoch
             if self._under_way:
                 self._go_to(self._epoch + 1, 0)
             self._loop += 1
@@ -254,7 +278,7 @@ class Loader:
         pipeline, self._pipeline = self._pipeline, None  # first, so that a busy loop gives way
         if pipeline is not None:
             with self._lock:
-                self._arrays = []
+                self._arrays = self._refillable = []
                 if not self._taking:  # else we interrupted a step, which drops it at its end
                     pipeline.close()
 

@@ -27,6 +27,19 @@ class _OnStream:
         return self._buf.__dlpack__(stream=self._stream, **options)
 
 
+class Upload:
+    """A buffer that is waiting to be delivered."""
+
+    def __init__(self, buf: DeviceBuffer) -> None:
+        assert buf.pool is not None
+        self.buf, self._pool, self._wipes = buf, buf.pool, buf.pool._wipes
+
+    @property
+    def lost(self) -> bool:
+        """Whether its pool has since slept without keeping its contents."""
+        return self._pool._wipes != self._wipes
+
+
 class Output:
     """One `output=`: a library, a device, and the stream that its arrays must be ready on.
 
@@ -49,6 +62,7 @@ class Output:
             if device is not None and Device(device).ordinal != pool.device.ordinal:
                 raise ValueError(f"the pool is on {pool.device}, not on {Device(device)}")
             device = pool.device if device is None else device
+        # The handles 0 to 2 are the default streams of whichever device.
         if device is None and (stream is None or (isinstance(stream, int) and stream <= 2)):
             device = self._current_device()
         self._follows_library = stream is None and name in ("torch", "cupy")

@@ -12,6 +12,7 @@ from cudamem.buffers.device import DeviceBuffer
 from cudamem.buffers.pinned import PinnedHostBuffer
 from cudamem.data.columns import Column
 from cudamem.data.gathering import Gathering
+from cudamem.data.outputs import Upload
 from cudamem.data.sampling import Schedule, Step
 from cudamem.data.storage import Storage
 from cudamem.memory.pool import MemPool
@@ -20,6 +21,7 @@ from cudamem.runtime.event import Event
 from cudamem.runtime.stream import Stream
 
 _AHEAD_BYTES = 128 << 20
+_FIRST_RESPITE = 64  # steps after a shortage of memory, until the full depth is tried again
 
 
 class _Slot:
@@ -47,17 +49,33 @@ class Pipeline:
         self._stream = Stream(device)
         self._rows = min(schedule.batch_size, schedule.rows)
         nbytes = self._rows * sum(prod(each.shape) * each.dtype.itemsize for each in columns)
-        self.depth = min(max(_AHEAD_BYTES // max(nbytes, 1), 2), 16) if depth is None else depth
-        # Two more than the batches ahead, so that the link is kept busy while those are gathered.
-        self._most_slots = self.depth + 2
+        fitting = min(max(_AHEAD_BYTES // max(nbytes, 1), 2), 16)
+        self._wanted = fitting if depth is None else depth
+        self._respite = _FIRST_RESPITE
+        self._restore_depth()
         self._seed: int | None = None
         self._planned: Step | None = None
         self._idle: deque[_Slot] = deque()  # oldest copy first
         self._gathering: deque[tuple[Step, _Slot, Gathering]] = deque()
-        self._sent: deque[tuple[Step, list[DeviceBuffer]]] = deque()
+        self._sent: deque[tuple[Step, list[Upload]]] = deque()
+
+    def _restore_depth(self) -> None:
+        self.depth, self._cramped_for = self._wanted, 0
+        # Two more than the batches ahead, so that the link is kept busy while those are gathered.
+        self._most_slots = self.depth + 2
+
+    def _count_cramped_step(self) -> None:
+        self._cramped_for += 1
+        if self._cramped_for > self._respite:
+            self._respite *= 2  # a try that fails waits for the GPU and runs the collector
+            self._restore_depth()
 
     def take(self, step: Step, seed: int | None) -> list[DeviceBuffer]:
         """Return a step's buffers, whose copies are queued."""
+        if self.depth < self._wanted or self._most_slots < self._wanted + 2:
+            self._count_cramped_step()
+        if self._sent and self._sent[0][1][0].lost:
+            self.drain()
         queue = self._sent or self._gathering
         if seed != self._seed or step != (queue[0][0] if queue else self._planned):
             self.drain()
@@ -71,7 +89,7 @@ class Pipeline:
         except BaseException:
             self.drain()
             raise
-        return self._sent.popleft()[1]
+        return [upload.buf for upload in self._sent.popleft()[1]]
 
     def drain(self) -> None:
         """Drop whatever was read ahead."""
@@ -136,4 +154,4 @@ class Pipeline:
                 slot.copied.record(self._stream)
             self._gathering.popleft()
             self._idle.append(slot)
-            self._sent.append((step, buffers))
+            self._sent.append((step, [Upload(buf) for buf in buffers]))

@@ -1,18 +1,20 @@
 """prefetch: host batches from any iterable, uploaded ahead of the loop that uses them."""
 
 import atexit
+import itertools
 import queue
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, TypeAlias
 
 import numpy as np
 
 from cudamem.buffers.device import DeviceBuffer
-from cudamem.data.formats.arrays import host_view, native_dtype
+from cudamem.data.formats.arrays import host_view, native_dtype, on_gpu
 from cudamem.data.nesting import map_leaves
-from cudamem.data.outputs import Output, OutputName
+from cudamem.data.outputs import Output, OutputName, Upload
 from cudamem.data.sampling import parse_count
 from cudamem.driver.loader import device_count
 from cudamem.memory.pool import MemPool
@@ -28,15 +30,15 @@ _CLOSED = "this prefetcher is closed"
 _PATIENCE = 1.0  # seconds that leaving a loop waits for the iterable to finish a batch
 
 
-class _Uploaded:
-    """Marks our own buffers, apart from any that the batch came with."""
-
-    def __init__(self, buf: DeviceBuffer) -> None:
-        self.buf = buf
-
-
 class _End(NamedTuple):
-    error: BaseException | None
+    error: BaseException | None = None
+    rest: Iterable[Any] = ()
+    """What follows an error, from the batch that could not be uploaded."""
+
+
+def _going_on(batches: Iterator[Any]) -> Iterator[Any]:
+    """The same batches, for callers of `iter`, which makes some iterators start again."""
+    return map(next, itertools.repeat(batches))
 
 
 class _Producer(threading.Thread):
@@ -49,6 +51,9 @@ class _Producer(threading.Thread):
         self._batches = batches
         self._output, self._stream, self._pool = output, stream, pool
         self._stopping = self._exiting = False
+        self._why_stopped = _CLOSED
+        self._in_hand: list[Any] = []
+        self.pulling = threading.RLock()
         self._room: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe to use from a finaliser
         self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
         for _ in range(depth):
@@ -57,34 +62,35 @@ class _Producer(threading.Thread):
     def _upload(self, leaf: Any) -> Any:
         if isinstance(leaf, bytes | bytearray | np.generic):
             return leaf
-        on_gpu = hasattr(leaf, "__dlpack_device__") and leaf.__dlpack_device__()[0] in (2, 13)
-        array = None if on_gpu else host_view(leaf)
+        array = None if on_gpu(leaf) else host_view(leaf)
         if array is None or array.dtype.hasobject or array.dtype.kind in "SU":
             return leaf
         self._output.check(native_dtype(array.dtype))
         # The blocking form, since the iterable is free to use its memory again.
-        return _Uploaded(DeviceBuffer.from_host(array, stream=self._stream, pool=self._pool))
+        return Upload(DeviceBuffer.from_host(array, stream=self._stream, pool=self._pool))
 
     def _produce(self) -> None:
-        self._room.get()
-        while not self._stopping:
-            batch = next(self._batches, self)
-            if batch is self or self._stopping:
-                return
-            self._ready.put(map_leaves(self._upload, batch, lists=True))
-            del batch
+        while True:
             self._room.get()
+            with self.pulling:
+                if not self._stopping:
+                    self._in_hand += itertools.islice(_going_on(self._batches), 1)
+            if self._stopping or not self._in_hand:
+                return
+            self._ready.put(map_leaves(self._upload, self._in_hand[0], lists=True))
+            self._in_hand.clear()
 
     def run(self) -> None:
-        end = [_End(None)]  # emptied, or the traceback would keep itself alive through this frame
+        end = [_End()]  # emptied, or the traceback would keep itself alive through this frame
         try:
             self._produce()
         except BaseException as error:
-            end[0] = _End(error)
-        del self._batches, self._stream
+            end[0] = _End(error, itertools.chain(self._in_hand, _going_on(self._batches)))
+        self._batches, self._in_hand = iter(()), []
+        del self._stream
         if self._stopping:
             self._discard()
-            end[0] = _End(None)
+            end[0] = _End()
         self._ready.put(end.pop())
 
     def get(self) -> Any:
@@ -96,9 +102,17 @@ class _Producer(threading.Thread):
         if self._exiting:
             raise SystemExit  # which ends a daemon thread's loop in silence
         if self._stopping:
-            raise ValueError(_CLOSED)
+            self._ready.put(_End())  # for any other thread that waits
+            raise ValueError(self._why_stopped)
         self._room.put(None)
         return batch
+
+    def give_up(self, batches: Iterator[Any]) -> None:
+        """Pull no more, if it is from this iterator. The caller holds `pulling`."""
+        if batches is self._batches:
+            self._why_stopped = "this loop cannot go on: a newer one has restarted its iterator"
+            self._stopping = True
+            self._room.put(None)
 
     def stop(self) -> None:
         """End the thread, unless the iterable keeps it for longer: then it ends when it can."""
@@ -107,7 +121,7 @@ class _Producer(threading.Thread):
             self._room.put(None)
             self.await_stop(_PATIENCE)
         self._discard()
-        self._ready.put(_End(None))
+        self._ready.put(_End())
 
     def await_stop(self, timeout: float | None = None) -> None:
         """Wait for the thread's end, if it has been told to stop."""
@@ -144,6 +158,8 @@ class Prefetcher:
 
     # One that was never initialised counts as closed.
     _iterable: Any = None
+    _own: _Producer | None = None  # for `next`
+    _ended = False
     _running: _Producers = set()  # noqa: RUF012
 
     def __init__(self, iterable: Iterable[Any], depth: int, output: Output, pool: Any) -> None:
@@ -151,7 +167,10 @@ class Prefetcher:
         self._depth, self._output, self._pool = depth, output, pool
         self._stream = Stream(output.device)  # for all loops: making one can wait for the device
         self._running = set()
-        self._own_loop: Iterator[Any] | None = None
+
+    def __del__(self) -> None:
+        if self._own is not None:
+            self._own.stop()
 
     def __len__(self) -> int:
         return len(self._source())
@@ -162,36 +181,52 @@ class Prefetcher:
     def __iter__(self) -> Iterator[Any]:
         source = self._source()
         if not isinstance(source, Iterator):
-            return self._begin()
+            return _consume(self._begin(source), self._output)
+        if self._ended:  # some iterators can start again
+            self._own, self._ended = None, False
         return self  # what was read ahead cannot be read again, so the next loop must get it
 
     def __next__(self) -> Any:
-        self._source()
-        loop = self._own_loop = self._own_loop or self._begin()
-        return next(loop)
+        # Not through a generator, which any exception would end for good, Ctrl-C included.
+        source = self._source()
+        producer = self._own = self._own or self._begin(source)
+        got = [producer.get()]
+        if not isinstance(got[0], _End):
+            return _deliver(got.pop(), self._output)
+        producer.stop()
+        self._own, self._ended = self._begin(got[0].rest), got[0].error is None
+        raise got.pop().error or StopIteration
 
     def _source(self) -> Any:
         if self._iterable is None:
             raise ValueError(_CLOSED)
         return self._iterable
 
-    def _begin(self) -> Iterator[Any]:
+    def _begin(self, source: Iterable[Any]) -> _Producer:
         # An iterable may have one iterator for all loops, as a DataLoader's persistent workers do.
         # A thread that is still inside it would take a batch of the new loop.
-        for former in _each(self._running):
+        formers = sorted(_each(self._running), key=id)
+        for former in formers:
             former.await_stop()
-        batches = iter(self._source())
+        with ExitStack() as paused:
+            for former in formers:
+                if former.is_alive():  # in a forked child, the lock may be held for ever
+                    paused.enter_context(former.pulling)
+            batches = iter(source)
+            for former in formers:
+                former.give_up(batches)
         producer = _Producer(batches, self._depth, self._output, self._stream, self._pool)
         for producers in (self._running, _producers):
             producers.add(weakref.ref(producer, producers.discard))
         self._source()  # it may have been closed meanwhile
-        return _consume(producer, self._output)
+        return producer
 
     def close(self) -> None:
         """Stop every loop, and drop what was read ahead. Delivered batches stay valid."""
-        self._iterable = self._own_loop = None
+        self._iterable = None
         for producer in _each(self._running):
             producer.stop()
+        self._own = None
 
     def __enter__(self) -> "Self":
         self._source()
@@ -208,13 +243,23 @@ class Prefetcher:
         return f"<Prefetcher {source}>"
 
 
-def _consume(producer: _Producer, output: Output) -> Iterator[Any]:
+def _deliver(batch: Any, output: Output) -> Any:
     def deliver(leaf: Any) -> Any:
-        return output.deliver(leaf.buf) if isinstance(leaf, _Uploaded) else leaf
+        if not isinstance(leaf, Upload):
+            return leaf
+        if leaf.lost:
+            raise RuntimeError(
+                "this batch was read ahead, then lost by its pool's sleep(keep=False)"
+            )
+        return output.deliver(leaf.buf)
 
+    return map_leaves(deliver, batch, lists=True)
+
+
+def _consume(producer: _Producer, output: Output) -> Iterator[Any]:
     try:
         while not isinstance((got := [producer.get()])[0], _End):
-            yield map_leaves(deliver, got.pop(), lists=True)
+            yield _deliver(got.pop(), output)
         if got[0].error is not None:
             raise got.pop().error
     finally:

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from cudamem.data.columns import Column, Shard, Source
 from cudamem.data.formats.arrays import checked_shape, native_dtype
-from cudamem.data.formats.parts import Part, open_parts
+from cudamem.data.formats.parts import BLANK, Part, open_parts
 from cudamem.runtime.options import parse_integer
 
 VERSION = 1
@@ -26,7 +26,7 @@ class _Parts(Source):
         self._stated = None if dtype is None else np.dtype(dtype)
         parts = self._parts = open_parts(given, self._stated)
         self._origins = [part.origin for part in parts]
-        return parts
+        return [part for part in parts if part.shape != BLANK] or parts
 
     def _confirm(self) -> None:
         for part in self._parts:

@@ -3,6 +3,7 @@ from libc.stdint cimport uint64_t
 
 from cudamem.buffers.operation cimport LONG, Operation, start
 from cudamem.driver.cuda cimport CUresult
+from cudamem.runtime.deferred cimport Patience
 from cudamem.runtime.device cimport DeviceState
 from cudamem.runtime.stream cimport Stream
 from cudamem.runtime.timeline cimport Ticket, Tickets, is_captured, tickets_add, tickets_poll
@@ -22,11 +23,13 @@ cdef class Code:
     cdef object owner
     cdef Tickets runs
     cdef unsigned waits
+    cdef uint64_t capture_id  # of a graph whose every run is in `runs`; else 0
 
     cdef Stream own(self, object stream, str what)
 
 
 cdef Code new_code(void* handle, Kind, DeviceState device, object owner)
+cdef void destroy_postponed(Patience) noexcept
 cdef void* parse_borrowed(object handle, str kind) except NULL
 
 
@@ -46,7 +49,7 @@ cdef inline CUresult start_running(Code code, Operation* op) noexcept nogil:
     cdef uint64_t epoch = op.timeline.awaited_epoch.load()
     cdef CUresult status = start(op)
     if serial != op.timeline.awaited_serial.load() or epoch != op.timeline.awaited_epoch.load():
-        op.nbytes = LONG
+        op.nbytes = LONG  # so that `stop` fences it
     return status
 
 

@@ -5,13 +5,17 @@ from libc.stdint cimport uintptr_t
 
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUgraphExec, CUmodule
 from cudamem.driver.loader cimport cu, forked, warn
-from cudamem.runtime.deferred cimport defer
+from cudamem.runtime.capture cimport finish_capture
+from cudamem.runtime.deferred cimport add_chore, defer
 from cudamem.runtime.handles cimport parse_handle
 from cudamem.runtime.stream cimport resolve_stream
+from cudamem.runtime.threads cimport in_host_function
 from cudamem.runtime.timeline cimport Visit, enter_relaxed, leave_relaxed, tickets_wait
 from cudamem.runtime.witness cimport any_capture_running
 
 from functools import partial
+
+cdef list _postponed = []  # graphs that died during a capture, which destroying them could ruin
 
 
 @cython.final
@@ -34,8 +38,8 @@ cdef class Code:
             with nogil:
                 tickets_wait(&self.runs)
             stalls = False
-        defer(&self.runs, self.owner,
-              _bind(_destroyer, self.device, <uintptr_t>self.handle, self.kind == MODULE), stalls)
+        defer(&self.runs, self.owner, _bind(_destroyer, self.device, <uintptr_t>self.handle,
+                                            self.kind == MODULE, self.capture_id), stalls)
 
     cdef Stream own(self, object stream, str what):
         """The Stream for a `stream=` argument, which must be in the same context."""
@@ -64,12 +68,14 @@ cdef void* parse_borrowed(object handle, str kind) except NULL:
     return <void*>address
 
 
-def _destroy(DeviceState device not None, uintptr_t handle, bint is_module):
+def _destroy(DeviceState device not None, uintptr_t handle, bint is_module, uint64_t capture_id):
     cdef Visit visit
     cdef CUresult status
-    cdef Tickets none
-    if not is_module and any_capture_running():  # destroying a graph can ruin a capture
-        defer(&none, None, _bind(_destroyer, device, handle, False), True)
+    if capture_id:
+        with nogil:
+            finish_capture(capture_id)
+    if not is_module and any_capture_running():
+        _postponed.append(_bind(_destroyer, device, handle, False, 0))
         return
     with nogil:
         status = enter_relaxed(device.context, &visit)
@@ -81,5 +87,12 @@ def _destroy(DeviceState device not None, uintptr_t handle, bint is_module):
     warn(status, "unloading a module" if is_module else "destroying a graph")
 
 
+cdef void destroy_postponed(Patience patience) noexcept:
+    while _postponed and not (forked or in_host_function() or any_capture_running()):
+        _postponed.pop()()
+
+
 # Code also dies at exit, when the module's Python names may be gone.
 cdef object _bind = partial, _destroyer = _destroy
+
+add_chore(destroy_postponed)

@@ -14,7 +14,8 @@ from cudamem.driver.cuda cimport (
     CUstreamCaptureMode,
 )
 from cudamem.driver.loader cimport check, cu, fail, forked
-from cudamem.kernels.code cimport GRAPH, new_code, note_run, start_running
+from cudamem.kernels.code cimport GRAPH, destroy_postponed, new_code, note_run, start_running
+from cudamem.runtime.capture cimport finish_capture, timeline_in_hand
 from cudamem.runtime.deferred cimport NEVER, reap
 from cudamem.runtime.stream cimport (
     LEGACY,
@@ -37,6 +38,7 @@ from cudamem.runtime.timeline cimport (
     tickets_add,
     unrelax,
 )
+from cudamem.runtime.witness cimport announce_capture, retract_capture
 
 from contextlib import contextmanager
 
@@ -105,8 +107,12 @@ cdef CUresult _end_capture(Stream stream, CUgraphExec* executable) noexcept:
 
 
 cdef int _record(Stream stream, Footprint footprint) except -1:
-    cdef Timeline* timeline = stream_timeline(stream)
-    capture_id = timeline.driver_id
+    cdef Timeline* timeline = NULL
+    cdef CUresult status
+    with nogil:  # meeting a capture may create a stream, which can wait for the device
+        status = timeline_in_hand(stream._device.context, stream._handle, &timeline)
+    check(status, "beginning a capture")
+    capture_id = timeline.driver_id if is_captured(timeline) else 0
     release(timeline)
     return footprint.start(capture_id)
 
@@ -122,7 +128,11 @@ cdef int _conclude(Graph graph, Stream stream, Footprint footprint, bint wanted)
             fail(status, _FAILED_ENDINGS.get(<int>status, b"making a graph of a capture"))
         if wanted:
             code = new_code(executable, GRAPH, stream._device, None)
+            code.capture_id = footprint.capture_id
     finally:
+        if code is None:
+            with nogil:
+                finish_capture(footprint.capture_id)
         graph._capturing = False
         footprint.finish()
         if code is None or graph._footprint is None:
@@ -138,6 +148,8 @@ def _capturing(type cls not None, Stream stream not None, int mode):
     cdef Footprint footprint = Footprint.__new__(Footprint)
     cdef bint wanted = False
     stream_acquire(stream)  # the stream and the graph may both be closed inside the block
+    with nogil:
+        announce_capture()
     try:
         _begin_capture(stream, <CUstreamCaptureMode>mode, footprint)
         stream_acquire(stream)
@@ -149,7 +161,9 @@ def _capturing(type cls not None, Stream stream not None, int mode):
         finally:
             _conclude(graph, stream, footprint, wanted)
     finally:
+        retract_capture()
         stream_release(stream)
+        destroy_postponed(NEVER)
 
 
 @cython.no_gc_clear
@@ -199,7 +213,9 @@ cdef class Graph:
     @property
     def handle(self):
         """The CUgraphExec, as an integer. cudamem does not see launches made with it."""
-        return <uintptr_t>self.code().handle
+        cdef Code code = self.code()
+        code.capture_id = 0  # from now on only the driver knows when the last one is over
+        return <uintptr_t>code.handle
 
     @property
     def device(self):

@@ -30,6 +30,10 @@ cdef extern from "cudamem/light_lock.hpp" namespace "cudamem" nogil:
         void unlock()
 
 
+cdef extern from "<stdint.h>":
+    const uint64_t UNLIMITED "UINT64_MAX"
+
+
 cdef enum:
     ALIGNMENT = 512  # as textures need, and CuPy's and PyTorch's own pools give
     MAX_OWNERS = 256
@@ -138,7 +142,7 @@ cdef cppclass Arena:
     uint64_t granularity
     bint rdma
     bint shareable  # new pages are
-    atomic[long] lent  # leases that other processes hold on pages; it only grows under the lock
+    atomic[long] lent  # holds on pages: other processes' leases, or sleep's own while it copies
     vector[CUmemAccessDesc] access
     map[vector[uint64_t], StitchPointer] stitches
     size_t stitched_pages

@@ -4,6 +4,7 @@ from cudamem.driver.cuda cimport CUresult
 from cudamem.memory.arena cimport Request
 from cudamem.memory.blocks cimport Arena, Block
 from cudamem.runtime.device cimport DeviceState
+from cudamem.runtime.timeline cimport Context
 
 
 cdef class Pool:
@@ -22,3 +23,8 @@ cdef class Pool:
     cdef int shrink(self, uint64_t target, bint overshoot) except -1
     cdef str title(self)
     cdef int refuse(self) except -1
+
+
+cdef uint64_t parse_limit(object size, str name) except? 0
+cdef object limit_or_none(uint64_t size)
+cdef bint make_device_room(Context*, Arena* needy, int attempt) except -1

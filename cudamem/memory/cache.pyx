@@ -11,13 +11,13 @@ from cudamem.driver.cuda cimport (
 from cudamem.driver.loader cimport check, forked, require_driver, warn
 from cudamem.memory.arena cimport allocate
 from cudamem.memory.audit cimport find_fault, flush_trace, owner_names, seconds
-from cudamem.memory.blocks cimport MAX_OWNERS
+from cudamem.memory.blocks cimport MAX_OWNERS, UNLIMITED
 from cudamem.memory.reclaim cimport (
     accept_returned,
     any_arena_untidy,
     arena_abandon,
-    arena_lock,
     kept_bytes,
+    relieve,
     tidy_arenas,
     trim_patiently,
 )
@@ -33,7 +33,11 @@ from cudamem.driver.errors import CudaError, OutOfMemoryError
 from cudamem.memory.stats import PoolStats, out_of_memory, report
 from cudamem.runtime.options import format_size, parse_size
 
-cdef const uint64_t _UNLIMITED = <uint64_t>-1
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
+cdef enum:
+    ATTEMPTS = 4  # at an allocation, the first included
 
 
 cdef void _empty_library_caches() except *:
@@ -47,8 +51,46 @@ cdef void _empty_library_caches() except *:
         pass  # our own shortage is the error to report
 
 
-cdef object _limit(uint64_t size):
-    return None if size == _UNLIMITED else size
+cdef int _release_more(int attempt, bint ask_libraries) except -1:
+    if attempt == 2 and ask_libraries and not any_capture_running():
+        _empty_library_caches()
+    elif attempt == 3:
+        gc.collect()
+    reap(WAIT if attempt else NEVER)
+    return 0
+
+
+cdef bint make_device_room(Context* context, Arena* needy, int attempt) except -1:
+    """Like `Pool.make_room`, after the driver has refused memory that no pool's block can give."""
+    if attempt == ATTEMPTS:
+        return False
+    _release_more(attempt, True)
+    with nogil:
+        relieve(context.primary, needy)
+    return True
+
+
+cdef void _wait_for_lock(Arena* arena) noexcept:
+    """Take the lock, but never wait for the GIL with it: a native waiter may hold that."""
+    cdef double patience = 0, deadline = 0
+    while not arena.lock.try_lock():
+        if seconds() < deadline:
+            sched_yield()
+            continue
+        with nogil:
+            arena.lock.lock()
+            arena.lock.unlock()
+        # Keeping the GIL for a while stops a Python thread from winning the lock every time.
+        patience = min(2 * patience + 1e-3, 0.1)
+        deadline = seconds() + patience
+
+
+cdef uint64_t parse_limit(object size, str name) except? 0:
+    return UNLIMITED if size is None else parse_size(size, name)
+
+
+cdef object limit_or_none(uint64_t size):
+    return None if size == UNLIMITED else size
 
 
 @cython.no_gc_clear
@@ -74,11 +116,8 @@ cdef class Pool:
         if self._arena == NULL:
             self.refuse()
         require_driver()
-        if self._arena.lock.try_lock():
-            accept_returned(self._arena)
-        else:
-            with nogil:
-                arena_lock(self._arena)
+        _wait_for_lock(self._arena)
+        accept_returned(self._arena)
         return 0
 
     cdef int lock_open(self) except -1:
@@ -86,14 +125,9 @@ cdef class Pool:
 
     cdef bint make_room(self, int attempt, uint64_t nbytes) except -1:
         """Prepare for a slow allocation, more drastically at each attempt. False ends them."""
-        if attempt == 4 or (attempt and nbytes > self._arena.max_size):
+        if attempt == ATTEMPTS or (attempt and nbytes > self._arena.max_size):
             return False
-        if attempt == 2 and not (
-                self._device is None or self._arena.at_limit or any_capture_running()):
-            _empty_library_caches()
-        elif attempt == 3:
-            gc.collect()
-        reap(WAIT if attempt else NEVER)
+        _release_more(attempt, attempt and self._device is not None and not self._arena.at_limit)
         return True
 
     cdef int fail(self, CUresult status) except -1:
@@ -124,8 +158,8 @@ cdef class Pool:
                 if 700 <= error.code < 720:  # a device error, which is why no memory came back
                     return error
                 memory = (0, self._device.context.total_memory)
-        return OutOfMemoryError(
-            out_of_memory(nbytes, place, self.stats(), _limit(self._arena.max_size), memory))
+        limit = limit_or_none(self._arena.max_size)
+        return OutOfMemoryError(out_of_memory(nbytes, place, self.stats(), limit, memory))
 
     cdef int shrink(self, uint64_t target, bint overshoot) except -1:
         cdef CUresult status = CUDA_SUCCESS
@@ -184,11 +218,11 @@ cdef class Pool:
     @property
     def max_size(self):
         """The most that the pool may reserve, or None. Lowering it returns cached memory."""
-        return _limit(self._arena.max_size) if self._open else self.refuse()
+        return limit_or_none(self._arena.max_size) if self._open else self.refuse()
 
     @max_size.setter
     def max_size(self, size):
-        cdef uint64_t limit = _UNLIMITED if size is None else parse_size(size, "max_size")
+        cdef uint64_t limit = parse_limit(size, "max_size")
         self.lock_open()
         self._arena.max_size = limit
         self._arena.lock.unlock()
@@ -197,11 +231,11 @@ cdef class Pool:
     @property
     def release_threshold(self):
         """The reserved bytes above which idle memory goes back to the driver; None keeps all."""
-        return _limit(self._arena.release_threshold) if self._open else self.refuse()
+        return limit_or_none(self._arena.release_threshold) if self._open else self.refuse()
 
     @release_threshold.setter
     def release_threshold(self, size):
-        cdef uint64_t limit = _UNLIMITED if size is None else parse_size(size, "release_threshold")
+        cdef uint64_t limit = parse_limit(size, "release_threshold")
         self.lock_open()
         self._arena.release_threshold = limit
         self._arena.lock.unlock()

@@ -17,7 +17,8 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.loader cimport check, cu, forked, require_driver, warn
 from cudamem.memory.arena cimport Request
-from cudamem.memory.blocks cimport MAX_OWNERS, Backing, Block
+from cudamem.memory.blocks cimport MAX_OWNERS, UNLIMITED, Backing, Block
+from cudamem.memory.cache cimport limit_or_none, parse_limit
 from cudamem.memory.driver_handles cimport (
     create_handle,
     default_handle,
@@ -25,7 +26,7 @@ from cudamem.memory.driver_handles cimport (
     place_pool,
     prepare_device,
 )
-from cudamem.memory.peers cimport is_peer_grant
+from cudamem.memory.peers cimport is_peer_grant, wait_before_narrowing
 from cudamem.memory.pool cimport MemPool
 from cudamem.memory.reclaim cimport arena_lock, arena_new
 from cudamem.memory.reservoir cimport (
@@ -61,12 +62,7 @@ cdef enum Call:
     GET_ACCESS
     SET_ACCESS
 
-cdef const uint64_t _UNLIMITED = <uint64_t>-1
 cdef dict _defaults = {}
-
-
-cdef uint64_t _parse_limit(object size, str name) except? 0:
-    return _UNLIMITED if size is None else parse_size(size, name)
 
 
 cdef int _refuse_feature(str feature) except -1:
@@ -91,8 +87,8 @@ cdef class DriverMemPool(MemPool):
     def __init__(self, device=None, *, max_size=None, initial_size=0, release_threshold=None,
                  location=None, handle_type=None, usage=0, backing="auto", debug=False):
         cdef DeviceState state
-        cdef uint64_t limit = _parse_limit(max_size, "max_size")
-        cdef uint64_t threshold = _parse_limit(release_threshold, "release_threshold")
+        cdef uint64_t limit = parse_limit(max_size, "max_size")
+        cdef uint64_t threshold = parse_limit(release_threshold, "release_threshold")
         cdef uint64_t initial = parse_size(initial_size, "initial_size")
         if initial > limit:
             raise ValueError(f"initial_size ({initial}) is larger than max_size ({limit})")
@@ -164,7 +160,7 @@ cdef class DriverMemPool(MemPool):
 
     @classmethod
     def borrow(cls, handle, owner=None, *, device=None):
-        """Wrap a pool that someone else made, keeping `owner` alive. It is never destroyed.
+        """Wrap someone else's pool, which cudamem never destroys, and keep `owner` alive.
 
         Its buffers are on `device`, which must have access to it.
         """
@@ -258,7 +254,7 @@ cdef class DriverMemPool(MemPool):
         cdef CUresult status
         with nogil:
             status = reservoir_free(self._reservoir, block, tickets)
-        warn(status, "destroying a pool")
+        warn(status, "destroying a pool")  # which the last free of a closed one does
         self.drop_owner()
 
     cdef void drop_owner(self) noexcept:
@@ -275,7 +271,7 @@ cdef class DriverMemPool(MemPool):
         cdef CUresult status = CUDA_SUCCESS
         require_driver()
         reap(POLL)
-        if self._reservoir != NULL and target != _UNLIMITED:
+        if self._reservoir != NULL and target != UNLIMITED:
             with nogil:
                 status = reservoir_trim(self._reservoir, target)
         return check(status, "returning memory to the driver")
@@ -309,12 +305,11 @@ cdef class DriverMemPool(MemPool):
     @property
     def max_size(self):
         """The most bytes that may be in use, or None. The pool's first limit stays its highest."""
-        cdef uint64_t limit = self.reservoir().arena.max_size
-        return None if limit == _UNLIMITED else limit
+        return limit_or_none(self.reservoir().arena.max_size)
 
     @max_size.setter
     def max_size(self, size):
-        cdef uint64_t limit = _parse_limit(size, "max_size")
+        cdef uint64_t limit = parse_limit(size, "max_size")
         self.reservoir()
         if 0 < self._ceiling < limit:
             raise NotSupportedError("the driver cannot raise this pool's max_size above the "
@@ -327,12 +322,11 @@ cdef class DriverMemPool(MemPool):
     @property
     def release_threshold(self):
         """The reserved bytes above which a synchronisation returns idle memory; None keeps all."""
-        cdef uint64_t limit = self.read(CU_MEMPOOL_ATTR_RELEASE_THRESHOLD)
-        return None if limit == _UNLIMITED else limit
+        return limit_or_none(self.read(CU_MEMPOOL_ATTR_RELEASE_THRESHOLD))
 
     @release_threshold.setter
     def release_threshold(self, size):
-        cdef uint64_t limit = _parse_limit(size, "release_threshold")
+        cdef uint64_t limit = parse_limit(size, "release_threshold")
         self.write(CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, limit)
         self.shrink(limit, True)
 
@@ -349,7 +343,7 @@ cdef class DriverMemPool(MemPool):
         if name.endswith("_current"):
             raise ValueError(f"{name} is read-only")
         if attribute == PoolAttribute.RELEASE_THRESHOLD:
-            self.release_threshold = None if type(value) is int and value == _UNLIMITED else value
+            self.release_threshold = None if type(value) is int and value == UNLIMITED else value
             return
         value = parse_integer(value, name)
         if name.endswith("_high") and value != 0:
@@ -389,6 +383,7 @@ cdef class DriverMemPool(MemPool):
         cdef int ordinal = ordinal_of(location), flags = parse_enum(Access, access)
         if (self.reservoir().on_host and ordinal != self._device.context.ordinal
                 or is_peer_grant(self, ordinal, flags)):
+            wait_before_narrowing(self, ordinal, flags)
             self.share(SET_ACCESS, ordinal, flags)
 
     def sleep(self, keep=True):

@@ -45,6 +45,13 @@ cdef bint is_peer_grant(Pool pool, int ordinal, int flags) except -1:
     return True
 
 
+cdef int wait_before_narrowing(Pool pool, int ordinal, int flags) except -1:
+    """A device's queued kernels would fault on memory that it can no longer reach."""
+    if flags < pool.access(ordinal):
+        device_by_ordinal(ordinal).wrap().synchronize()
+    return 0
+
+
 cdef int _enable_peer(DeviceState peer, DeviceState home) except -1:
     cdef bint pushed
     cdef CUresult status
@@ -71,6 +78,7 @@ cdef int grant_access(Pool pool, Backing backing, int ordinal, int flags) except
         return 0
     if flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE:
         _enable_peer(device_by_ordinal(ordinal), pool._device)
+    wait_before_narrowing(pool, ordinal, flags)
 
     pool.lock_open()
     cdef CUmemAccessDesc change = arena.access[0]

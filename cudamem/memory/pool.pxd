@@ -16,6 +16,7 @@ cdef class MemPool(Pool):
     cdef Py_ssize_t _calls  # using the pool's memory without the GIL right now
     cdef list _saved  # while asleep: (address, array) for each run of pages
     cdef object _sleep_lock
+    cdef readonly Py_ssize_t _wipes  # sleeps that did not keep the contents
 
     cdef Backing parse_backing(self, object name) except *
     cdef Block* take(self, Request* request, Stream stream, uint64_t* address) except NULL

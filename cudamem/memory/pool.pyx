@@ -198,7 +198,7 @@ cdef class MemPool(Pool):
         """Let another device's kernels reach this pool's memory, present and future.
 
         Slabs are opened by enabling peer access for the whole context, which is always read-write
-        and is not taken back.
+        and is not taken back. Narrowing other access waits for that device's queued work.
         """
         grant_access(self, self._backing, ordinal_of(location), parse_enum(Access, access))
 

@@ -21,6 +21,7 @@ from cudamem.driver.loader cimport version
 from cudamem.memory.audit cimport seconds
 from cudamem.memory.blocks cimport (
     PAGES,
+    UNLIMITED,
     BlockPointer,
     LanePointer,
     Stitch,
@@ -65,7 +66,7 @@ cdef Arena* arena_new(Context* context) noexcept nogil:
     cdef CUmemAccessDesc own
     arena.context = context
     arena.recent_lane = &arena.clean
-    arena.max_size = arena.release_threshold = <uint64_t>-1
+    arena.max_size = arena.release_threshold = UNLIMITED
     arena.trace_fd = -1
     arena.references.store(1)
     if context != NULL:

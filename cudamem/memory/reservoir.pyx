@@ -158,7 +158,7 @@ cdef bint _free_in_order(Timeline* timeline, uint64_t address) noexcept nogil:
 
 
 cdef CUresult reservoir_free(Reservoir* pool, Block* block, Tickets* tickets) noexcept nogil:
-    """Free a block that is in use until `tickets` finish. Empties them, and never waits."""
+    """Free a block that is in use until `tickets` finish. Empties them, and waits for none."""
     cdef bint queued = (tickets.size() == 1
                         and _free_in_order(tickets.back().timeline, block.address))
     if not queued:

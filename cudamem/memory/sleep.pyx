@@ -5,9 +5,9 @@ from libcpp.vector cimport vector
 
 from cudamem.driver.cuda cimport CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS, CUresult
 from cudamem.driver.loader cimport check
+from cudamem.memory.cache cimport make_device_room
 from cudamem.memory.pages cimport mapped_runs, sleep_pages, wake_pages
 from cudamem.memory.pool cimport MemPool, Transfer, hooks, sleeping_pools
-from cudamem.memory.reclaim cimport relieve
 from cudamem.runtime.deferred cimport IDLE, tidy
 from cudamem.runtime.stream cimport default_stream
 from cudamem.runtime.timeline cimport enter, leave, synchronize_all
@@ -19,6 +19,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from cudamem.driver.errors import NotSupportedError, OutOfMemoryError
+
+cdef double _GRACE = 0.25  # seconds, for word that an importer has let go
 
 
 cdef list _runs(MemPool pool):
@@ -57,11 +59,22 @@ cdef int _switch_pages(MemPool pool, bint on) except -1:
     return check(status, "waking a pool" if on else "putting a pool to sleep")
 
 
+cdef int _require_no_leases(MemPool pool) except -1:
+    """Importers would keep the old pages, and stop seeing ours."""
+    cdef long fewest = 0, count
+    while (count := pool._arena.lent.load()):
+        if fewest == 0 or count < fewest:
+            fewest, deadline = count, time.monotonic() + _GRACE
+        elif time.monotonic() > deadline:
+            raise RuntimeError("this pool cannot sleep while another process has its memory open")
+        time.sleep(1e-3)
+    return 0
+
+
 cdef int _quieten(MemPool pool) except -1:
     """Wait until nothing uses a pool that is marked asleep, and leave it only its live pages."""
     cdef CUresult status
-    if pool._arena.lent.load():  # importers would keep the old pages, and stop seeing ours
-        raise RuntimeError("this pool cannot sleep while another process has its memory open")
+    _require_no_leases(pool)
     while pool._calls:
         time.sleep(1e-4)
     with nogil:
@@ -107,7 +120,20 @@ def sleep(MemPool pool not None, bint keep):
             _set_asleep(pool, False)
             raise
         pool._saved = saved if keep else None
+        pool._wipes += not keep
         _switch_pages(pool, False)
+
+
+cdef int _take_pages_back(MemPool pool) except -1:
+    cdef int attempt = 0
+    while True:
+        pool.shrink(0, True)  # what was dropped meanwhile need not come back
+        try:
+            return _switch_pages(pool, True)
+        except OutOfMemoryError:
+            attempt += 1
+            if not make_device_room(pool._arena.context, pool._arena, attempt):
+                raise
 
 
 def wake(MemPool pool not None):
@@ -118,13 +144,7 @@ def wake(MemPool pool not None):
         if not pool._arena.asleep:
             return
         pool._device.wrap().synchronize()
-        pool.shrink(0, True)  # what was dropped meanwhile need not come back
-        try:
-            _switch_pages(pool, True)
-        except OutOfMemoryError:
-            with nogil:
-                relieve(pool._arena.context, pool._arena)
-            _switch_pages(pool, True)
+        _take_pages_back(pool)
         stream = default_stream(pool._device)
         with _pages_kept(pool):
             for address, size in _runs(pool):

@@ -4,6 +4,7 @@ A capturing stream gets a timeline of its own, whose tickets finish only when th
 executable made from it are destroyed. So whatever a replay may touch is never reused before then.
 """
 
+from libc.stdint cimport UINT64_MAX
 from libcpp.atomic cimport atomic
 from libcpp.mutex cimport mutex
 
@@ -25,6 +26,7 @@ from cudamem.runtime.deferred cimport Patience, add_chore
 from cudamem.runtime.timeline cimport (
     CAPTURED,
     Ticket,
+    advance,
     context_of_stream,
     enter,
     known_finished,
@@ -36,7 +38,12 @@ from cudamem.runtime.timeline cimport (
     timeline_new,
     timeline_of_stream,
 )
-from cudamem.runtime.witness cimport add_witness, any_capture_running, capture_is_running
+from cudamem.runtime.witness cimport (
+    add_witness,
+    any_capture_running,
+    capture_is_running,
+    dismiss_witnesses,
+)
 
 
 cdef cppclass Captures:
@@ -49,7 +56,7 @@ cdef Captures* _captures = new Captures()
 
 cdef void _graph_destroyed(void* timeline) noexcept nogil:
     # Runs on a driver thread that may not call CUDA.
-    (<Timeline*>timeline).completed.store(<uint64_t>-1)
+    (<Timeline*>timeline).completed.store(UINT64_MAX)
 
 
 cdef CUresult _watch(Timeline* timeline, CUgraph graph) noexcept nogil:
@@ -102,7 +109,7 @@ cdef CUresult _capture_timeline(CUstream handle, Timeline** found) noexcept nogi
         if status == CUDA_SUCCESS:
             timeline = timeline_new(context, handle, CAPTURED, capture_id)
             _captures.latest.store(timeline.serial)
-            _captures.graphs.push_back(Ticket(timeline, 1))
+            _captures.graphs.push_back(Ticket(timeline, UINT64_MAX))
             status = _watch(timeline, graph)
         leave(pushed)
     if status == CUDA_SUCCESS:
@@ -137,6 +144,20 @@ cdef CUresult timeline_in_hand(Context* context, CUstream handle, Timeline** fou
     return status
 
 
+cdef void finish_capture(uint64_t capture_id) noexcept nogil:
+    """Free a capture's memory, for a caller who knows that its work will never run again.
+
+    The driver says so too, but only after the graph has been destroyed, and in its own time.
+    """
+    if capture_is_running(capture_id):
+        return
+    _captures.lock.lock()
+    for graph in _captures.graphs:
+        if graph.timeline.driver_id == capture_id:
+            advance(graph.timeline, UINT64_MAX - 1)  # the last epoch is `_graph_destroyed`'s
+    _captures.lock.unlock()
+
+
 cdef uint64_t latest_capture() noexcept nogil:
     return _captures.latest.load()
 
@@ -163,7 +184,7 @@ cdef void _forget_destroyed(Patience patience) noexcept:
     if _captures.lock.try_lock():
         tickets_poll(&_captures.graphs)
         _captures.lock.unlock()
-    any_capture_running()
+    dismiss_witnesses()
 
 
 add_chore(_forget_destroyed)

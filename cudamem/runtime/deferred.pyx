@@ -1,6 +1,6 @@
 """Letting go of things once the GPU has finished with them, so that no destructor waits.
 
-No background thread does this. What is due is released by later calls: at every
+No thread watches for that. What is due is released by later calls: at every
 synchronisation, when a pool runs short, and when something else is deferred.
 """
 

@@ -308,7 +308,7 @@ cdef class Device:
 
     @classmethod
     def borrow(cls, handle, owner=None):
-        """Wrap a context that someone else made, keeping `owner` alive. It is never destroyed."""
+        """Wrap someone else's context, which cudamem never destroys, and keep `owner` alive."""
         cdef uintptr_t address = parse_handle(handle, "handle", "CUcontext")
         cdef DeviceState state
         if address < 4096:

@@ -12,6 +12,7 @@ import itertools
 import os
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -133,8 +134,10 @@ def _run_next_job() -> None:
     try:
         lane.jobs.popleft()()
     except BaseException as error:  # as from a future's own callbacks
-        with contextlib.suppress(Warning):
+        try:
             futures.report(error)
+        except Warning:  # warnings are errors, and this thread has nobody to raise them to
+            traceback.print_exception(error)
 
 
 def _work() -> None:

@@ -26,5 +26,5 @@ cdef class Event:
 
     cdef int require_open(self) except -1
     cdef void finish(self) noexcept
-    cdef void release(self) noexcept
+    cdef void drop_user(self) noexcept
     cdef CUresult call(self, Call call, void* argument) except *

@@ -8,14 +8,17 @@ from cudamem.driver.cuda cimport (
     CU_EVENT_BLOCKING_SYNC,
     CU_EVENT_DISABLE_TIMING,
     CU_EVENT_INTERPROCESS,
+    CU_STREAM_CAPTURE_STATUS_ACTIVE,
     CU_STREAM_CAPTURE_STATUS_NONE,
     CUDA_ERROR_CONTEXT_IS_DESTROYED,
     CUDA_ERROR_NOT_READY,
+    CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
     CUDA_SUCCESS,
     CUipcEventHandle,
     CUstreamCaptureStatus,
 )
 from cudamem.driver.loader cimport check, cu, fail, forked, warn
+from cudamem.runtime.capture cimport timeline_in_hand
 from cudamem.runtime.deferred cimport POLL, tidy
 from cudamem.runtime.device cimport resolve_device
 from cudamem.runtime.handles cimport parse_handle
@@ -29,13 +32,16 @@ from cudamem.runtime.stream cimport (
 )
 from cudamem.runtime.threads cimport step_aside, step_back
 from cudamem.runtime.timeline cimport (
+    Timeline,
     Visit,
     context_is_alive,
     enter,
     enter_relaxed,
     leave,
     leave_relaxed,
+    release,
 )
+from cudamem.runtime.witness cimport any_capture_running
 
 from importlib import import_module
 
@@ -73,7 +79,7 @@ cdef class Lease:
     cdef Event event
 
     def __dealloc__(self):
-        self.event.release()
+        self.event.drop_user()
 
 
 @cython.no_gc_clear
@@ -114,7 +120,7 @@ cdef class Event:
 
     @classmethod
     def borrow(cls, handle, owner=None, *, device=None):
-        """Wrap an event that someone else made, keeping `owner` alive. It is never destroyed."""
+        """Wrap someone else's event, which cudamem never destroys, and keep `owner` alive."""
         cdef uintptr_t address = parse_handle(handle, "handle", "CUevent")
         if address < 4096:
             raise ValueError(f"{address} is not an event handle")
@@ -143,7 +149,7 @@ cdef class Event:
             warn(status, "destroying an event")
         self._owner = None
 
-    cdef void release(self) noexcept:
+    cdef void drop_user(self) noexcept:
         self._users -= 1
         if self._users == 0 and not self._open:
             self.finish()
@@ -153,6 +159,9 @@ cdef class Event:
         cdef Visit visit
         cdef CUresult status
         self.require_open()
+        if self._captured and call != EXPORT and any_capture_running():  # the driver would ruin it
+            fail(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+                 "asking about an event that was recorded in a capture")
         self._users += 1
         thread = step_aside()
         status = enter_relaxed(self._device.context, &visit)
@@ -163,7 +172,7 @@ cdef class Event:
             status = _make_call(self._handle, call, argument)
         leave_relaxed(visit)
         step_back(thread)
-        self.release()
+        self.drop_user()
         return status
 
     def _acquire(self):
@@ -172,7 +181,7 @@ cdef class Event:
         return <uintptr_t>self._handle
 
     def _release(self):
-        self.release()
+        self.drop_user()
 
     def _alias(self):
         cdef Event alias = Event.borrow(self.handle, device=self.device)
@@ -199,6 +208,7 @@ cdef class Event:
         cdef bint pushed
         cdef CUresult status
         cdef CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE
+        cdef Timeline* met = NULL
         self.require_open()
         if self._waiters:
             _completion().move_waiters(self, self._waiters)
@@ -215,9 +225,12 @@ cdef class Event:
                 status = cu.cuEventRecord(self._handle, target._handle)
             if status == CUDA_SUCCESS and target._tenure != LEGACY:
                 cu.cuStreamIsCapturing(target._handle, &capture)
+            if capture == CU_STREAM_CAPTURE_STATUS_ACTIVE:  # like any call that names the stream
+                status = timeline_in_hand(target._device.context, target._handle, &met)
+                release(met)
             leave(pushed)
         stream_release(target)
-        self.release()
+        self.drop_user()
         check(status, "recording an event")
         self._recorded = True
         self._captured = capture != CU_STREAM_CAPTURE_STATUS_NONE
@@ -254,7 +267,7 @@ cdef class Event:
         try:
             check(self.call(ELAPSED_TIME, &interval), "timing two events")
         finally:
-            end.release()
+            end.drop_user()
         return interval.milliseconds
 
     def ipc_handle(self):

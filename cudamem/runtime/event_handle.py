@@ -46,7 +46,8 @@ class EventIpcHandle:
         raw, uuid, process, number = self._fields
         if process != _THIS_PROCESS:
             events = import_module("cudamem.runtime.event")
-            opened: Event = events.open_exported(raw, _find(uuid) if device is None else device)
+            place = find_gpu(uuid, "event") if device is None else device
+            opened: Event = events.open_exported(raw, place)
             opened._exported = self._fields
             return opened
         event = _exported.get(number)
@@ -71,12 +72,14 @@ class EventIpcHandle:
         return f"<EventIpcHandle on GPU {self._fields[1]}>"
 
 
-def _find(uuid: str) -> Device:
-    # Ordinals differ between processes, as CUDA_VISIBLE_DEVICES does.
+def find_gpu(uuid: str, what: str) -> Device:
+    """Return the device that another process's `what` is on. Ordinals differ between processes."""
     for ordinal in range(device_count()):
         if Device(ordinal).uuid == uuid:
             return Device(ordinal)
-    raise ValueError(f"the event is on GPU {uuid}, which this process does not see")
+    raise ValueError(
+        f"this {what} is on GPU-{uuid}, which this process cannot see; check CUDA_VISIBLE_DEVICES"
+    )
 
 
 def register(event: "Event", raw: bytes) -> tuple[bytes, str, bytes, int]:

@@ -31,6 +31,7 @@ from cudamem.runtime.timeline cimport (
     timeline_retire,
     unrelax,
 )
+from cudamem.runtime.witness cimport drop_spare_witnesses
 
 
 cdef enum:
@@ -192,6 +193,7 @@ def drop_spares():
     cdef CUresult status
     require_driver()
     with nogil:
+        drop_spare_witnesses()
         status = _drop_spares(NULL)
     check(status, "destroying spare streams")
 

@@ -171,6 +171,8 @@ cdef Stream reopened(Stream stream):
     """`stream`, or if it was closed while a buffer still uses it, an open wrapper of its handle."""
     if not stream._closed:
         return stream
+    if not context_is_alive(stream._device.context):
+        fail(CUDA_ERROR_CONTEXT_IS_DESTROYED, "using a stream")
     cdef Lease lease = Lease.__new__(Lease)
     lease.stream = stream
     stream_acquire(stream)
@@ -297,7 +299,7 @@ cdef class Stream:
 
     @classmethod
     def borrow(cls, handle, owner=None, *, device=None):
-        """Wrap a stream that someone else made, keeping `owner` alive. It is never destroyed.
+        """Wrap someone else's stream, which cudamem never destroys, and keep `owner` alive.
 
         `handle` is anything that `stream=` takes. `device` places the default streams 0, 1 and 2.
         """

@@ -38,6 +38,8 @@ cdef struct Visit:
     CUstreamCaptureMode mode
     bint pushed
 
+cdef Timeline* held_back  # by the running host function; only that function's thread may look
+
 cdef CUresult switch_to(Context*, bint* pushed) noexcept nogil
 cdef CUresult refuse_if_capturing(CUstream) noexcept nogil
 cdef void advance(Timeline*, uint64_t epoch) noexcept nogil

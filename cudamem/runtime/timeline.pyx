@@ -26,7 +26,7 @@ from cudamem.runtime.threads cimport (
     step_aside,
     step_back,
 )
-from cudamem.runtime.witness cimport any_capture_running
+from cudamem.runtime.witness cimport any_capture_running, begin_context_fence, end_context_fence
 
 cdef enum:
     RECYCLE_AT = 16  # fences outstanding before we look for finished ones
@@ -116,20 +116,25 @@ cdef CUresult _record(Timeline* timeline, bint on_stream) noexcept nogil:
     return status
 
 
+cdef CUresult _record_unasked(Timeline* timeline) noexcept nogil:
+    """Fence for a call that did not bring the stream's handle."""
+    cdef bint ours = timeline.reach.load() == OURS
+    # A captured timeline's stream may be gone, so its users fence at once.
+    if is_captured(timeline) or not (ours or begin_context_fence()):
+        return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+    cdef CUresult status = refuse_if_capturing(timeline.handle.load() if ours else <CUstream>NULL)
+    if status == CUDA_SUCCESS:
+        status = _record(timeline, ours)
+    if not ours:
+        end_context_fence()
+    return status
+
+
 cdef CUresult _fence_locked(Timeline* timeline, bint handle_in_hand) noexcept nogil:
     cdef bint pushed
     cdef CUresult status = enter(timeline.context, &pushed)
-    if status == CUDA_SUCCESS and not handle_in_hand:
-        if timeline.reach.load() == OURS:
-            status = refuse_if_capturing(timeline.handle.load())
-        elif is_captured(timeline):  # its stream may be gone, so its users fence at once
-            status = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
-        else:
-            # A context-wide event ruins every capture in the context.
-            status = (CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED if any_capture_running()
-                      else refuse_if_capturing(NULL))
     if status == CUDA_SUCCESS:
-        status = _record(timeline, handle_in_hand or timeline.reach.load() != FOREIGN)
+        status = _record(timeline, True) if handle_in_hand else _record_unasked(timeline)
     leave(pushed)
     return status
 

@@ -41,6 +41,7 @@ from cudamem.runtime.stream cimport (
     stream_release,
     stream_timeline,
 )
+from cudamem.runtime.threads cimport in_host_function
 from cudamem.runtime.timeline cimport (
     Context,
     Ticket,
@@ -51,6 +52,7 @@ from cudamem.runtime.timeline cimport (
     enter,
     enter_relaxed,
     fence,
+    held_back,
     is_captured,
     leave,
     leave_relaxed,
@@ -289,6 +291,9 @@ cdef class Mark:
 
     def reached(self):
         """Note that the work has finished, so that nobody need ask the driver about it."""
+        global held_back
+        if in_host_function():
+            held_back = self.ticket.timeline  # no-cython-lint
         if self.ticket.timeline != NULL:
             advance(self.ticket.timeline, self.ticket.epoch)
 

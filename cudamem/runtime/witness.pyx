@@ -2,6 +2,7 @@
 
 The capturing stream may be another library's, and dead by the time we want to ask. So a stream
 of our own, the witness, joins each capture that we meet, does no work in it, and is asked instead.
+Captures that cudamem begins are also announced beforehand, so no thread can miss their start.
 """
 
 from libcpp.atomic cimport atomic
@@ -21,6 +22,9 @@ from cudamem.runtime.registry cimport context_is_alive
 from cudamem.runtime.threads cimport destroy_stream
 
 
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
 cdef struct Witness:
     Context* context
     CUstream stream
@@ -30,6 +34,9 @@ cdef cppclass Witnesses:
     mutex lock
     atomic[size_t] count
     vector[Witness] items
+    vector[Witness] spares  # kept for the reasons that closed streams are
+    atomic[size_t] announced
+    atomic[size_t] fencing  # threads that saw no capture, and may yet fence a whole context
 
 cdef Witnesses* _all = new Witnesses()
 
@@ -39,13 +46,28 @@ cdef CUresult _follow(CUstream stream, CUstream leader, CUevent event) noexcept 
     return cu.cuStreamWaitEvent(stream, event, 0) if status == CUDA_SUCCESS else status
 
 
+cdef CUstream _take_spare(Context* context) noexcept nogil:
+    cdef CUstream stream = NULL
+    cdef size_t index
+    _all.lock.lock()
+    for index in range(_all.spares.size()):
+        if _all.spares[index].context == context:
+            stream = _all.spares[index].stream
+            _all.spares.erase(_all.spares.begin() + index)
+            break
+    _all.lock.unlock()
+    return stream
+
+
 cdef CUresult add_witness(Context* context, CUstream capturing, uint64_t capture_id) noexcept nogil:
     """Start watching a capture. Its context is current."""
-    cdef CUstream stream = NULL
     cdef CUevent event = NULL
+    cdef CUresult status = CUDA_SUCCESS
     if capture_is_running(capture_id):
         return CUDA_SUCCESS
-    cdef CUresult status = cu.cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0)
+    cdef CUstream stream = _take_spare(context)
+    if stream == NULL:
+        status = cu.cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0)
     if status != CUDA_SUCCESS:
         return status
     status = cu.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING)
@@ -69,13 +91,15 @@ cdef bint _review(uint64_t capture_id) noexcept nogil:
     for item in _all.items:
         if not context_is_alive(item.context):
             continue
-        if (cu.cuStreamIsCapturing(item.stream, &state) == CUDA_SUCCESS
-                and state == CU_STREAM_CAPTURE_STATUS_NONE):
-            destroy_stream(item.stream)
-        else:
+        if (cu.cuStreamIsCapturing(item.stream, &state) != CUDA_SUCCESS
+                or state != CU_STREAM_CAPTURE_STATUS_NONE):
             found = found or item.capture_id == capture_id
             _all.items[kept] = item
             kept += 1
+        elif item.context.primary == item.context:
+            _all.spares.push_back(item)
+        else:  # a borrowed context's owner may destroy it as soon as we have let go
+            destroy_stream(item.stream)
     _all.items.resize(kept)
     _all.count.store(kept)
     _all.lock.unlock()
@@ -86,7 +110,54 @@ cdef bint capture_is_running(uint64_t capture_id) noexcept nogil:
     return _all.count.load() != 0 and _review(capture_id)
 
 
+cdef void dismiss_witnesses() noexcept nogil:
+    """Let go of those whose captures have ended."""
+    if _all.count.load() != 0:
+        _review(0)
+
+
+cdef void drop_spare_witnesses() noexcept nogil:
+    dismiss_witnesses()
+    _all.lock.lock()
+    for item in _all.spares:
+        if context_is_alive(item.context):
+            destroy_stream(item.stream)
+    _all.spares.clear()
+    _all.lock.unlock()
+
+
 cdef bint any_capture_running() noexcept nogil:
-    """Whether a capture that we have met is still running. Free when there is none."""
-    capture_is_running(0)
+    """Whether a capture that we have met or announced is running. Free when there is none."""
+    if _all.announced.load() != 0:
+        return True
+    dismiss_witnesses()
     return _all.count.load() != 0
+
+
+cdef void announce_capture() noexcept nogil:
+    """Count a capture as running until `retract_capture`. On return it is safe to begin it."""
+    _all.announced.fetch_add(1)
+    while _all.fencing.load() != 0:
+        sched_yield()
+
+
+cdef void retract_capture() noexcept nogil:
+    _all.announced.fetch_sub(1)
+
+
+cdef bint begin_context_fence() noexcept nogil:
+    """Whether a fence over a whole context, which ruins every capture in it, may be made now.
+
+    If so, none is announced until `end_context_fence`.
+    """
+    if _all.announced.load() != 0:  # so that threads which are refused cannot hold up a capture
+        return False
+    _all.fencing.fetch_add(1)
+    if not any_capture_running():
+        return True
+    end_context_fence()
+    return False
+
+
+cdef void end_context_fence() noexcept nogil:
+    _all.fencing.fetch_sub(1)

@@ -107,6 +107,14 @@ Region& region_at(uintptr_t address, std::initializer_list<Region::Kind> kinds, 
 }
 
 Region& add_region(Region region) {
+  // The system gives out again the addresses of host memory that was freed too soon.
+  while (overlaps_region(region.address, region.size)) {
+    Region& stale = std::prev(regions.lower_bound(region.end()))->second;
+    if (stale.kind != Region::Kind::kRegistration) break;
+    report("use after free: [%#zx, %#zx) was freed while it was registered", stale.address,
+           stale.end());
+    remove_region(stale);
+  }
   ++counter(region.kind);
   if (region.storage->pinned()) live.pinned_bytes += region.size;
   return regions.emplace(region.address, std::move(region)).first->second;

@@ -8,8 +8,8 @@ from libcpp.vector cimport vector
 from cudamem.buffers.base cimport (
     DEVICE_POOL,
     Buffer,
-    Watcher,
     drop_hold,
+    find_watched_work,
     new_view,
     require_open,
     root_of,
@@ -43,7 +43,7 @@ from cudamem.memory.pages cimport ArenaPointer, paged_arenas
 from cudamem.memory.reclaim cimport arena_lock, arena_release
 from cudamem.memory.stitches cimport page_under
 from cudamem.runtime.device cimport device_by_ordinal
-from cudamem.runtime.stream cimport Stream, add_last_use, reopened
+from cudamem.runtime.stream cimport Stream, reopened
 from cudamem.runtime.timeline cimport (
     Context,
     Tickets,
@@ -89,7 +89,6 @@ def locate(DeviceBuffer buf not None):
 def finish_work(DeviceBuffer buf not None):
     """Wait for the work on the buffer, on its own stream, and on those recorded as using it."""
     cdef Stream stream = choose_stream(buf, None), usable = reopened(stream)
-    cdef Watcher watcher
     cdef Tickets tickets
     cdef CUresult status
     if usable.is_capturing:
@@ -98,8 +97,7 @@ def finish_work(DeviceBuffer buf not None):
                         "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED")
     hand_over(buf, stream, True)
     usable.synchronize()
-    for watcher in root_of(buf)._watchers or ():
-        add_last_use(watcher.stream, watcher.timeline, &tickets)
+    find_watched_work(root_of(buf), &tickets)
     with nogil:
         status = tickets_wait(&tickets)
         tickets_clear(&tickets)

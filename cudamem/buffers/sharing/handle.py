@@ -14,8 +14,8 @@ from cudamem.buffers.sharing.imports import import_at, open_import
 from cudamem.buffers.sharing.keepers import borrow, stream_for
 from cudamem.buffers.sharing.server import server, server_at
 from cudamem.buffers.sharing.wire import Grant
-from cudamem.driver.loader import device_count
 from cudamem.runtime.device import Device
+from cudamem.runtime.event_handle import find_gpu
 
 if TYPE_CHECKING:
     from cudamem.runtime.stream import _StreamLike
@@ -77,7 +77,7 @@ class IpcHandle:
         """
         deadline = _deadline(timeout)
         uuid, shape, dtype, readonly, start, grant = self._fields
-        ordinal, end = _ordinal_of(uuid), start + self.nbytes
+        ordinal, end = find_gpu(uuid, "buffer").ordinal, start + self.nbytes
         if grant is None:
             buf = DeviceBuffer.from_ptr(0, shape, dtype, stream=stream, device=ordinal)
         elif not grant.offset <= start < end <= grant.offset + grant.nbytes:
@@ -119,15 +119,6 @@ def _deadline(timeout: float | None) -> float:
     if not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
     return time.monotonic() + min(timeout, 1e18)
-
-
-def _ordinal_of(uuid: str) -> int:
-    for ordinal in range(device_count()):
-        if Device(ordinal).uuid == uuid:
-            return ordinal
-    raise ValueError(
-        f"this buffer is on GPU-{uuid}, which this process cannot see; check CUDA_VISIBLE_DEVICES"
-    )
 
 
 def restore(version: int, *fields: Any) -> IpcHandle:

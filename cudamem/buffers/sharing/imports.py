@@ -34,6 +34,7 @@ class Import(NamedTuple):
 
     grant: Grant
     ordinal: int
+    context: int  # its key; after a reset, the addresses may be another buffer's
     root: int  # the address that the root's first byte has here
     start: int
     end: int
@@ -51,7 +52,8 @@ def _fetch_pages(mapping: PageMapping, lease: RemoteLease, skew: int, start: int
 def open_import(grant: Grant, ordinal: int, start: int, end: int, deadline: float) -> Keeper:
     """Map some of a grant's bytes on a device. The result holds an Import, and keeps it valid."""
     release_finished()
-    key = grant.address, grant.serial, context_key(ordinal)
+    context = context_key(ordinal)
+    key = grant.address, grant.serial, context
     lease = RemoteLease(grant, deadline)
     hold = Keeper(None, lease.release)  # ends with this call, unless a new mapping keeps it
     try:
@@ -65,7 +67,7 @@ def open_import(grant: Grant, ordinal: int, start: int, end: int, deadline: floa
         if description.kind == Kind.PAGES:
             _fetch_pages(shared.held, lease, description.offset, start, end)
         root = shared.held.base + description.offset
-        keeper = Keeper(Import(grant, ordinal, root, start, end, shared))
+        keeper = Keeper(Import(grant, ordinal, context, root, start, end, shared))
     finally:
         shared = None  # a traceback must not keep the exporter's memory
         del hold
@@ -79,6 +81,7 @@ def import_at(address: int, nbytes: int) -> Import | None:
     with _lock:
         for keeper in _opened:
             found: Import = keeper.held
-            if found.start <= address - found.root <= found.end - nbytes:
+            inside = found.start <= address - found.root <= found.end - nbytes
+            if inside and found.context == context_key(found.ordinal):
                 return found
     return None

@@ -11,7 +11,7 @@ from cudamem.runtime.stream import Stream, _StreamLike
 @final
 class Keeper:
     def __new__(
-        cls, held: object, release: Callable[[], bool | None] | None = None, stalls: bool = False
+        cls, held: object, release: Callable[[], None] | None = None, stalls: bool = False
     ) -> Self: ...
     @property
     def held(self) -> Any: ...

@@ -12,8 +12,6 @@ from cudamem.runtime.deferred cimport POLL, Patience, add_chore, defer, reap
 from cudamem.runtime.stream cimport Stream
 from cudamem.runtime.timeline cimport Tickets
 
-from functools import partial
-
 cdef bint _postponed = False
 
 
@@ -22,8 +20,7 @@ cdef bint _postponed = False
 cdef class Keeper:
     """A buffer's owner. It keeps `held`, and calls `release` when it dies.
 
-    A release that `stalls` waits for the whole device, and so for a call that finds it idle. One
-    that returns False is tried again at such a call.
+    A release that `stalls` waits for the whole device, and so for a call that finds it idle.
     """
 
     cdef readonly object held
@@ -35,24 +32,11 @@ cdef class Keeper:
         self.held, self.release, self.stalls = held, release, stalls
 
     def __dealloc__(self):
+        global _postponed
+        cdef Tickets none
         if self.release is not None and not forked:
-            _schedule(self.release, self.stalls)
-
-
-cdef int _schedule(object release, bint stalls) except -1:
-    global _postponed
-    cdef Tickets none
-    _postponed = _postponed or stalls
-    return defer(&none, None, _bind(_runner, release), stalls)
-
-
-def _run(release):
-    if release() is False:
-        _schedule(release, True)
-
-
-# Keepers also die at exit, when the module's Python names may be gone.
-cdef object _bind = partial, _runner = _run
+            _postponed = _postponed or self.stalls
+            defer(&none, None, self.release, self.stalls)
 
 
 cdef void _release_postponed(Patience patience) noexcept:

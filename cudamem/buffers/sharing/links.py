@@ -4,13 +4,16 @@ All leases share the connection, so that a thousand buffers cost one descriptor.
 them all when it closes, as it does when the last one goes or the importer dies.
 """
 
+import _thread
 import contextlib
 import itertools
+import math
 import select
 import socket
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Iterator
 
 from cudamem.buffers.sharing import wire
@@ -36,9 +39,15 @@ def _pause(deadline: float, longest: float = 3600) -> float:
 class Link:
     """A connection, which any thread may ask through."""
 
+    # `tell` runs in finalisers: while threading's locks are held, or this module's names are gone.
+    _start_thread = staticmethod(_thread.start_new_thread)
+    _QUIETLY = socket.MSG_NOSIGNAL
+
     def __init__(self, address: bytes, deadline: float) -> None:
         self.channel = Channel()
         self._turn = threading.Lock()
+        self._backlog: deque[bytes] = deque()
+        self._sending = threading.Lock()  # held for the thread that empties the backlog
         while True:
             try:
                 self.channel.connect(address)
@@ -58,6 +67,36 @@ class Link:
         while not poll.poll(_pause(deadline) * 1000):
             pass
 
+    def _put(self, request: bytes, deadline: float) -> None:
+        while True:
+            try:
+                return self.channel.put(request)
+            except BlockingIOError:
+                self._wait(select.POLLOUT, deadline)
+
+    def tell(self, request: bytes) -> None:
+        """Send a request that has no reply. If the socket is full, a thread does the waiting."""
+        try:
+            self.channel.send(request, self._QUIETLY)
+        except BlockingIOError:
+            self._backlog.append(request)
+        except OSError:
+            return  # the exporter is gone, and every lease with it
+        if self._backlog and self._sending.acquire(blocking=False):
+            try:
+                self._start_thread(self._send_backlog, ())
+            except RuntimeError:  # the next request tries again, and closing ends every lease
+                self._sending.release()
+
+    def _send_backlog(self) -> None:
+        while True:
+            while self._backlog:
+                with contextlib.suppress(OSError):
+                    self._put(self._backlog.popleft(), math.inf)
+            self._sending.release()
+            if not (self._backlog and self._sending.acquire(blocking=False)):
+                return
+
     def ask(self, sequence: int, request: bytes, deadline: float) -> tuple[bytes, list[int]]:
         """Return the reply to a request. The caller closes the descriptors."""
         while not self._turn.acquire(timeout=_pause(deadline)):
@@ -70,12 +109,7 @@ class Link:
             self._turn.release()
 
     def _exchange(self, sequence: int, request: bytes, deadline: float) -> tuple[bytes, list[int]]:
-        while True:
-            try:
-                self.channel.put(request)
-                break
-            except BlockingIOError:
-                self._wait(select.POLLOUT, deadline)
+        self._put(request, deadline)
         while True:
             self._wait(select.POLLIN, deadline)
             reply, descriptors = self.channel.take()
@@ -99,7 +133,7 @@ class RemoteLease:
         self._deadline = deadline
         self._name = next(_numbers)
         # Made now, since `release` may run while the interpreter is being taken apart.
-        self._farewell = self._request(0, Verb.RELEASE), socket.MSG_NOSIGNAL
+        self._farewell = self._request(0, Verb.RELEASE)
 
     def _request(self, sequence: int, verb: Verb, start: int = 0, end: int = 0) -> bytes:
         fields = self._grant[1:]
@@ -131,14 +165,8 @@ class RemoteLease:
             pages = zip(wire.PAGE.iter_unpack(payload), descriptors, strict=True)
             yield [(offset, size, descriptor) for (offset, size), descriptor in pages]
 
-    def release(self) -> bool:
-        """End the lease without waiting. False means that it must be tried again later."""
-        if self._link is not None:
-            try:
-                self._link.channel.send(*self._farewell)
-            except BlockingIOError:
-                return False
-            except OSError:
-                pass  # the exporter is gone, and the lease with it
-            self._link = None
-        return True
+    def release(self) -> None:
+        """End the lease without waiting."""
+        link, self._link = self._link, None
+        if link is not None:
+            link.tell(self._farewell)

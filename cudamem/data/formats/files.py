@@ -4,6 +4,7 @@ import errno
 import math
 import os
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -14,6 +15,20 @@ from numpy.typing import NDArray
 from cudamem.data.formats.arrays import checked_shape, native_dtype
 
 HEAD_BYTES = 256
+_CLOCK_TICK_NS = 2 * 10**9  # the coarsest that a file system has
+
+
+class Identity(NamedTuple):
+    """What tells that a path still leads to the same file: either pair of these.
+
+    Network and FUSE file systems can renumber a file that nobody has open.
+    """
+
+    device: int
+    inode: int
+    size: int
+    modified_ns: int
+    """-1 if that is so recent that another file could yet be given the same time."""
 
 
 class Stored(NamedTuple):
@@ -68,8 +83,9 @@ class File:
         self.path = path
         self.descriptor, status = _open(path)
         self.size = status.st_size
-        self.identity = (status.st_dev, status.st_ino)
         self._modified = status.st_mtime_ns
+        settled = self._modified if time.time_ns() - self._modified > _CLOCK_TICK_NS else -1
+        self.identity = Identity(status.st_dev, status.st_ino, self.size, settled)
         try:
             self.head = self.read(0, min(self.size, HEAD_BYTES), "its first bytes")
         except BaseException:
@@ -96,8 +112,9 @@ class File:
             return
         self.descriptor, status = _open(self.path)
         with self:
-            now = ((status.st_dev, status.st_ino), status.st_size, status.st_mtime_ns)
-            if now != (self.identity, self.size, self._modified):
+            now = (status.st_dev, status.st_ino), (status.st_size, status.st_mtime_ns)
+            same = now[0] == self.identity[:2] or now[1] == self.identity[2:]
+            if not same or now[1] != (self.size, self._modified):
                 raise self.error("the file has changed since its header was read")
             yield
 

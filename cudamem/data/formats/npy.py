@@ -1,6 +1,7 @@
 """The header of NumPy's .npy files, versions 1 to 3."""
 
 import io
+import re
 import struct
 import textwrap
 from typing import Any
@@ -15,6 +16,8 @@ MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 10_000_000
 _ALIGNMENT = 64
 _LENGTHS = {1: struct.Struct("<H"), 2: struct.Struct("<I"), 3: struct.Struct("<I")}
+# np.save writes this for float8_e5m2, and cannot read it. Its other fp8 types are opaque bytes.
+_ONE_BYTE_FLOAT = re.compile(rb"(?<='descr': ')[<>|]f1(?=')")
 
 
 def read_header(file: File) -> Stored:
@@ -27,7 +30,7 @@ def read_header(file: File) -> Stored:
     (length,) = field.unpack(file.read(start - field.size, field.size, "the .npy header"))
     if length > MAX_HEADER_BYTES:
         raise file.error(f"its header claims {length} bytes, over the limit of 10 MB")
-    text = file.read(start, length, "the .npy header")
+    text = _ONE_BYTE_FLOAT.sub(b"|V1", file.read(start, length, "the .npy header"))
     try:
         if major == 3:  # NumPy has no public reader for it, but it is version 2 in UTF-8
             text = text.decode().encode("ascii", "backslashreplace")

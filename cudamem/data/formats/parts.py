@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 
 from cudamem.data.formats import llmc, megatron, npy
 from cudamem.data.formats.arrays import host_view, native_dtype, on_gpu
-from cudamem.data.formats.files import File, Stored, read_as
+from cudamem.data.formats.files import File, Identity, Stored, read_as
 from cudamem.data.formats.paths import is_glob, matches
 from cudamem.data.formats.sniff import Format, sniff
+
+BLANK = (0,)  # the shape of np.array([]), whose dtype means nothing
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +30,7 @@ class Part:
     array: NDArray[Any] | None = None
     path: str | None = None
     offset: int = 0
-    identity: tuple[int, int] | None = None
+    identity: Identity | None = None
     head: bytes = b""
     """The start of its file's header."""
 
@@ -73,9 +75,13 @@ def _find(pattern: str | os.PathLike[str]) -> list[str]:
     return found
 
 
-def _agreed(name: str, stored: np.dtype[Any], dtype: np.dtype[Any] | None) -> np.dtype[Any]:
+def _agreed(
+    name: str, stored: np.dtype[Any], shape: tuple[int, ...], dtype: np.dtype[Any] | None
+) -> np.dtype[Any]:
     if dtype is None:
         return stored
+    if shape == BLANK:
+        return dtype
     if (agreed := read_as(stored, dtype)) is None:
         raise ValueError(f"{name}: it holds {stored}, not {dtype}; nothing is cast")
     return agreed
@@ -112,7 +118,7 @@ def _contents(file: File, dtype: np.dtype[Any] | None) -> Stored:
 def _file_part(path: str, dtype: np.dtype[Any] | None) -> Part:
     with File(path) as file:
         stored = _contents(file, dtype)
-        stored = stored._replace(dtype=_agreed(path, stored.dtype, dtype))
+        stored = stored._replace(dtype=_agreed(path, stored.dtype, stored.shape, dtype))
         array = file.map(stored) if stored.fortran else None
     where = path, stored.offset, file.identity, file.head[: stored.offset]
     return Part(path, path, stored.dtype, stored.shape, array, *where)
@@ -138,5 +144,5 @@ def _array_part(source: object, name: str, dtype: np.dtype[Any] | None) -> Part:
         _count(name, array.nbytes, dtype)
         array = array.view(dtype)
     # A view of its own, so that reshaping the user's array in place changes nothing here.
-    array = array.view(_agreed(name, array.dtype, dtype))
+    array = array.view(_agreed(name, array.dtype, array.shape, dtype))
     return Part(name, array, array.dtype, array.shape, array, path)
