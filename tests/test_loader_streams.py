@@ -152,10 +152,10 @@ def test_a_full_pool_only_shortens_the_read_ahead():
 
 
 def test_it_reads_ahead_again_once_the_shortage_is_over():
-    rows = np.broadcast_to(np.int32(0), (400, 64 * KIB))
-    with cm.MemPool(max_size=8 * MIB) as pool, Loader(rows, 1, prefetch=8, pool=pool) as loader:
+    rows = np.broadcast_to(np.int32(0), (400, 128))
+    with cm.MemPool(max_size=2 * MIB) as pool, Loader(rows, 1, prefetch=8, pool=pool) as loader:
         loop = iter(loader)
-        with pool.allocate(7 * MIB):
+        with pool.allocate(2 * MIB - 2 * KIB):
             assert sum(map(len, itertools.islice(loop, 20))) == 20
             assert loader._pipeline.depth < 8
         assert sum(map(len, loop)) == 380

@@ -1,9 +1,9 @@
 """prefetch: any iterable's host batches, uploaded ahead on a thread."""
 
 import collections
-import contextlib
 import itertools
 import pickle
+import queue
 import threading
 import weakref
 
@@ -160,9 +160,26 @@ def test_a_loop_that_is_kept_takes_no_batch_from_a_newer_one_over_the_same_itera
     older = iter(batches)
     assert next(older) == 0
     newer = iter(batches)
-    with pytest.raises(ValueError, match="a newer one has restarted"):
-        next(older)
     assert list(newer) == list(range(6))
+    assert list(older) in ([], [1], [1, 2])  # what it had read ahead
+    assert next(zip(batches, batches, strict=False))
+
+
+def test_a_new_loop_begins_although_an_older_one_waits_for_its_iterable(monkeypatch):
+    class Fed:
+        def __iter__(self):
+            return iter(lambda: asked.release() or feed.get(), None)
+
+    monkeypatch.setattr(prefetching, "_PATIENCE", 0.01)
+    feed, asked = queue.SimpleQueue(), threading.Semaphore(0)
+    feed.put(1)
+    with prefetch(Fed()) as batches:
+        older = iter(batches)
+        assert next(older) == 1 and asked.acquire() and asked.acquire()
+        newer = iter(batches)
+        for _ in range(2):
+            feed.put(None)
+        assert list(older) == list(newer) == []
 
 
 def test_next_goes_on_after_ctrl_c():
@@ -189,11 +206,24 @@ def test_next_tries_a_failed_upload_again():
         batches = prefetch(iter(np.split(numbered(3, MIB), 3)), pool=pool)
         with pytest.raises(cm.OutOfMemoryError):
             next(batches)
-        pool.max_size, found = None, []
-        while len(found) < 3:
-            with contextlib.suppress(cm.OutOfMemoryError):  # from a try before the limit went
-                found.append(next(batches).to_host()[0, 0])
-        assert (found, list(batches)) == ([0, 1, 2], [])
+        pool.max_size = None
+        assert joined(batches)[:, 0].tolist() == [0, 1, 2]
+
+
+def test_next_goes_past_a_batch_that_fails_twice():
+    batches = prefetch(iter([np.ma.array([1, 2], mask=[True, False]), numbered(2)]))
+    for _ in range(2):
+        with pytest.raises(TypeError, match="mask"):
+            next(batches)
+    assert lists(batches) == [[0, 1]]
+
+
+def test_next_goes_past_any_number_of_the_iterators_errors():
+    batches = prefetch(map((1).__floordiv__, [0] * 2000 + [1]))
+    for _ in range(2000):
+        with pytest.raises(ZeroDivisionError):
+            next(batches)
+    assert list(batches) == [1]
 
 
 def test_a_batch_that_a_sleep_has_wiped_is_refused(pool):

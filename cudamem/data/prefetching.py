@@ -1,12 +1,11 @@
 """prefetch: host batches from any iterable, uploaded ahead of the loop that uses them."""
 
 import atexit
-import itertools
 import queue
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, TypeAlias
 
 import numpy as np
@@ -32,28 +31,31 @@ _PATIENCE = 1.0  # seconds that leaving a loop waits for the iterable to finish 
 
 class _End(NamedTuple):
     error: BaseException | None = None
-    rest: Iterable[Any] = ()
-    """What follows an error, from the batch that could not be uploaded."""
-
-
-def _going_on(batches: Iterator[Any]) -> Iterator[Any]:
-    """The same batches, for callers of `iter`, which makes some iterators start again."""
-    return map(next, itertools.repeat(batches))
+    batches: Iterator[Any] = iter(())
+    """What follows an error."""
+    again: tuple[Any, ...] = ()
+    """The batch that could not be uploaded, if it has another try."""
 
 
 class _Producer(threading.Thread):
     """Pulls batches and uploads them, while there are fewer than `depth` waiting."""
 
     def __init__(
-        self, batches: Iterator[Any], depth: int, output: Output, stream: Stream, pool: Any
+        self,
+        batches: Iterator[Any],
+        again: tuple[Any, ...],
+        depth: int,
+        output: Output,
+        stream: Stream,
+        pool: Any,
     ) -> None:
         super().__init__(name="cudamem-prefetch", daemon=True)
         self._batches = batches
         self._output, self._stream, self._pool = output, stream, pool
-        self._stopping = self._exiting = False
-        self._why_stopped = _CLOSED
-        self._in_hand: list[Any] = []
-        self.pulling = threading.RLock()
+        self._stopping = self._exiting = self._yielding = False
+        self._again = list(again)
+        self._pulling = threading.RLock()
+        self._wanted: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._room: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe to use from a finaliser
         self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
         for _ in range(depth):
@@ -69,24 +71,34 @@ class _Producer(threading.Thread):
         # The blocking form, since the iterable is free to use its memory again.
         return Upload(DeviceBuffer.from_host(array, stream=self._stream, pool=self._pool))
 
-    def _produce(self) -> None:
+    def _pull(self, batch: list[Any]) -> None:
+        while not self._stopping:
+            with self._pulling:
+                if not self._yielding:
+                    with suppress(StopIteration):
+                        batch.append(next(self._batches))
+                    return
+            self._wanted.get()
+
+    def _produce(self, fresh: list[Any]) -> None:
         while True:
             self._room.get()
-            with self.pulling:
-                if not self._stopping:
-                    self._in_hand += itertools.islice(_going_on(self._batches), 1)
-            if self._stopping or not self._in_hand:
+            if not self._again:
+                self._pull(fresh)
+            batch = self._again or fresh
+            if self._stopping or not batch:
                 return
-            self._ready.put(map_leaves(self._upload, self._in_hand[0], lists=True))
-            self._in_hand.clear()
+            self._ready.put(map_leaves(self._upload, batch[0], lists=True))
+            batch.clear()
 
     def run(self) -> None:
         end = [_End()]  # emptied, or the traceback would keep itself alive through this frame
+        fresh: list[Any] = []
         try:
-            self._produce()
+            self._produce(fresh)
         except BaseException as error:
-            end[0] = _End(error, itertools.chain(self._in_hand, _going_on(self._batches)))
-        self._batches, self._in_hand = iter(()), []
+            end[0] = _End(error, self._batches, tuple(fresh))
+        self._batches, self._again = iter(()), []
         del self._stream
         if self._stopping:
             self._discard()
@@ -98,27 +110,38 @@ class _Producer(threading.Thread):
         device_count()  # in a forked child, which lacks the thread, this says so
         if self.ident is None and not self._stopping:
             self.start()
+        if self._yielding:
+            self._yielding = False
+            self._wanted.put(None)
         batch = self._ready.get()
         if self._exiting:
             raise SystemExit  # which ends a daemon thread's loop in silence
         if self._stopping:
             self._ready.put(_End())  # for any other thread that waits
-            raise ValueError(self._why_stopped)
+            raise ValueError(_CLOSED)
         self._room.put(None)
         return batch
 
-    def give_up(self, batches: Iterator[Any]) -> None:
-        """Pull no more, if it is from this iterator. The caller holds `pulling`."""
-        if batches is self._batches:
-            self._why_stopped = "this loop cannot go on: a newer one has restarted its iterator"
-            self._stopping = True
-            self._room.put(None)
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keep the thread out of the iterable, unless that keeps it for too long."""
+        taken = self.is_alive() and self._pulling.acquire(timeout=_PATIENCE)
+        try:
+            yield
+        finally:
+            if taken:
+                self._pulling.release()
+
+    def yield_to(self, batches: Iterator[Any]) -> None:
+        """If this is its iterator too, read no further ahead until its own loop goes on."""
+        self._yielding = self._yielding or batches is self._batches
 
     def stop(self) -> None:
         """End the thread, unless the iterable keeps it for longer: then it ends when it can."""
         if not self._stopping:
             self._stopping = True
             self._room.put(None)
+            self._wanted.put(None)
             self.await_stop(_PATIENCE)
         self._discard()
         self._ready.put(_End())
@@ -194,7 +217,7 @@ class Prefetcher:
         if not isinstance(got[0], _End):
             return _deliver(got.pop(), self._output)
         producer.stop()
-        self._own, self._ended = self._begin(got[0].rest), got[0].error is None
+        self._own, self._ended = self._produce(got[0].batches, got[0].again), got[0].error is None
         raise got.pop().error or StopIteration
 
     def _source(self) -> Any:
@@ -205,17 +228,19 @@ class Prefetcher:
     def _begin(self, source: Iterable[Any]) -> _Producer:
         # An iterable may have one iterator for all loops, as a DataLoader's persistent workers do.
         # A thread that is still inside it would take a batch of the new loop.
-        formers = sorted(_each(self._running), key=id)
+        formers = _each(self._running)
         for former in formers:
             former.await_stop()
         with ExitStack() as paused:
             for former in formers:
-                if former.is_alive():  # in a forked child, the lock may be held for ever
-                    paused.enter_context(former.pulling)
+                paused.enter_context(former.paused())
             batches = iter(source)
             for former in formers:
-                former.give_up(batches)
-        producer = _Producer(batches, self._depth, self._output, self._stream, self._pool)
+                former.yield_to(batches)
+        return self._produce(batches, ())
+
+    def _produce(self, batches: Iterator[Any], again: tuple[Any, ...]) -> _Producer:
+        producer = _Producer(batches, again, self._depth, self._output, self._stream, self._pool)
         for producers in (self._running, _producers):
             producers.add(weakref.ref(producer, producers.discard))
         self._source()  # it may have been closed meanwhile
