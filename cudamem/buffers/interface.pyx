@@ -14,12 +14,16 @@ from cudamem.buffers.items cimport is_c_order, item_type
 from cudamem.buffers.operation cimport hand_over
 from cudamem.driver.cuda cimport (
     CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+    CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
     CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+    CUDA_SUCCESS,
     CUpointer_attribute,
+    CUresult,
 )
 from cudamem.driver.loader cimport check, cu, require_driver
 from cudamem.runtime.handles cimport parse_handle
 from cudamem.runtime.stream cimport resolve_stream
+from cudamem.runtime.timeline cimport enter, leave
 
 from collections.abc import Mapping
 
@@ -68,6 +72,20 @@ cdef int device_of_pointer(uint64_t address) except -2:
     require_driver()
     check(cu.cuPointerGetAttributes(2, asked, answers, address), "looking up an address")
     return ordinal if kind else -1
+
+
+cdef uint64_t address_in(Context* context, uint64_t address) except? 0:
+    """Where a context's kernels find the memory at `address`; 0 if they cannot reach it."""
+    cdef CUpointer_attribute asked = CU_POINTER_ATTRIBUTE_DEVICE_POINTER
+    cdef uint64_t found = 0
+    cdef void* answer = &found
+    cdef bint pushed
+    cdef CUresult status = enter(context, &pushed)
+    if status == CUDA_SUCCESS:
+        status = cu.cuPointerGetAttributes(1, &asked, &answer, address)
+    leave(pushed)
+    check(status, "looking up an address")
+    return found
 
 
 cdef object _dtype(object source, object interface):

@@ -15,27 +15,24 @@ from posix.mman cimport MS_ASYNC, msync
 from cudamem.buffers.base cimport Buffer, set_layout, settle_on
 from cudamem.buffers.copies cimport copy_any
 from cudamem.buffers.fills cimport fill_bytes
+from cudamem.buffers.interface cimport address_in
 from cudamem.buffers.items cimport BYTE
 from cudamem.buffers.ledger cimport Range
 from cudamem.buffers.operation cimport host_access
 from cudamem.driver.cuda cimport (
     CU_MEMORYTYPE_HOST,
     CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-    CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
     CU_POINTER_ATTRIBUTE_HOST_POINTER,
     CU_POINTER_ATTRIBUTE_IS_MANAGED,
     CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
     CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
-    CUDA_SUCCESS,
     CUpointer_attribute,
-    CUresult,
 )
 from cudamem.driver.loader cimport check, cu, require_driver
 from cudamem.memory.pool cimport refuse_if_asleep
 from cudamem.runtime.device cimport DeviceState, device_by_ordinal
 from cudamem.runtime.handles cimport parse_handle
 from cudamem.runtime.stream cimport Stream, default_stream, resolve_stream
-from cudamem.runtime.timeline cimport enter, leave
 
 import mmap
 
@@ -79,20 +76,11 @@ cdef Side _look_up(uint64_t address) except *:
 def pointer_info(ptr):
     """Return a PointerInfo: what the driver knows about an address, which may be any number."""
     cdef Side side = _look_up(parse_handle(ptr, "ptr", "CUdeviceptr"))
-    cdef CUpointer_attribute asked = CU_POINTER_ATTRIBUTE_DEVICE_POINTER
-    cdef uint64_t device_address = 0
-    cdef void* answer = &device_address
-    cdef bint pushed
     if side.kind == UNREGISTERED:
         return PointerInfo(MemoryType.UNREGISTERED, None, None, None)
     cdef DeviceState device = device_by_ordinal(max(side.ordinal, 0))
-    cdef CUresult status = enter(device.context, &pushed)
-    if status == CUDA_SUCCESS:  # this answer depends on the current context
-        status = cu.cuPointerGetAttributes(1, &asked, &answer, side.address)
-    leave(pushed)
-    check(status, "looking up an address")
-    return PointerInfo(MemoryType(side.kind), device.wrap(), device_address or None,
-                       side.host_address or None)
+    return PointerInfo(MemoryType(side.kind), device.wrap(),
+                       address_in(device.context, side.address) or None, side.host_address or None)
 
 
 cdef bint _is_mapped(uint64_t address, uint64_t nbytes) except -1:

@@ -10,17 +10,9 @@ from libc.string cimport memcpy
 
 from cudamem.buffers.base cimport DEVICE_POOL, Buffer, require_open, root_of
 from cudamem.buffers.host cimport host_array
-from cudamem.buffers.interface cimport import_gpu_array
-from cudamem.driver.cuda cimport (
-    CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
-    CUDA_SUCCESS,
-    CUpointer_attribute,
-    CUresult,
-)
-from cudamem.driver.loader cimport check, cu
+from cudamem.buffers.interface cimport address_in, import_gpu_array
 from cudamem.runtime.device cimport DeviceState
 from cudamem.runtime.stream cimport default_stream, reopened, stream_confirm
-from cudamem.runtime.timeline cimport enter, leave
 
 import ctypes
 import operator
@@ -97,24 +89,13 @@ cdef inline int _put_address(Arguments* packed, Parameter parameter, uint64_t ad
 cdef int _require_reach(Buffer buf, DeviceState device) except -1:
     """Refuse another device's memory that would fault, and take the whole context with it."""
     cdef Buffer root = root_of(buf)
-    cdef CUpointer_attribute asked = CU_POINTER_ATTRIBUTE_DEVICE_POINTER
-    cdef uint64_t address = 0
-    cdef void* answer = &address
     cdef int there = buf._stream._device.context.ordinal
-    cdef bint pushed
-    cdef CUresult status
     if root._source == DEVICE_POOL:
         access = root._pool.access(device.context.ordinal)
         if access == Access.READ_WRITE or (access == Access.READ and buf._readonly):
             return 0
-    else:
-        status = enter(device.context, &pushed)
-        if status == CUDA_SUCCESS:
-            status = cu.cuPointerGetAttributes(1, &asked, &answer, buf._ptr)
-        leave(pushed)
-        check(status, "looking up an address")
-        if address:
-            return 0
+    elif address_in(device.context, buf._ptr):
+        return 0
     raise ValueError(f"the kernel is on device {device.context.ordinal}, but the array is on "
                      f"device {there}; copy it over, or use its pool's set_access")
 
