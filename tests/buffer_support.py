@@ -86,7 +86,7 @@ def is_stuck(stream):
 
 
 @contextlib.contextmanager
-def held_briefly(stream):
+def held_briefly(stream, seconds=0.02):
     """Hold `stream`, and let go from another thread, for a block that is meant to wait for it.
 
     Yields an event that is set just before the stream goes on.
@@ -95,7 +95,7 @@ def held_briefly(stream):
     with contextlib.ExitStack() as hold:
         hold.enter_context(cm.testing.hold(stream))
         hold.callback(released.set)
-        timer = threading.Timer(0.02, hold.close)
+        timer = threading.Timer(seconds, hold.close)
         timer.start()
         try:
             yield released

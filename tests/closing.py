@@ -5,7 +5,9 @@ import sys
 import threading
 import time
 
+import numpy as np
 from api_calls import World
+from buffer_support import whole_pages
 from misuse import harmless_calls, main
 
 import cudamem as cm
@@ -26,10 +28,12 @@ def race(trial, call, make, *, everything):
     pause = trial.random.choice([0, 0, 1e-5, 2e-4])
 
     def work():
+        # Two downloads into one array would be a race of the caller's own.
+        own = {k: whole_pages(v.size) for k, v in arguments.items() if type(v) is np.ndarray}
         started.release()
         for _ in range(MOST_CALLS):
             last = closed.is_set()
-            trial.attempt(call, receiver, arguments)
+            trial.attempt(call, receiver, arguments | own)
             if last:
                 break
 

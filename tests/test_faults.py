@@ -44,7 +44,8 @@ def check():
         parent("kit.exported.update(handles)", handles=handles)
 
         def run(function, *args, **env):
-            env = {"CUDAMEM_SIM_DEVICES": "2", **env}
+            # Small devices, or the address ranges that faults lose would exhaust ThreadSanitizer's.
+            env = {"CUDAMEM_SIM_DEVICES": "2", "CUDAMEM_SIM_MEMORY": "2GiB", **env}
             problem = parent(f"sweep.in_a_child({function}, *args, **env)", args=args, env=env)
             assert not problem, problem
 

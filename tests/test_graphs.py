@@ -1,5 +1,6 @@
 """Capturing graphs, and the order and lifetimes of their replays."""
 
+import contextlib
 import gc
 import pickle
 import re
@@ -13,6 +14,7 @@ from buffer_support import (
     Foreign,
     StreamOwner,
     finishes,
+    held_briefly,
     is_stuck,
     new_streams,
     settle,
@@ -365,6 +367,37 @@ class TestReplay:
             graph.launch()
             stream.synchronize()
         assert pool.stats().total_allocations == 20
+
+    @pytest.mark.parametrize("whose", ["ours", "discarded", "theirs"])
+    def test_one_never_launched_leaves_a_busy_block_busy(self, stream, pool, cuda, whose):
+        pool.max_size, other, result = 4 * MIB, cm.Stream(), cm.PinnedHostBuffer.zeros(8)
+        busy = cm.DeviceBuffer.full(4 * MIB, 1, "uint8", stream=stream, pool=pool)
+        copying(stream, cm.DeviceBuffer(8), cm.DeviceBuffer(8))  # the first capture makes a stream
+        with held_briefly(stream, 0.3):
+            busy[:8].copy_to_async(result)
+            del busy
+            capture = cuda.capture(stream.handle) if whose == "theirs" else cm.Graph.capture(stream)
+            with contextlib.suppress(ZeroDivisionError), capture as graph:
+                pool.allocate(4 * MIB, stream).zero()
+                assert 1 / (whose != "discarded")
+            graph.destroy() if whose == "theirs" else graph.close()
+            with contextlib.suppress(cm.OutOfMemoryError):  # if the driver's word is late
+                pool.allocate(4 * MIB, other).memset(3)
+                other.synchronize()
+        assert values(result.numpy()) == {1}
+        assert eventually(lambda: is_empty(pool))
+
+    @pytest.mark.sim
+    def test_one_closed_in_anothers_capture_serves_a_later_shortage(self, stream, pool, cuda):
+        pool.max_size, other = 4 * MIB, cm.Stream()
+        with cm.Graph.capture(stream) as graph:
+            pool.allocate(4 * MIB, stream).zero()
+        assert graph.handle
+        with cuda.capture(other.handle) as theirs:
+            assert other.is_capturing
+            graph.close()
+        theirs.destroy()
+        assert pool.allocate(4 * MIB).nbytes == pool.stats().used_high
 
     def test_memory_outlives_a_launch_that_was_made_with_the_handle(self, stream, pool, cuda):
         with cm.Graph.capture(stream) as graph:

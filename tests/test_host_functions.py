@@ -75,6 +75,18 @@ def test_may_read_a_pinned_buffer_that_later_work_on_its_stream_fills_again():
     assert [future.result(PATIENCE) for future in futures] == [0, 1, 2]
 
 
+def test_may_not_read_what_another_stream_has_yet_to_fill_although_its_own_will_again():
+    stream, other, pin, buf = cm.Stream(), cm.Stream(), cm.PinnedHostBuffer(4), cm.DeviceBuffer(4)
+    queued = threading.Event()
+    with cm.testing.hold(other):
+        buf.copy_to_async(pin, other)
+        future = stream.launch_host_function(lambda: queued.wait(PATIENCE) and pin.numpy())
+        buf.copy_to_async(pin, stream)
+        queued.set()
+        with pytest.raises(cm.CudaError, match="NOT_PERMITTED"):
+            future.result(PATIENCE)
+
+
 def test_calling_cuda_fails_clearly_where_it_would_deadlock():
     stream, event, pin = cm.Stream(), cm.Event(), cm.PinnedHostBuffer(4)
     buf, other, later = cm.DeviceBuffer.zeros(4, stream=stream), cm.Stream(), []

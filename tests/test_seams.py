@@ -154,6 +154,15 @@ def test_a_copy_may_overlap_its_own_memory_as_the_host_sees_it(kind, method, shi
     assert buf.to_host().tolist() == expected.tolist()
 
 
+def test_copying_managed_memory_onto_itself_needs_no_other():
+    buf = cm.ManagedBuffer.from_host(np.arange(N))
+    before = cm.get_pool().stats().total_allocations
+    buf.copy_from(buf.numpy())
+    buf.copy_to(buf.numpy())
+    assert buf.numpy().tolist() == list(range(N))
+    assert cm.get_pool().stats().total_allocations == before
+
+
 def test_sharing_waits_for_the_oldest_of_very_many_recorded_streams(cuda, pool):
     streams, buf = new_streams(20), cm.DeviceBuffer.zeros(N, pool=pool)
     buf.ipc_handle()

@@ -44,6 +44,7 @@ from cudamem.transfer.engine cimport (
     copy_now,
     pinning_of,
 )
+from cudamem.transfer.layout cimport is_plain
 
 import numpy as np
 
@@ -230,7 +231,8 @@ cdef int _copy_array(Buffer buf, object array, bint upload, object stream, bint 
     if host.item.has_fields and not upload and _hides_fields(array):
         raise ValueError("the destination is a view of some fields, and whole records would "
                          "overwrite the others; assign to_host() to it instead")
-    if _overlaps(buf, host.range(False)):
+    cdef Range span = host.range(False)
+    if _overlaps(buf, span) and not (span.low == buf._ptr and is_plain(&host.layout)):
         return _copy_over_itself(buf, array, upload, stream, blocking)
     return copy_host(buf, host, upload, stream, blocking, False)
 
@@ -299,7 +301,7 @@ cdef int copy_any(Buffer buf, object other, bint into_buf, object stream, bint b
                                 f"{type(other).__name__}: it is not an array or a buffer")
             return _copy_array(buf, array, into_buf, stream, blocking)
     _check_match(buf, side._item, side._shape, side._nbytes)
-    if side._on_host and _overlaps(buf, range_of(side, False)):
+    if side._on_host and side._ptr != buf._ptr and _overlaps(buf, range_of(side, False)):
         return _copy_over_itself(buf, side, into_buf, stream, blocking)
     if side._on_host:
         return _copy_pinned(buf, side, into_buf, stream, blocking)

@@ -76,6 +76,17 @@ cdef void find_conflicts(Range wanted, Timeline* ignored, Tickets* found) noexce
         preincrement(cursor)
 
 
+cdef void find_inherited(Range wanted, Timeline* timeline, Tickets* found) noexcept:
+    """Add the work on `timeline` that stands for other work, which may not have finished."""
+    cdef Cursor cursor = _first_reaching(wanted.low)
+    while _starts_before(cursor, wanted.high):
+        segment = _at(cursor)
+        for use in segment.uses:
+            if use.ticket.timeline == timeline:
+                tickets_add(found, Ticket(timeline, use.inherited))
+        preincrement(cursor)
+
+
 cdef inline bint _superseded(Use old, Use new_use, Tickets* awaited) noexcept:
     if old.ticket.timeline == new_use.ticket.timeline:
         return new_use.write == old.write or (
@@ -105,6 +116,9 @@ cdef void _add_use(Segment* segment, Use use, Tickets* awaited) noexcept:
             continue
         if old.ticket.timeline == use.ticket.timeline:  # threads may note uses out of order
             use.ticket.epoch = max(use.ticket.epoch, old.ticket.epoch)
+            use.inherited = max(use.inherited, old.inherited)
+        elif not known_finished(old.ticket):
+            use.inherited = use.ticket.epoch
         release(old.ticket.timeline)
     segment.uses.resize(kept)
     segment.uses.push_back(use)
@@ -113,7 +127,8 @@ cdef void _add_use(Segment* segment, Use use, Tickets* awaited) noexcept:
 cdef inline bint _same_single_use(Segment* a, Segment* b) noexcept:
     return (a.uses.size() == b.uses.size() == 1 and a.uses[0].write == b.uses[0].write
             and a.uses[0].ticket.timeline == b.uses[0].ticket.timeline
-            and a.uses[0].ticket.epoch == b.uses[0].ticket.epoch)
+            and a.uses[0].ticket.epoch == b.uses[0].ticket.epoch
+            and a.uses[0].inherited == b.uses[0].inherited)
 
 
 cdef inline Use* _sole_use(Segment* segment, Timeline* timeline) noexcept:
@@ -135,7 +150,7 @@ cdef Use* note_use(Range used, Ticket ticket, Tickets* awaited) noexcept:
     """
     global generation
     cdef Use* sole
-    cdef Use use = Use(ticket, used.write)
+    cdef Use use = Use(ticket, used.write, 0)
     cdef Cursor cursor = _segments.find(used.low)
     cdef uint64_t address = used.low
     cdef Segment* previous = NULL

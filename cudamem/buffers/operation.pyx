@@ -1,6 +1,7 @@
 """The less common steps of an operation. The rest, and how they fit together, is in the .pxd."""
 
 from cudamem.buffers.base cimport Watcher, publish, watch
+from cudamem.buffers.ledger cimport find_inherited
 from cudamem.driver.cuda cimport CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
 from cudamem.driver.loader cimport check, require_driver
 from cudamem.runtime.stream cimport add_last_use, resolve_stream, stream_confirm
@@ -76,8 +77,11 @@ cdef int host_access(Range wanted) except -1:
     cdef Tickets tickets
     cdef CUresult status
     require_driver()
-    # On a host function's own stream, what came before is over, and what follows cannot start.
-    find_conflicts(wanted, held_back if in_host_function() else <Timeline*>NULL, &tickets)
+    if in_host_function():  # on its own stream, what came before is over, and no more can start
+        find_conflicts(wanted, held_back, &tickets)
+        find_inherited(wanted, held_back, &tickets)
+    else:
+        find_conflicts(wanted, NULL, &tickets)
     if tickets.empty():
         return 0
     with nogil:

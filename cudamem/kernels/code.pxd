@@ -1,5 +1,6 @@
 cimport cython
 from libc.stdint cimport uint64_t
+from libcpp.atomic cimport atomic
 
 from cudamem.buffers.operation cimport LONG, Operation, start
 from cudamem.driver.cuda cimport CUresult
@@ -22,7 +23,7 @@ cdef class Code:
     cdef DeviceState device
     cdef object owner
     cdef Tickets runs
-    cdef unsigned waits
+    cdef atomic[unsigned] waits
     cdef uint64_t capture_id  # of a graph whose every run is in `runs`; else 0
 
     cdef Stream own(self, object stream, str what)
@@ -42,8 +43,7 @@ cdef inline CUresult start_running(Code code, Operation* op) noexcept nogil:
     if op.awaited.empty():
         return start(op)
     # Work that is long over would be looked at for ever, unless somebody asks.
-    code.waits += 1
-    if code.waits % 64 == 0 and not is_captured(op.timeline):
+    if code.waits.fetch_add(1) % 64 == 63 and not is_captured(op.timeline):
         tickets_poll(&op.awaited)
     cdef uint64_t serial = op.timeline.awaited_serial.load()
     cdef uint64_t epoch = op.timeline.awaited_epoch.load()

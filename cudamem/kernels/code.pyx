@@ -6,7 +6,7 @@ from libc.stdint cimport uintptr_t
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUgraphExec, CUmodule
 from cudamem.driver.loader cimport cu, forked, warn
 from cudamem.runtime.capture cimport finish_capture
-from cudamem.runtime.deferred cimport add_chore, defer
+from cudamem.runtime.deferred cimport NEVER, add_chore, defer
 from cudamem.runtime.handles cimport parse_handle
 from cudamem.runtime.stream cimport resolve_stream
 from cudamem.runtime.threads cimport in_host_function
@@ -71,11 +71,13 @@ cdef void* parse_borrowed(object handle, str kind) except NULL:
 def _destroy(DeviceState device not None, uintptr_t handle, bint is_module, uint64_t capture_id):
     cdef Visit visit
     cdef CUresult status
+    cdef Tickets none
     if capture_id:
         with nogil:
             finish_capture(capture_id)
     if not is_module and any_capture_running():
         _postponed.append(_bind(_destroyer, device, handle, False, 0))
+        defer(&none, None, _catching_up, True)  # for a pool that runs short
         return
     with nogil:
         status = enter_relaxed(device.context, &visit)
@@ -92,7 +94,11 @@ cdef void destroy_postponed(Patience patience) noexcept:
         _postponed.pop()()
 
 
+def _catch_up():
+    destroy_postponed(NEVER)
+
+
 # Code also dies at exit, when the module's Python names may be gone.
-cdef object _bind = partial, _destroyer = _destroy
+cdef object _bind = partial, _destroyer = _destroy, _catching_up = _catch_up
 
 add_chore(destroy_postponed)

@@ -54,6 +54,7 @@ from cudamem.runtime.timeline cimport (
     known_finished,
     leave,
     looks_idle,
+    outlast,
     stream_wait,
     ticket_now,
     tickets_add,
@@ -219,6 +220,7 @@ cdef Block* _from_before_capture(Arena* arena, Request* request) noexcept nogil:
                 and entry.first.reach.load() == OURS):
             block = _fit(arena, entry.second, request.backing, size)
             if block != NULL:
+                outlast(request.timeline, Ticket(entry.first, block.epoch))
                 block.epoch = 0
                 return block
     return NULL

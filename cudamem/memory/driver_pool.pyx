@@ -258,7 +258,13 @@ cdef class DriverMemPool(MemPool):
         self.drop_owner()
 
     cdef void drop_owner(self) noexcept:
-        if self._reservoir.retired and not (self._arena.allocations or self._calls):
+        cdef bint unused = False
+        if self._owner is not None and not self._open:
+            with nogil:
+                self._arena.lock.lock()
+                unused = self._reservoir.retired and not self._arena.allocations
+                self._arena.lock.unlock()
+        if unused and not self._calls:
             self._owner = None
 
     cdef object shortage(self, uint64_t nbytes):

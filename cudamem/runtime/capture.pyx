@@ -23,11 +23,12 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.loader cimport cu
 from cudamem.runtime.deferred cimport Patience, add_chore
+from cudamem.runtime.threads cimport step_aside, step_back
 from cudamem.runtime.timeline cimport (
     CAPTURED,
     Ticket,
-    advance,
     context_of_stream,
+    end_captured,
     enter,
     known_finished,
     leave,
@@ -56,15 +57,13 @@ cdef Captures* _captures = new Captures()
 
 cdef void _graph_destroyed(void* timeline) noexcept nogil:
     # Runs on a driver thread that may not call CUDA.
-    (<Timeline*>timeline).completed.store(UINT64_MAX)
+    end_captured(<Timeline*>timeline, UINT64_MAX)
 
 
 cdef CUresult _watch(Timeline* timeline, CUgraph graph) noexcept nogil:
     cdef CUuserObject watcher = NULL
-    cdef CUresult status = add_witness(timeline.context, timeline.handle.load(), timeline.driver_id)
-    if status == CUDA_SUCCESS:
-        status = cu.cuUserObjectCreate(&watcher, timeline, _graph_destroyed, 1,
-                                       CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
+    cdef CUresult status = cu.cuUserObjectCreate(
+        &watcher, timeline, _graph_destroyed, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
     if status != CUDA_SUCCESS:
         _graph_destroyed(timeline)
         return status
@@ -86,13 +85,35 @@ cdef Timeline* _find(CUstream handle, uint64_t capture_id) noexcept nogil:
     return NULL
 
 
+cdef CUresult _meet(
+    Context* context, CUstream handle, uint64_t capture_id, CUgraph graph, Timeline** found
+) noexcept nogil:
+    # This may create a stream, and so wait for the device: not with the lock, or a needed GIL.
+    state = step_aside()
+    cdef CUresult status = add_witness(context, handle, capture_id)
+    step_back(state)
+    if status != CUDA_SUCCESS:
+        return status
+    _captures.lock.lock()
+    cdef Timeline* timeline = _find(handle, capture_id)
+    if timeline == NULL:
+        tickets_poll(&_captures.graphs)  # a program may never synchronise through cudamem
+        timeline = timeline_new(context, handle, CAPTURED, capture_id)
+        _captures.latest.store(timeline.serial)
+        _captures.graphs.push_back(Ticket(timeline, UINT64_MAX))
+        status = _watch(timeline, graph)
+    if status == CUDA_SUCCESS:
+        found[0] = retain(timeline)
+    _captures.lock.unlock()
+    return status
+
+
 cdef CUresult _capture_timeline(CUstream handle, Timeline** found) noexcept nogil:
     """A new reference to the timeline of a stream that is capturing."""
     cdef CUstreamCaptureStatus state
     cdef uint64_t capture_id = 0
     cdef CUgraph graph = NULL
-    cdef Context* context
-    cdef bint pushed
+    cdef bint pushed = False
     cdef CUresult status = cu.cuStreamGetCaptureInfo(
         handle, &state, &capture_id, &graph, NULL, NULL)
     if status != CUDA_SUCCESS:
@@ -102,19 +123,16 @@ cdef CUresult _capture_timeline(CUstream handle, Timeline** found) noexcept nogi
 
     _captures.lock.lock()
     cdef Timeline* timeline = _find(handle, capture_id)
-    if timeline == NULL:
-        tickets_poll(&_captures.graphs)  # a program may never synchronise through cudamem
-        context, pushed = context_of_stream(handle), False
-        status = CUDA_ERROR_INVALID_CONTEXT if context == NULL else enter(context, &pushed)
-        if status == CUDA_SUCCESS:
-            timeline = timeline_new(context, handle, CAPTURED, capture_id)
-            _captures.latest.store(timeline.serial)
-            _captures.graphs.push_back(Ticket(timeline, UINT64_MAX))
-            status = _watch(timeline, graph)
-        leave(pushed)
-    if status == CUDA_SUCCESS:
+    if timeline != NULL:
         found[0] = retain(timeline)
     _captures.lock.unlock()
+    if timeline != NULL:
+        return CUDA_SUCCESS
+    cdef Context* context = context_of_stream(handle)
+    status = CUDA_ERROR_INVALID_CONTEXT if context == NULL else enter(context, &pushed)
+    if status == CUDA_SUCCESS:
+        status = _meet(context, handle, capture_id, graph, found)
+    leave(pushed)
     return status
 
 
@@ -154,7 +172,7 @@ cdef void finish_capture(uint64_t capture_id) noexcept nogil:
     _captures.lock.lock()
     for graph in _captures.graphs:
         if graph.timeline.driver_id == capture_id:
-            advance(graph.timeline, UINT64_MAX - 1)  # the last epoch is `_graph_destroyed`'s
+            end_captured(graph.timeline, UINT64_MAX - 1)  # the last epoch is `_graph_destroyed`'s
     _captures.lock.unlock()
 
 

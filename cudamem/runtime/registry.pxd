@@ -35,6 +35,10 @@ cdef cppclass Timeline:
     vector[CUevent] spare_events
     atomic[uint64_t] awaited_serial  # the last ticket that this stream was made to wait for
     atomic[uint64_t] awaited_epoch
+    # A capture may take memory that earlier work still uses. Then it is over only when that is too.
+    Timeline* earlier
+    uint64_t earlier_epoch
+    atomic[uint64_t] retired  # what `completed` will be then
 
 
 cdef struct Context:

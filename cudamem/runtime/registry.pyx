@@ -147,4 +147,6 @@ cdef void timeline_destroy(Timeline* timeline) noexcept nogil:
     _unlist(timeline)
     _registry.lock.unlock()
     destroy_events(timeline)
+    if timeline.earlier != NULL and timeline.earlier.references.fetch_sub(1) == 1:
+        timeline_destroy(timeline.earlier)
     del timeline

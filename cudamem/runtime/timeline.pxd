@@ -43,6 +43,8 @@ cdef Timeline* held_back  # by the running host function; only that function's t
 cdef CUresult switch_to(Context*, bint* pushed) noexcept nogil
 cdef CUresult refuse_if_capturing(CUstream) noexcept nogil
 cdef void advance(Timeline*, uint64_t epoch) noexcept nogil
+cdef void outlast(Timeline* captured, Ticket earlier) noexcept nogil
+cdef void end_captured(Timeline*, uint64_t epoch) noexcept nogil
 cdef void timeline_retire(Timeline*) noexcept nogil
 cdef CUresult fence(Timeline*, bint handle_in_hand) noexcept nogil
 cdef bint poll(Ticket) noexcept nogil

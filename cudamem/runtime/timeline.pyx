@@ -59,6 +59,30 @@ cdef void advance(Timeline* timeline, uint64_t epoch) noexcept nogil:
         pass
 
 
+cdef void outlast(Timeline* captured, Ticket earlier) noexcept nogil:
+    """Have a running capture finish no sooner than work that its own stream was given before."""
+    captured.lock.lock()
+    if captured.earlier == NULL:
+        captured.earlier = earlier.timeline
+        earlier.timeline.references.fetch_add(1)
+    captured.earlier_epoch = max(captured.earlier_epoch, earlier.epoch)
+    captured.lock.unlock()
+
+
+cdef void end_captured(Timeline* timeline, uint64_t epoch) noexcept nogil:
+    """`advance`, for a graph that will not run again. It makes no driver call."""
+    cdef uint64_t seen = 0
+    if timeline.earlier == NULL:
+        advance(timeline, epoch)
+        return
+    while seen < epoch and not timeline.retired.compare_exchange_weak(seen, epoch):
+        pass
+
+
+cdef inline Ticket _earlier(Timeline* captured) noexcept nogil:
+    return Ticket(captured.earlier, captured.earlier_epoch)
+
+
 cdef void _recycle(Timeline* timeline) noexcept nogil:
     # An event is only ever recorded again on its own timeline, so a thread that still waits
     # on it waits longer than it must, never shorter.
@@ -191,7 +215,12 @@ cdef bint poll(Ticket ticket) noexcept nogil:
     cdef Fence item
     if known_finished(ticket):
         return True
-    if is_captured(ticket.timeline) or must_not_block():
+    if is_captured(ticket.timeline):
+        if ticket.epoch > ticket.timeline.retired.load() or not poll(_earlier(ticket.timeline)):
+            return False
+        advance(ticket.timeline, ticket.timeline.retired.load())
+        return True
+    if must_not_block():
         return False
     if _fence_for(ticket, &item) != CUDA_SUCCESS:
         return False
@@ -201,8 +230,11 @@ cdef bint poll(Ticket ticket) noexcept nogil:
 cdef CUresult host_wait(Ticket ticket) noexcept nogil:
     """Wait for the ticket. Captured work is not running, so there is nothing to wait for."""
     cdef Fence item
-    if known_finished(ticket) or is_captured(ticket.timeline):
+    if known_finished(ticket):
         return CUDA_SUCCESS
+    if is_captured(ticket.timeline):
+        return (CUDA_SUCCESS if ticket.epoch > ticket.timeline.retired.load()
+                else host_wait(_earlier(ticket.timeline)))
     if in_host_function():
         return CUDA_ERROR_NOT_PERMITTED
     cdef CUresult status = _fence_for(ticket, &item)
