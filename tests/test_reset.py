@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 from support import run_script
+from test_sharing_server import POOLS
 
 pytestmark = pytest.mark.sim
 
@@ -259,6 +260,27 @@ def test_an_array_that_could_not_be_unpinned_is_kept_until_a_reset():
         ours()
         cm.PinnedHostBuffer.register(whole_pages(1 << 16)).close()
         assert alive() is None
+    """)
+
+
+@pytest.mark.parametrize("reset", RESETS)
+@pytest.mark.parametrize("kind", POOLS)
+def test_imported_memory_is_given_back_although_it_may_outlast_a_reset(reset, kind):
+    run(f"""
+        from peer import Peer
+        def imported():
+            gc.collect()
+            cm.Device().synchronize()
+            kinds = "pools", "pool_allocations", "imports", "mappings"
+            return [cm.testing.handles()[kind] for kind in kinds]
+
+        with Peer() as other:
+            other('''buf = {POOLS[kind]}.allocate(100)''')
+            before, buf = imported(), other("buf.ipc_handle()").open()
+            assert imported() != before
+            {reset}()
+            del buf
+            assert imported() == before
     """)
 
 

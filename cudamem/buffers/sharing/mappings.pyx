@@ -20,7 +20,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.loader cimport check, cu, warn
 from cudamem.runtime.device cimport device_by_ordinal
-from cudamem.runtime.timeline cimport Context, Visit, enter_relaxed, leave_relaxed
+from cudamem.runtime.timeline cimport Context, Visit, context_is_alive, enter_relaxed, leave_relaxed
 
 import threading
 
@@ -236,6 +236,8 @@ cdef class PoolMapping(Mapping):
         cdef CUresult status = CUDA_SUCCESS
         if self.pool == NULL:
             return 0
+        if not context_is_alive(self.context):  # the import outlasts it, and freeing needs one
+            self.context = device_by_ordinal(self.context.ordinal).context
         with _counting:
             if self.base and _still_used(self.base_key):
                 self.base = 0
