@@ -103,7 +103,8 @@ def test_other_files_are_refused(text, message, tmp_path):
 
 def test_a_pattern_picks_the_small_sizes():
     (rows,) = select(Settings(), ["sweep_2cpus_up*kib"]).values()
-    assert [row.name for row in rows] == [f"sweep_2cpus_upload_{n}kib" for n in (4, 16, 64, 256)]
+    sizes = (4, 16, 36, 64, 196, 256)
+    assert [row.name for row in rows] == [f"sweep_2cpus_upload_{n}kib" for n in sizes]
 
 
 def test_the_chart_has_the_best_peer_and_is_the_same_each_time(tmp_path):

@@ -23,7 +23,7 @@ from support import KIB, MIB, random_bytes, run_script
 import cudamem as cm
 
 # Where the engine changes its route, slot, piece size or number of legs.
-THRESHOLDS = [16 * KIB, 64 * KIB, 256 * KIB, 384 * KIB]
+THRESHOLDS = [32 * KIB, 64 * KIB, 192 * KIB, 256 * KIB, 384 * KIB]
 THRESHOLDS += [2 * MIB, 8 * MIB, 16 * MIB, 32 * MIB, 64 * MIB]
 SPAN = 80 * MIB
 

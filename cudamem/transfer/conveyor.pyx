@@ -216,7 +216,7 @@ cdef CUresult convey(Copy* copy, Feed* feed, char* ring, uint64_t ring_size) noe
 
     Uploads may still be reading the ring.
     """
-    if feed == NULL and copy.upload and copy.host.nbytes <= 128 * KIB:
+    if feed == NULL and copy.upload and copy.host.nbytes <= ONE_PIECE:
         copy.host.past_cache = copy.host.nbytes >= 32 * KIB
         gather(copy.host, 0, copy.host.nbytes, ring)
         return queue_dma(copy, 0, ring, copy.host.nbytes)

@@ -19,14 +19,13 @@ from cudamem.memory.blocks cimport ALIGNMENT, round_up
 from cudamem.memory.pool cimport hooks
 from cudamem.runtime.stream cimport Stream
 from cudamem.runtime.timeline cimport enter, leave, stream_synchronize
-from cudamem.transfer.conveyor cimport convey, queue_dma
+from cudamem.transfer.conveyor cimport ONE_PIECE, convey, queue_dma
 from cudamem.transfer.layout cimport MAX_SWAPPED_ITEM, describe, is_plain, scatter
 from cudamem.transfer.relay cimport queue_relay
 from cudamem.transfer.slots cimport Slot, main_slot, return_slot, try_side_slot
 
 cdef enum:
-    INLINE = 16 << 10  # the driver sends this much along with the command, so that it lands sooner
-    ONE_PIECE = 128 << 10
+    INLINE = 32 << 10  # the driver sends this much along with the command, so that it lands sooner
     UNPINNED_RING = 8 << 20
 
 

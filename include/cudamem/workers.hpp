@@ -98,7 +98,9 @@ class Workers {
     if (!locked) {
       lock.lock();
       ++sleeping_;
-      posted_.wait(lock, [this] { return !open_.empty(); });
+      // One that wakes too late for a short task spins for the next, or every task would pay to
+      // wake it and none would get its help.
+      if (open_.empty()) posted_.wait(lock);
       --sleeping_;
     }
     if (open_.empty()) return;

@@ -15,7 +15,8 @@ from suite.limits import limit_timers
 from suite.model import GIB, KIB, MIB, Case, Cell, Row, Settings, Target
 from suite.timing import Timer, rates, sample, statement_timer
 
-_SIZES = [4 * KIB * 4**step for step in range(11)]
+_SEAMS = [36 * KIB, 196 * KIB]  # just past where the engine changes its way, and weakest
+_SIZES = sorted([4 * KIB * 4**step for step in range(11)] + _SEAMS)
 _LARGE = GIB  # from here on, the plain call is too slow for more than a sample or two
 _WINDOW = 0.12  # seconds for a row
 _PLAIN = {
