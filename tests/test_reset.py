@@ -13,6 +13,8 @@ import gc, sys, types, warnings
 import pytest, rawcuda
 warnings.simplefilter("error")
 cuda = rawcuda.driver()
+# So many and so uneven that some address is given out again after a reset, wherever they start.
+SIZES = (np.random.default_rng(0).integers(1, 4, 100) << 21).tolist()
 PTX = ".version 7.0\\n.target sm_70\\n.address_size 64\\n.visible .entry nothing() { ret; }"
 
 def ours(ordinal=0):
@@ -204,14 +206,14 @@ def test_a_clients_old_block_may_share_its_address_with_a_new_one():
     run("""
         from cudamem.adapters.client import SLABS, client
         library = client("library", SLABS)
-        old = [library.allocate(2 << 20) for _ in range(8)]
+        old = [library.allocate(size) for size in SIZES]
         ours()
         library.bind()
-        new = [library.allocate(2 << 20) for _ in range(8)]
+        new = [library.allocate(size) for size in SIZES[::-1]]
         live = {block.ptr for block in new}
         assert live & {block.ptr for block in old}
         old.clear()
-        assert cm.get_pool().stats().allocations == 8
+        assert cm.get_pool().stats().allocations == len(SIZES)
         assert library.allocate(2 << 20).ptr not in live
         new.clear()
         assert cm.get_pool().stats().allocations == 0
@@ -220,12 +222,12 @@ def test_a_clients_old_block_may_share_its_address_with_a_new_one():
 
 def test_dropping_an_old_buffer_leaves_the_order_of_a_new_one_at_its_address():
     run("""
-        old = [cm.DeviceBuffer.unpooled(2 << 20) for _ in range(8)]
-        addresses = {buf.zero() or buf.ptr for buf in old}
+        old = [cm.DeviceBuffer.unpooled(size) for size in SIZES]
+        addresses = {buf[:8].zero() or buf.ptr for buf in old}
         ours()
         busy, reader = cm.Stream(), cm.Stream()
-        made = [cm.DeviceBuffer.unpooled(2 << 20) for _ in range(8)]
-        new, pin = next(buf for buf in made if buf.ptr in addresses), cm.PinnedHostBuffer(2 << 20)
+        made = [cm.DeviceBuffer.unpooled(size)[:8] for size in SIZES[::-1]]
+        new, pin = next(buf for buf in made if buf.ptr in addresses), cm.PinnedHostBuffer(8)
         with cm.testing.hold(busy):
             new.memset(5, busy)
             old.clear()
