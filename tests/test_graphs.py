@@ -187,7 +187,7 @@ class TestCapture:
 
         def export_and_drop():
             while not done.is_set():
-                assert pool.allocate(MIB, other).__cuda_array_interface__
+                assert pool.allocate(8, other).__cuda_array_interface__
                 pool.trim_to(0)
 
         other = cm.Stream()

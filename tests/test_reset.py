@@ -243,8 +243,8 @@ def test_a_closed_stream_is_not_opened_again_for_an_old_graph():
             buf = cm.DeviceBuffer(4, stream=stream)
             with cm.Graph.capture(stream) as graph:
                 buf.zero()
-        ours()
-        refused(graph.launch, buf.ipc_handle, lambda: buf.stream.query())
+        theirs_and_reopened()
+        refused(lambda: buf.stream, lambda: graph.stream, graph.launch, buf.ipc_handle)
     """)
 
 
