@@ -63,6 +63,17 @@ class TestScatteredMemory:
         assert all((buf.to_host() == 1).all() for buf in buffers)
         assert pool.stats().reserved_high == 32 * MIB
 
+    def test_the_larger_pages_of_a_very_large_pool_move_too(self):
+        with cm.MemPool() as pool, pool.allocate(8 * GIB):
+            buffers = [pool.allocate(40 * MIB) for _ in range(16)]
+            del buffers[::2]
+            reserved = pool.stats().reserved_current
+            buffers.append(pool.allocate(200 * MIB))
+            checks = [stripe(buf, n * 100) for n, buf in enumerate(buffers)]
+            assert all(intact() for intact in checks)
+            assert pool.stats().reserved_high == reserved <= 8 * GIB + 656 * MIB
+            pool._audit()
+
     def test_holes_left_by_several_streams_add_up(self, pool):
         pool.max_size = 256 * MIB
         streams = [cm.Stream() for _ in range(3)]

@@ -28,6 +28,7 @@ from cudamem.driver.loader cimport cu
 from cudamem.memory.blocks cimport (
     MIB,
     PAGES,
+    UNLIMITED,
     Block,
     BlockPointer,
     Page,
@@ -124,6 +125,8 @@ cdef uint64_t _page_size(Arena* arena, uint64_t address, uint64_t pool_size) noe
     # page. So pages grow with the pool, and the waste stays a small share of it.
     cdef uint64_t size = 2 * MIB
     while size < 8 * MIB and pool_size >= 128 * size and arena.max_size > 512 * size:
+        size *= 2
+    if pool_size >= <uint64_t>8192 * MIB and arena.max_size == UNLIMITED:
         size *= 2
     size = round_up(size, arena.granularity)
     while size > arena.granularity and (address - arena.page_span.head.address) % size:
