@@ -138,6 +138,20 @@ class TestLastResorts:
             pool.allocate(768 * MIB).close()
         assert theirs.free_bytes() < GIB
 
+    def test_none_of_them_ruins_another_librarys_capture(self, pool, cuda, own):
+        capturing, other, target = own.stream(), own.stream(), own.memory(4)
+        with cm.MemPool(backing="slabs") as slabs, cm.DriverMemPool() as drivers:
+            for cache in (slabs, drivers):
+                cache.allocate(64 * MIB, cm.Stream()).zero()
+            with only_free(256 * MIB), cuda.capture(capturing) as graph:
+                pool.allocate(8, capturing)
+                with pytest.raises(cm.OutOfMemoryError):
+                    pool.allocate(768 * MIB, other)
+                cuda.memset(target, 7, 4, capturing)
+        graph.launch(capturing)
+        assert cuda.download(target, 4, capturing) == b"\7" * 4
+        graph.destroy()
+
     def test_other_pools_keep_their_caches_when_only_the_limit_is_in_the_way(self, pool):
         pool.max_size = 8 * MIB
         with cm.MemPool(initial_size=32 * MIB) as other:
