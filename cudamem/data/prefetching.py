@@ -217,7 +217,8 @@ class Prefetcher:
         if not isinstance(got[0], _End):
             return _deliver(got.pop(), self._output)
         producer.stop()
-        self._own, self._ended = self._produce(got[0].batches, got[0].again), got[0].error is None
+        self._own = self._new_producer(got[0].batches, got[0].again)
+        self._ended = got[0].error is None
         raise got.pop().error or StopIteration
 
     def _source(self) -> Any:
@@ -237,9 +238,9 @@ class Prefetcher:
             batches = iter(source)
             for former in formers:
                 former.yield_to(batches)
-        return self._produce(batches, ())
+        return self._new_producer(batches, ())
 
-    def _produce(self, batches: Iterator[Any], again: tuple[Any, ...]) -> _Producer:
+    def _new_producer(self, batches: Iterator[Any], again: tuple[Any, ...]) -> _Producer:
         producer = _Producer(batches, again, self._depth, self._output, self._stream, self._pool)
         for producers in (self._running, _producers):
             producers.add(weakref.ref(producer, producers.discard))

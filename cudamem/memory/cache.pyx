@@ -22,6 +22,7 @@ from cudamem.memory.reclaim cimport (
     trim_patiently,
 )
 from cudamem.runtime.deferred cimport NEVER, POLL, WAIT, Patience, add_chore, reap
+from cudamem.runtime.threads cimport sched_yield
 from cudamem.runtime.witness cimport any_capture_running
 
 import gc
@@ -32,9 +33,6 @@ from operator import itemgetter
 from cudamem.driver.errors import CudaError, OutOfMemoryError
 from cudamem.memory.stats import PoolStats, out_of_memory, report
 from cudamem.runtime.options import format_size, parse_size
-
-cdef extern from "<sched.h>" nogil:
-    int sched_yield()
 
 cdef enum:
     ATTEMPTS = 4  # at an allocation, the first included

@@ -3,6 +3,10 @@ from libcpp.atomic cimport atomic
 
 from cudamem.driver.cuda cimport CUresult, CUstream
 
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
 cdef atomic[size_t] host_functions  # Python ones, queued or running; it rises only under the GIL
 
 cdef void become_host_function_thread() noexcept nogil

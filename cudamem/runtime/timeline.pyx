@@ -7,6 +7,8 @@ late fence also covers later work, which is safe, and the callers fence early wh
 Nothing here needs the GIL. Locks nest as registry, then timeline, and neither is held over a wait.
 """
 
+from libcpp.atomic cimport atomic
+
 from cudamem.driver.cuda cimport (
     CU_EVENT_DISABLE_TIMING,
     CU_STREAM_CAPTURE_STATUS_NONE,
@@ -53,10 +55,14 @@ cdef CUresult switch_to(Context* context, bint* pushed) noexcept nogil:
     return status
 
 
-cdef void advance(Timeline* timeline, uint64_t epoch) noexcept nogil:
-    cdef uint64_t seen = timeline.completed.load()
-    while seen < epoch and not timeline.completed.compare_exchange_weak(seen, epoch):
+cdef inline void _raise_to(atomic[uint64_t]* mark, uint64_t epoch) noexcept nogil:
+    cdef uint64_t seen = mark.load()
+    while seen < epoch and not mark.compare_exchange_weak(seen, epoch):
         pass
+
+
+cdef void advance(Timeline* timeline, uint64_t epoch) noexcept nogil:
+    _raise_to(&timeline.completed, epoch)
 
 
 cdef void outlast(Timeline* captured, Ticket earlier) noexcept nogil:
@@ -71,12 +77,7 @@ cdef void outlast(Timeline* captured, Ticket earlier) noexcept nogil:
 
 cdef void end_captured(Timeline* timeline, uint64_t epoch) noexcept nogil:
     """`advance`, for a graph that will not run again. It makes no driver call."""
-    cdef uint64_t seen = 0
-    if timeline.earlier == NULL:
-        advance(timeline, epoch)
-        return
-    while seen < epoch and not timeline.retired.compare_exchange_weak(seen, epoch):
-        pass
+    _raise_to(&timeline.completed if timeline.earlier == NULL else &timeline.retired, epoch)
 
 
 cdef inline Ticket _earlier(Timeline* captured) noexcept nogil:
@@ -228,7 +229,7 @@ cdef bint poll(Ticket ticket) noexcept nogil:
 
 
 cdef CUresult host_wait(Ticket ticket) noexcept nogil:
-    """Wait for the ticket. Captured work is not running, so there is nothing to wait for."""
+    """Wait for the ticket. Captured work is not running, so only what it must outlast counts."""
     cdef Fence item
     if known_finished(ticket):
         return CUDA_SUCCESS

@@ -41,7 +41,7 @@ from cudamem.runtime.stream cimport (
     stream_release,
     stream_timeline,
 )
-from cudamem.runtime.threads cimport in_host_function
+from cudamem.runtime.threads cimport in_host_function, sched_yield
 from cudamem.runtime.timeline cimport (
     Context,
     Ticket,
@@ -63,9 +63,6 @@ from cudamem.runtime.timeline cimport (
 )
 
 from cudamem.driver.errors import CudaError, NotSupportedError
-
-cdef extern from "<sched.h>" nogil:
-    int sched_yield()
 
 cdef enum:
     SPIN_US = 200  # waking a sleeping thread takes a good part of this

@@ -19,11 +19,8 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.loader cimport cu
 from cudamem.runtime.registry cimport context_is_alive
-from cudamem.runtime.threads cimport destroy_stream
+from cudamem.runtime.threads cimport destroy_stream, sched_yield
 
-
-cdef extern from "<sched.h>" nogil:
-    int sched_yield()
 
 cdef struct Witness:
     Context* context

@@ -2,11 +2,10 @@
 
 from posix.time cimport nanosleep, timespec
 
+from cudamem.runtime.threads cimport sched_yield
+
 from cudamem.runtime.host import copy_threads
 
-
-cdef extern from "<sched.h>" nogil:
-    int sched_yield()
 
 cdef extern from "cudamem/cpu.hpp" namespace "cudamem" nogil:
     void spin()

@@ -21,9 +21,9 @@ cdef struct Feed:  # an upload from something other than the array, to more than
     double patience
 
 cdef enum:
+    ONE_PIECE = 192 << 10  # up to here a second transfer costs more than its overlap gains
     # Streaming stores are the quicker for each thread, but more threads than this fill the memory
     # bus with them. Those do better to leave what they gather in the shared cache.
-    ONE_PIECE = 192 << 10  # up to here a second transfer costs more than its overlap gains
     FEW_THREADS = 8
 
 cdef CUresult queue_dma(Copy*, uint64_t offset, char* host, uint64_t nbytes) noexcept nogil

@@ -112,9 +112,9 @@ class File:
             return
         self.descriptor, status = _open(self.path)
         with self:
-            now = (status.st_dev, status.st_ino), (status.st_size, status.st_mtime_ns)
-            same = now[0] == self.identity[:2] or now[1] == self.identity[2:]
-            if not same or now[1] != (self.size, self._modified):
+            changed = (status.st_size, status.st_mtime_ns) != (self.size, self._modified)
+            renumbered = (status.st_dev, status.st_ino) != self.identity[:2]
+            if changed or (renumbered and status.st_mtime_ns != self.identity.modified_ns):
                 raise self.error("the file has changed since its header was read")
             yield
 
