@@ -377,9 +377,10 @@ class TestReplay:
             busy[:8].copy_to_async(result)
             del busy
             capture = cuda.capture(stream.handle) if whose == "theirs" else cm.Graph.capture(stream)
-            with contextlib.suppress(ZeroDivisionError), capture as graph:
+            with contextlib.suppress(KeyError), capture as graph:
                 pool.allocate(4 * MIB, stream).zero()
-                assert 1 / (whose != "discarded")
+                if whose == "discarded":
+                    raise KeyError
             graph.destroy() if whose == "theirs" else graph.close()
             with contextlib.suppress(cm.OutOfMemoryError):  # if the driver's word is late
                 pool.allocate(4 * MIB, other).memset(3)

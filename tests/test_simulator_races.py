@@ -1,6 +1,7 @@
 """What the simulator reports about unordered work, and what it lets pass."""
 
 import ctypes
+import mmap
 
 import pytest
 import rawcuda
@@ -209,3 +210,12 @@ class TestRaces:
             cuda.destroy_stream(stream)
         cuda.call("cuEventSynchronize", event)
         assert cuda.download(memory, 1) == bytes([2999 % 256])
+
+
+def test_host_memory_freed_while_registered_is_reported_when_its_address_is_reused(cuda, own):
+    with mmap.mmap(-1, 256 * PAGE) as host:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(host))
+        cuda.call("cuMemHostRegister", address, len(host), 0)
+    for _ in range(2):  # the system gives out the first hole that fits, as it did before
+        own.pinned(255 * PAGE)
+    assert reports() == ["use after free"]

@@ -118,9 +118,9 @@ class TestRowsOfFiles:
         status = os.stat("huge")
         (shard,) = source._columns[0].shards
         assert (len(source), open_descriptors()) == (2**36, before)
-        assert (shard.path, shard.identity[:2]) == (
+        assert (shard.path, shard.identity[:3]) == (
             str(tmp_path / "huge"),
-            (status.st_dev, status.st_ino),
+            (status.st_dev, status.st_ino, status.st_size),
         )
 
 
