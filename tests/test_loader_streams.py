@@ -101,11 +101,21 @@ def test_the_next_epoch_is_on_its_way_before_this_one_ends():
         assert joined(loader).tolist() == order(8, epoch=1)
 
 
-@pytest.mark.parametrize("prefetch", [0, 1, 5])
+@pytest.mark.parametrize("prefetch", [0, 1, 2, 5])
 def test_it_reads_no_further_ahead_than_asked(pool, prefetch):
     with Loader(numbered(100), 2, prefetch=prefetch, pool=pool) as loader:
-        ahead = {pool.stats().allocations - 1 for _ in loader}
-    assert max(ahead) <= prefetch and min(prefetch, 1) <= max(ahead)
+        on_device = {pool.stats().allocations for _ in loader}
+    assert max(on_device) == max(prefetch, 1)
+
+
+@pytest.mark.parametrize("prefetch", [0, 1, 2, 16])
+def test_batches_that_are_all_ready_at_once_do_not_raise_the_peak(pool, prefetch):
+    with Loader(np.zeros((100, KIB), "u1"), 1, prefetch=prefetch, pool=pool) as loader:
+        for epoch in (0, 5):  # the jump empties the queue while the last batch is still held
+            loader.set_epoch(epoch)
+            for _batch in loader:
+                cm.Device().synchronize()
+    assert pool.stats().used_high == (max(prefetch, 1) + 1) * KIB
 
 
 def test_its_memory_is_the_same_with_far_more_data(tmp_path):

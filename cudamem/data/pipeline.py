@@ -137,7 +137,9 @@ class Pipeline:
             self._planned = self._schedule.after(step)
 
     def _send_ready(self) -> None:
-        while self._gathering and self._gathering[0][2].ready:
+        # One more batch may be ready, but sending it would make the peak depend on timing.
+        room = max(self.depth, 1)
+        while len(self._sent) < room and self._gathering and self._gathering[0][2].ready:
             step, slot, _ = self._gathering[0]
             rows = [each if step.size == self._rows else each[: step.size] for each in slot.targets]
             try:
