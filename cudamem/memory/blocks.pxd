@@ -146,6 +146,7 @@ cdef cppclass Arena:
     vector[CUmemAccessDesc] access
     map[vector[uint64_t], StitchPointer] stitches
     size_t stitched_pages
+    uint64_t address_budget  # idle stitches are dropped to keep `address_space` within it
 
     atomic[int] references
     atomic[bint] abandoned

@@ -4,7 +4,11 @@ A page keeps its home address for life, so blocks split and merge as in any heap
 range that have no pages are blocks too, in a lane of gaps. Everything here needs the arena's lock.
 """
 
+from posix.resource cimport RLIM_INFINITY, RLIMIT_AS, getrlimit, rlimit
+from posix.unistd cimport _SC_PAGESIZE, sysconf
+
 from cython.operator cimport dereference, predecrement, preincrement
+from libc.stdio cimport FILE, fclose, fopen, fscanf
 from libc.string cimport memset
 from libcpp.mutex cimport mutex
 from libcpp.unordered_set cimport unordered_set
@@ -92,10 +96,9 @@ cdef CUmemAllocationProp _properties(Arena* arena) noexcept nogil:
     return properties
 
 
-cdef CUresult _reserve_range(Arena* arena) noexcept nogil:
+cdef CUresult _ask_about_pages(Arena* arena) noexcept nogil:
     cdef int rdma = 0, shareable = 0
     cdef size_t granularity = 0
-    cdef CUdeviceptr address = 0
     cdef CUresult status = cu.cuDeviceGetAttribute(
         &rdma, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, arena.context.device)
     if status == CUDA_SUCCESS:
@@ -108,13 +111,43 @@ cdef CUresult _reserve_range(Arena* arena) noexcept nogil:
     if status == CUDA_SUCCESS:
         status = cu.cuMemGetAllocationGranularity(
             &granularity, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED)
+    if status == CUDA_SUCCESS:
+        arena.granularity = granularity
+    return status
+
+
+cdef uint64_t _spare_addresses() noexcept nogil:
+    """How many bytes of address space `ulimit -v` still allows the process."""
+    cdef rlimit limit
+    cdef unsigned long long pages = 0
+    if getrlimit(RLIMIT_AS, &limit) != 0 or limit.rlim_cur == RLIM_INFINITY:
+        return UNLIMITED
+    cdef FILE* file = fopen("/proc/self/statm", "re")
+    if file != NULL:
+        if fscanf(file, "%llu", &pages) != 1:
+            pages = 0
+        fclose(file)
+    cdef uint64_t allowed = limit.rlim_cur, used = pages * sysconf(_SC_PAGESIZE)
+    return allowed - min(used, allowed)
+
+
+cdef CUresult _reserve_range(Arena* arena) noexcept nogil:
+    cdef CUdeviceptr address = 0
+    cdef CUresult status = _ask_about_pages(arena)
     if status != CUDA_SUCCESS:
         return status
-    arena.granularity = granularity
     # Twice the device, so that there is room at the end however trimming has scattered the gaps.
-    cdef uint64_t size = round_up(2 * arena.context.total_memory, granularity)
-    status = cu.cuMemAddressReserve(&address, size, 0, 0, 0)
+    # Where addresses are scarce, a quarter is for stitches and a quarter for everybody else.
+    cdef uint64_t spare = _spare_addresses()
+    cdef uint64_t size = min(2 * <uint64_t>arena.context.total_memory, spare // 2)
+    while True:
+        size = round_up(max(size, arena.granularity), arena.granularity)
+        status = cu.cuMemAddressReserve(&address, size, 0, 0, 0)
+        if status != CUDA_ERROR_OUT_OF_MEMORY or size == arena.granularity:
+            break
+        size //= 2
     if status == CUDA_SUCCESS:
+        arena.address_budget = size + spare // 4
         arena.page_span = add_span(arena, &arena.gaps, PAGES, address, size)
         _register(arena, True)
     return status

@@ -1,5 +1,6 @@
 """What a pool says about itself: its statistics, its report, and why it ran out."""
 
+import resource
 from dataclasses import dataclass
 
 from cudamem.runtime.options import format_size
@@ -82,5 +83,11 @@ def out_of_memory(
     if max_size is not None and stats.reserved_current + nbytes > max_size:
         knob = "cudamem.pinned_pool().max_size" if "pinned" in place else "the pool's max_size"
         advice.insert(0, f"raise {knob}")
+    elif memory is None or memory[0] >= nbytes:
+        addresses = resource.getrlimit(resource.RLIMIT_AS)[0]
+        if addresses != resource.RLIM_INFINITY:
+            lines.append(f"  The process's address space is limited to {format_size(addresses)}.")
+            slabs = "" if memory is None else " (backing='slabs' needs fewer addresses)"
+            advice.insert(0, f"raise ulimit -v{slabs}")
     lines.append(f"  What to try: {'; '.join(advice)}.")
     return "\n".join(lines)

@@ -193,14 +193,20 @@ cdef CUresult _drop_stitch(Arena* arena, Stitch* item) noexcept nogil:
     return status
 
 
-cdef void _evict_stitches(Arena* arena) noexcept nogil:
+cdef inline bint _has_room(Arena* arena, uint64_t size) noexcept nogil:
+    return (arena.stitched_pages <= MAX_STITCHED_PAGES
+            and arena.address_space + size <= arena.address_budget)
+
+
+cdef void _evict_stitches(Arena* arena, uint64_t size, bint all_idle) noexcept nogil:
+    """Drop idle stitches, oldest first, until a new one of `size` has room."""
     cdef vector[pair[uint64_t, StitchPointer]] idle
     for entry in arena.stitches:
         if not entry.second.live:
             idle.push_back(pair[uint64_t, StitchPointer](entry.second.last_used, entry.second))
     sort(idle.begin(), idle.end())
     for oldest in idle:
-        if arena.stitched_pages <= MAX_STITCHED_PAGES:
+        if not all_idle and _has_room(arena, size):
             break
         if tickets_poll(&oldest.second.tickets):
             _drop_stitch(arena, oldest.second)
@@ -211,11 +217,14 @@ cdef CUresult _new_stitch(Arena* arena, vector[uint64_t]* runs, Stitch** made) n
     cdef uint64_t size = 0
     cdef size_t run
     cdef Stitch* item
-    if arena.stitched_pages > MAX_STITCHED_PAGES:
-        _evict_stitches(arena)
     for run in range(0, runs.size(), 2):
         size += runs[0][run + 1] - runs[0][run]
+    if not _has_room(arena, size):
+        _evict_stitches(arena, size, False)
     cdef CUresult status = cu.cuMemAddressReserve(&address, size, 0, 0, 0)
+    if status == CUDA_ERROR_OUT_OF_MEMORY:
+        _evict_stitches(arena, size, True)
+        status = cu.cuMemAddressReserve(&address, size, 0, 0, 0)
     if status != CUDA_SUCCESS:
         return status
     item = made[0] = new Stitch()
