@@ -1,14 +1,13 @@
 """Kernels that need no compiler: empty ones, which the simulator launches too, and an echo."""
 
-import contextlib
 import ctypes
 import re
 import time
 
 import pytest
+from driver_table import replaced
 
 import cudamem as cm
-from cudamem.driver import loader
 from cudamem.kernels.compiler import load_nvrtc
 
 HEADER = ".version 7.8\n.target sm_75\n.address_size 64\n"
@@ -49,28 +48,14 @@ def echo_ptx(types):
     return HEADER + entry("echo", *types, "u64", body="\n".join(lines) + "\n")
 
 
-@contextlib.contextmanager
 def launches_go_to(function):
     """The simulator runs no code, so stand in for it in cudamem's table of driver functions.
 
     `function` is given the stream, and the addresses of the arguments.
     """
-    signature = (ctypes.c_void_p, ctypes.py_object)
-    name_of = ctypes.PYFUNCTYPE(*signature)(("PyCapsule_GetName", ctypes.pythonapi))
-    open_up = ctypes.PYFUNCTYPE(*signature, ctypes.c_void_p)
-    capsule = loader.__pyx_capi__["cu"]
-    start = open_up(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name_of(capsule))
-    table = ctypes.cast(start, ctypes.POINTER(ctypes.c_void_p))
-    real = ctypes.cast(ctypes.CDLL(loader.library_path()).cuLaunchKernel, ctypes.c_void_p).value
-    slot = next(index for index in range(1000) if table[index] == real)
     shape = [ctypes.c_void_p, *[ctypes.c_uint] * 7, ctypes.c_void_p]
     shape += [ctypes.POINTER(ctypes.c_void_p), ctypes.c_void_p]
-    stand_in = ctypes.CFUNCTYPE(ctypes.c_int, *shape)(lambda *given: function(*given[-3:-1]) or 0)
-    table[slot] = ctypes.cast(stand_in, ctypes.c_void_p).value
-    try:
-        yield
-    finally:
-        table[slot] = real
+    return replaced("cuLaunchKernel", shape, lambda _, *given: function(*given[-3:-1]) or 0)
 
 
 def received(types, *args, borrowed=False):

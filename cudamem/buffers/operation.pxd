@@ -99,9 +99,9 @@ cdef inline int begin(Operation* op, Stream stream, uint64_t nbytes) except -1:
     return 0
 
 
-cdef inline bint _repeats(Operation* op, Buffer buf, bint write) noexcept:
+cdef inline bint repeats(Buffer buf, Timeline* timeline, bint write) noexcept:
     """Whether the ledger holds nothing for `buf` but this same use, on this same stream."""
-    return (buf._generation == generation and buf._sole_use.ticket.timeline == op.timeline
+    return (buf._generation == generation and buf._sole_use.ticket.timeline == timeline
             and buf._sole_use.write == write)
 
 
@@ -127,7 +127,7 @@ cdef inline int use(Operation* op, Buffer buf, bint write, bint first_contents) 
     op.count += 1
     if buf._nbytes and root._born and root._home != op.timeline:
         tickets_add(&op.awaited, Ticket(root._home, root._born))
-    if buf._nbytes and not first_contents and not _repeats(op, buf, write):
+    if buf._nbytes and not first_contents and not repeats(buf, op.timeline, write):
         find_conflicts(range_of(buf, write), op.timeline, &op.awaited)
     return 0
 
@@ -170,7 +170,7 @@ cdef inline void _end_use(Operation* op, Operand* operand, Buffer buf) noexcept:
     elif operand.first_contents and op.timeline == root._home and not is_captured(op.timeline):
         root._born = op.done.epoch
         root._born_written = True
-    elif _repeats(op, buf, operand.range.write):
+    elif repeats(buf, op.timeline, operand.range.write):
         buf._sole_use.ticket.epoch = max(buf._sole_use.ticket.epoch, op.done.epoch)
     else:
         root._touched = True
@@ -224,7 +224,7 @@ cdef inline Timeline* begin_rewrite(Buffer buf, Buffer root) noexcept:
 
 
 cdef inline void end_rewrite(Buffer buf, Buffer root, Timeline* timeline) noexcept:
-    if buf._generation == generation:
+    if repeats(buf, timeline, True):
         buf._sole_use.ticket.epoch = ticket_now(timeline).epoch
     else:  # another thread has been at the ledger
         note_write(buf, timeline)

@@ -1,0 +1,29 @@
+"""Standing in for a function in cudamem's table of the simulated driver's functions."""
+
+import contextlib
+import ctypes
+
+from cudamem.driver import loader
+
+
+def _table():
+    signature = (ctypes.c_void_p, ctypes.py_object)
+    name_of = ctypes.PYFUNCTYPE(*signature)(("PyCapsule_GetName", ctypes.pythonapi))
+    open_up = ctypes.PYFUNCTYPE(*signature, ctypes.c_void_p)
+    capsule = loader.__pyx_capi__["cu"]
+    start = open_up(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name_of(capsule))
+    return ctypes.cast(start, ctypes.POINTER(ctypes.c_void_p))
+
+
+@contextlib.contextmanager
+def replaced(symbol, parameters, function):
+    """`function` is given the real one and the arguments, and returns the status."""
+    table, prototype = _table(), ctypes.CFUNCTYPE(ctypes.c_int, *parameters)
+    real = ctypes.cast(ctypes.CDLL(loader.library_path())[symbol], ctypes.c_void_p).value
+    slot = next(index for index in range(1000) if table[index] == real)
+    stand_in = prototype(lambda *given: function(prototype(real), *given))
+    table[slot] = ctypes.cast(stand_in, ctypes.c_void_p).value
+    try:
+        yield
+    finally:
+        table[slot] = real
