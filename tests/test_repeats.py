@@ -70,6 +70,7 @@ def repeat(request, pool, streams):
     pin = cm.PinnedHostBuffer(SIZE)
     pin.numpy()[:] = 1
     made = Repeat(request.param, cm.DeviceBuffer.from_host(pin, pool=pool), pin)
+    settle()  # or that upload would stay on record beside the downloads
     made.warm_up()
     return made
 
@@ -92,15 +93,16 @@ def test_it_follows_a_write_on_another_stream(repeat, streams):
 
 
 @pytest.mark.parametrize("repeat", COPIES, indirect=True)
-def test_it_follows_a_write_to_the_pinned_side(repeat, streams):
+def test_other_pinned_memory_is_no_repeat(repeat, streams):
     twos = cm.DeviceBuffer.full(SIZE, 2, "uint8")
+    other = cm.PinnedHostBuffer(SIZE)
     twos.stream.synchronize()
-    repeat.warm_up()
     with cm.testing.hold(streams[0]):
-        twos.copy_to_async(repeat.pin, stream=streams[0])
-        repeat()
+        twos.copy_to_async(other, stream=streams[0])
+        repeat.warm_up()
+        Repeat(repeat.kind, repeat.buf, other)()
         assert is_stuck(repeat.buf.stream)
-    assert values(repeat.buf) == values(repeat.pin.numpy()) == {2 if repeat.kind == "upload" else 1}
+    assert values(repeat.buf) == values(other.numpy()) == {2 if repeat.kind == "upload" else 1}
 
 
 @pytest.mark.parametrize("repeat", COPIES, indirect=True)
@@ -110,6 +112,14 @@ def test_the_host_waits_for_it(repeat):
         repeat.pin.numpy()[:] = 2
         assert released.is_set()
     assert values(repeat.buf) == {1}
+
+
+@pytest.mark.parametrize("repeat", COPIES, indirect=True)
+def test_a_blocking_copy_still_blocks(repeat):
+    copy = repeat.buf.copy_from if repeat.kind == "upload" else repeat.buf.copy_to
+    with held_briefly(repeat.buf.stream) as released:
+        copy(repeat.pin)
+        assert released.is_set()
 
 
 @pytest.mark.parametrize("repeat", COPIES, indirect=True)
@@ -187,7 +197,6 @@ def test_memory_that_is_closed_meanwhile_outlives_it(repeat, pool):
         repeat.pin.close()
         live.append((pool.stats().allocations, cm.pinned_pool().stats().allocations))
 
-    settle()
     live, pinned = [], cm.pinned_pool().stats().allocations
     with repeat.overtaken_by(close_both):
         repeat()

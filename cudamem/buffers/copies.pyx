@@ -1,6 +1,14 @@
 """Copies between a device buffer and anything else."""
 
-from cudamem.buffers.base cimport allocate_beside, range_of, require_open, shape_of
+from cudamem.buffers.base cimport (
+    PINNED_POOL,
+    allocate_beside,
+    drop_hold,
+    range_of,
+    require_open,
+    root_of,
+    shape_of,
+)
 from cudamem.buffers.host cimport host_array, host_side
 from cudamem.buffers.interface cimport import_gpu_array
 from cudamem.buffers.items cimport BYTE, ItemType
@@ -19,7 +27,8 @@ from cudamem.buffers.operation cimport (
     use,
     use_range,
 )
-from cudamem.driver.copying cimport copy_across
+from cudamem.buffers.repeating cimport begin_repeat, can_repeat, end_repeat, note_repeat
+from cudamem.driver.copying cimport copy_across, copy_down, copy_up
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
 from cudamem.driver.loader cimport check, cu
 from cudamem.runtime.deferred cimport POLL, defer, tidy
@@ -27,6 +36,8 @@ from cudamem.runtime.stream cimport Stream, reopened, resolve_stream
 from cudamem.runtime.timeline cimport (
     Context,
     Tickets,
+    Timeline,
+    enter,
     is_captured,
     leave,
     stream_synchronize,
@@ -113,6 +124,31 @@ cdef int _copy_pinned(Buffer buf, Buffer pin, bint upload, object stream, bint b
     if blocking:
         tidy(POLL)
     return check(status, "copying between host and device")
+
+
+cdef inline bint _repeat_pinned(Buffer buf, Buffer pin, bint upload) except -1:
+    """Queue the copy by the short cut, and say whether that served."""
+    cdef Buffer root = root_of(buf), pin_root = root_of(pin)
+    cdef Timeline* timeline = root._home
+    cdef bint pushed
+    cdef CUresult status
+    if not (pin_root._source == PINNED_POOL and can_repeat(pin, timeline, not upload)
+            and begin_repeat(buf, root, upload)):
+        return False
+    pin_root._holds += 1
+    with nogil:
+        status = enter(timeline.context, &pushed)
+        if status == CUDA_SUCCESS and upload:
+            status = copy_up(buf._ptr, <char*>pin._ptr, buf._nbytes, NULL)
+        elif status == CUDA_SUCCESS:
+            status = copy_down(<char*>pin._ptr, buf._ptr, buf._nbytes, NULL)
+        leave(pushed)
+    note_repeat(buf, timeline, upload)
+    note_repeat(pin, timeline, not upload)
+    end_repeat(root)
+    drop_hold(pin_root)
+    check(status, "copying between host and device")
+    return True
 
 
 cdef inline int _stage_now(
@@ -301,6 +337,8 @@ cdef int copy_any(Buffer buf, object other, bint into_buf, object stream, bint b
                                 f"{type(other).__name__}: it is not an array or a buffer")
             return _copy_array(buf, array, into_buf, stream, blocking)
     _check_match(buf, side._item, side._shape, side._nbytes)
+    if side._on_host and stream is None and not blocking and _repeat_pinned(buf, side, into_buf):
+        return 0
     if side._on_host and side._ptr != buf._ptr and _overlaps(buf, range_of(side, False)):
         return _copy_over_itself(buf, side, into_buf, stream, blocking)
     if side._on_host:

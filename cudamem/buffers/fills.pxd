@@ -1,7 +1,7 @@
 from libc.stdint cimport uint64_t
 
 from cudamem.buffers.base cimport Buffer
-from cudamem.buffers.operation cimport begin_rewrite, end_rewrite
+from cudamem.buffers.repeating cimport begin_repeat, end_repeat, note_repeat
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUcontext, CUresult
 from cudamem.driver.loader cimport check, cu
 from cudamem.memory.blocks cimport PAGES
@@ -14,13 +14,11 @@ cdef int fill_items(Buffer buf, bytes item, stream, bint fresh) except -1
 
 cdef inline int fill_bytes(Buffer buf, unsigned char byte, stream, bint fresh) except -1:
     cdef Buffer root = buf if buf._base is None else buf._base
-    cdef Timeline* timeline = NULL
+    cdef Timeline* timeline = root._home
     cdef bint pushed = False
     cdef CUcontext current = NULL
     cdef CUresult status = CUDA_SUCCESS
-    if stream is None:
-        timeline = begin_rewrite(buf, root)
-    if timeline == NULL:
+    if stream is not None or not begin_repeat(buf, root, True):
         return queue_fill(buf, <char*>&byte, 1, stream, fresh)
     with nogil:
         # Pages outlast a reset, so for them the handle will do, which is quicker to ask for.
@@ -30,5 +28,6 @@ cdef inline int fill_bytes(Buffer buf, unsigned char byte, stream, bint fresh) e
         if status == CUDA_SUCCESS:
             status = cu.cuMemsetD8Async(buf._ptr, byte, buf._nbytes, NULL)
         leave(pushed)
-    end_rewrite(buf, root, timeline)
+    note_repeat(buf, timeline, True)
+    end_repeat(root)
     return check(status, "filling a buffer")

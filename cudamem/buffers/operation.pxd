@@ -24,7 +24,6 @@ from cudamem.buffers.ledger cimport Range, find_conflicts, generation, note_use
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult, CUstream
 from cudamem.driver.loader cimport loaded
 from cudamem.memory.pool cimport MemPool, refuse_if_asleep, sleeping_pools
-from cudamem.runtime.registry cimport era
 from cudamem.runtime.stream cimport LEGACY, Stream, stream_acquire, stream_release, stream_timeline
 from cudamem.runtime.timeline cimport (
     OURS,
@@ -71,7 +70,6 @@ cdef cppclass Operation:
 cdef Stream other_stream(Buffer buf, object stream)
 cdef int refuse_write() except -1
 cdef int refuse_capture(str what) except -1
-cdef void note_write(Buffer buf, Timeline*) noexcept
 cdef void follow_consumers(Operation*, Buffer buf) noexcept
 cdef int hand_over(Buffer buf, Stream stream, bint write) except -1
 cdef int host_access(Range) except -1
@@ -204,29 +202,3 @@ cdef inline void end(Operation* op) noexcept:
             drop_hold(root)
     release(op.timeline)
     stream_release(<Stream>op.stream)
-
-
-cdef inline Timeline* begin_rewrite(Buffer buf, Buffer root) noexcept:
-    """A short cut for a small write to `buf` that only repeats the last, on the default stream.
-
-    Nothing need be waited for or looked up. Unless it gives NULL, `end_rewrite` must follow.
-    """
-    if buf._generation != generation or buf._open != era or root._source != DEVICE_POOL:
-        return NULL
-    cdef Timeline* timeline = buf._sole_use.ticket.timeline
-    if not (buf._sole_use.write and buf._stream._tenure == LEGACY and buf._nbytes < LONG
-            and timeline == buf._stream._timeline == root._home and timeline.eager.load() <= 0
-            and not root._pool._arena.asleep):
-        return NULL
-    root._holds += 1
-    (<MemPool>root._pool)._calls += 1
-    return timeline
-
-
-cdef inline void end_rewrite(Buffer buf, Buffer root, Timeline* timeline) noexcept:
-    if repeats(buf, timeline, True):
-        buf._sole_use.ticket.epoch = ticket_now(timeline).epoch
-    else:  # another thread has been at the ledger
-        note_write(buf, timeline)
-    (<MemPool>root._pool)._calls -= 1
-    drop_hold(root)

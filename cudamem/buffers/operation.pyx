@@ -35,11 +35,6 @@ cdef int refuse_capture(str what) except -1:
                     "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED")
 
 
-cdef void note_write(Buffer buf, Timeline* timeline) noexcept:
-    cdef Tickets none
-    note_use(range_of(buf, True), ticket_now(timeline), &none)
-
-
 cdef void follow_consumers(Operation* op, Buffer buf) noexcept:
     """Also wait for what has been queued so far on the streams that took `buf` through DLPack."""
     cdef Watcher watcher

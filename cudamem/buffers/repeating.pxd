@@ -1,0 +1,47 @@
+# A short cut for a small fill or copy that only repeats the last, on the default stream.
+#
+# Nothing need be waited for or looked up, so in place of an Operation there is:
+#
+#     begin_repeat; with nogil: enter, the driver call, leave; note_repeat; end_repeat
+
+from cudamem.buffers.base cimport DEVICE_POOL, Buffer, drop_hold, range_of
+from cudamem.buffers.ledger cimport note_use
+from cudamem.buffers.operation cimport LONG, repeats
+from cudamem.memory.pool cimport MemPool
+from cudamem.runtime.registry cimport era
+from cudamem.runtime.stream cimport LEGACY
+from cudamem.runtime.timeline cimport Tickets, Timeline, ticket_now
+
+
+cdef inline bint can_repeat(Buffer buf, Timeline* timeline, bint write) noexcept:
+    return buf._open == era and repeats(buf, timeline, write)
+
+
+cdef inline bint begin_repeat(Buffer buf, Buffer root, bint write) noexcept:
+    """Hold a device buffer for a use on `root._home`, if the short cut serves."""
+    if not (root._source == DEVICE_POOL and can_repeat(buf, root._home, write)
+            and buf._stream._tenure == LEGACY and buf._stream._timeline == root._home
+            and buf._nbytes < LONG and root._home.eager.load() <= 0
+            and not root._pool._arena.asleep):
+        return False
+    root._holds += 1
+    (<MemPool>root._pool)._calls += 1
+    return True
+
+
+cdef inline void _note_afresh(Buffer buf, Timeline* timeline, bint write) noexcept:
+    cdef Tickets none
+    note_use(range_of(buf, write), ticket_now(timeline), &none)
+
+
+cdef inline void note_repeat(Buffer buf, Timeline* timeline, bint write) noexcept:
+    if repeats(buf, timeline, write):
+        buf._sole_use.ticket.epoch = ticket_now(timeline).epoch
+    else:  # another thread has been at the ledger
+        _note_afresh(buf, timeline, write)
+
+
+cdef inline void end_repeat(Buffer root) noexcept:
+    """It comes last, because releasing memory can run any code."""
+    (<MemPool>root._pool)._calls -= 1
+    drop_hold(root)
