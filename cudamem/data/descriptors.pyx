@@ -15,6 +15,8 @@ from cudamem.transfer.reading cimport REPLACED, read_exactly, reading_error
 import os
 import resource
 
+from cudamem.runtime.host import descriptors_are_scarce
+
 cdef enum:
     MAX_MAPPED = 16384  # a quarter of the mappings that Linux allows by default
 
@@ -90,7 +92,7 @@ cdef class OpenFile:
         PyBuffer_FillInfo(view, self, self.mapping, self.file.size if self.mapping else 0, 1, flags)
 
     cdef int keep_open(self, bint shuffled) except -1:
-        """Hold a descriptor, unless that would use up more than a quarter of the process's."""
+        """Hold a descriptor, unless loaders have a quarter of the process's or few are left."""
         global _kept_open
         cdef struct_stat found
         cdef int outcome
@@ -101,6 +103,10 @@ cdef class OpenFile:
             outcome = _open(&self.file, &self.file.descriptor, &found)
         if outcome:
             raise reading_error(outcome, os.fsdecode(self.path))
+        if descriptors_are_scarce(self.file.descriptor):
+            close(self.file.descriptor)
+            self.file.descriptor = -1
+            return 0
         _kept_open += 1
         if shuffled:  # reading ahead would mostly fetch rows that are not wanted yet
             os.posix_fadvise(self.file.descriptor, 0, 0, os.POSIX_FADV_RANDOM)

@@ -29,7 +29,7 @@ cdef class Storage:
     cdef vector[Field] fields
     cdef uint64_t rows
     cdef bint shuffled
-    cdef bint fits_in_ram
+    cdef bint mappable
     cdef bint on_disk
     cdef bint in_memory
     cdef dict files

@@ -6,6 +6,7 @@ from libc.string cimport memcpy
 
 from cudamem.buffers.host cimport HostSide, host_side
 from cudamem.data.descriptors cimport has_shrunk, read_file
+from cudamem.runtime.addresses cimport spare_addresses
 from cudamem.runtime.workers cimport thread_limit
 from cudamem.transfer.conveyor cimport FEW_THREADS
 from cudamem.transfer.layout cimport gather, swap_bytes
@@ -42,7 +43,7 @@ cdef class Storage:
         cdef Part part
         self.files, self.held, self.shuffled = {}, [], shuffled
         # Past that, a map would cost page tables and read around rows that are evicted unused.
-        self.fits_in_ram = usable_memory() // 2 > sum(
+        self.mappable = min(usable_memory() // 2, spare_addresses() // 4) > sum(
             {shard.path: shard.rows * shard.stride for column in columns for shard in column.shards
              }.values())
         self.fields.resize(len(columns))
@@ -82,7 +83,7 @@ cdef class Storage:
         part.file = <File*>NULL if opened is None else &opened.file
         if array is None and opened is None:
             raise ValueError("a shard needs an array or a path")
-        if array is None and self.shuffled and self.fits_in_ram and 0 < part.row_bytes < SMALL_ROW:
+        if array is None and self.shuffled and self.mappable and 0 < part.row_bytes < SMALL_ROW:
             opened.map()
             if part.offset + (part.rows - 1) * part.stride + part.row_bytes <= opened.file.size:
                 array = np.ndarray((shard.rows, items), stored, opened, shard.offset,

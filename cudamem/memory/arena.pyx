@@ -317,6 +317,12 @@ cdef CUresult _reuse_or_grow(Arena* arena, Request* request, Block** found) noex
     return _grow_or_borrow(arena, request, busy != 0, found)
 
 
+cdef inline bint _range_is_short(Arena* arena) noexcept nogil:
+    """Whether the pages' addresses can run out before the device or the limit does."""
+    return arena.page_span != NULL and arena.page_span.size < min(
+        <uint64_t>arena.context.total_memory, arena.max_size)
+
+
 cdef CUresult _last_resorts(Arena* arena, Request* request, Block** found) noexcept nogil:
     cdef Request as_slab = request[0]
     wait_for_frees(arena)
@@ -325,13 +331,14 @@ cdef CUresult _last_resorts(Arena* arena, Request* request, Block** found) noexc
     collect(arena, lane_of(arena, request.timeline))
     cdef CUresult status = _grow(arena, request, found)
     if status == CUDA_ERROR_OUT_OF_MEMORY and (
-            request.backing != PAGES or arena.reserved != arena.page_bytes):
+            request.backing != PAGES or arena.reserved != arena.page_bytes
+            or _range_is_short(arena)):
         status = _swap_kinds(arena, request, found)
     if status != CUDA_ERROR_OUT_OF_MEMORY:
         return status
-    # The end of a limit that is no whole number of pages can only be used by a slab.
-    if (request.backing == PAGES and arena.context.total_memory > arena.max_size
-            and arena.max_size % (2 * MIB)):
+    # Only a slab can go past the range, or use the end of a limit that is no whole number of pages.
+    if request.backing == PAGES and (_range_is_short(arena) or (
+            arena.context.total_memory > arena.max_size and arena.max_size % (2 * MIB))):
         as_slab.backing = SLABS
         status = _grow(arena, &as_slab, found)
         if status == CUDA_ERROR_OUT_OF_MEMORY:

@@ -4,11 +4,7 @@ A page keeps its home address for life, so blocks split and merge as in any heap
 range that have no pages are blocks too, in a lane of gaps. Everything here needs the arena's lock.
 """
 
-from posix.resource cimport RLIM_INFINITY, RLIMIT_AS, getrlimit, rlimit
-from posix.unistd cimport _SC_PAGESIZE, sysconf
-
 from cython.operator cimport dereference, predecrement, preincrement
-from libc.stdio cimport FILE, fclose, fopen, fscanf
 from libc.string cimport memset
 from libcpp.mutex cimport mutex
 from libcpp.unordered_set cimport unordered_set
@@ -54,6 +50,7 @@ from cudamem.memory.stitches cimport (
     unmap_stitches,
     whole_pages,
 )
+from cudamem.runtime.addresses cimport spare_addresses
 from cudamem.runtime.timeline cimport enter, leave, relax, unrelax
 
 
@@ -116,30 +113,15 @@ cdef CUresult _ask_about_pages(Arena* arena) noexcept nogil:
     return status
 
 
-cdef uint64_t _spare_addresses() noexcept nogil:
-    """How many bytes of address space `ulimit -v` still allows the process."""
-    cdef rlimit limit
-    cdef unsigned long long pages = 0
-    if getrlimit(RLIMIT_AS, &limit) != 0 or limit.rlim_cur == RLIM_INFINITY:
-        return UNLIMITED
-    cdef FILE* file = fopen("/proc/self/statm", "re")
-    if file != NULL:
-        if fscanf(file, "%llu", &pages) != 1:
-            pages = 0
-        fclose(file)
-    cdef uint64_t allowed = limit.rlim_cur, used = pages * sysconf(_SC_PAGESIZE)
-    return allowed - min(used, allowed)
-
-
 cdef CUresult _reserve_range(Arena* arena) noexcept nogil:
     cdef CUdeviceptr address = 0
     cdef CUresult status = _ask_about_pages(arena)
     if status != CUDA_SUCCESS:
         return status
     # Twice the device, so that there is room at the end however trimming has scattered the gaps.
-    # Where addresses are scarce, a quarter is for stitches and a quarter for everybody else.
-    cdef uint64_t spare = _spare_addresses()
-    cdef uint64_t size = min(2 * <uint64_t>arena.context.total_memory, spare // 2)
+    cdef uint64_t size = 2 * arena.context.total_memory, spare = spare_addresses()
+    if spare != UNLIMITED:  # then a quarter is for stitches, and a quarter for everybody else
+        size = min(size, spare // 2, arena.max_size)
     while True:
         size = round_up(max(size, arena.granularity), arena.granularity)
         status = cu.cuMemAddressReserve(&address, size, 0, 0, 0)

@@ -5,6 +5,11 @@ from dataclasses import dataclass
 
 from cudamem.runtime.options import format_size
 
+_PROCESS_LIMITS = (
+    (resource.RLIMIT_AS, "address space", "-v"),
+    (resource.RLIMIT_DATA, "host memory", "-d"),
+)
+
 
 @dataclass(frozen=True)
 class PoolStats:
@@ -84,10 +89,9 @@ def out_of_memory(
         knob = "cudamem.pinned_pool().max_size" if "pinned" in place else "the pool's max_size"
         advice.insert(0, f"raise {knob}")
     elif memory is None or memory[0] >= nbytes:
-        addresses = resource.getrlimit(resource.RLIMIT_AS)[0]
-        if addresses != resource.RLIM_INFINITY:
-            lines.append(f"  The process's address space is limited to {format_size(addresses)}.")
-            slabs = "" if memory is None else " (backing='slabs' needs fewer addresses)"
-            advice.insert(0, f"raise ulimit -v{slabs}")
+        for which, what, flag in _PROCESS_LIMITS:
+            if (most := resource.getrlimit(which)[0]) != resource.RLIM_INFINITY:
+                lines.append(f"  The process's {what} is limited to {format_size(most)}.")
+                advice.insert(0, f"raise ulimit {flag}")
     lines.append(f"  What to try: {'; '.join(advice)}.")
     return "\n".join(lines)

@@ -1,6 +1,7 @@
-"""What this process may use of the machine: CPUs, memory, and the node beside a GPU."""
+"""What this process may use of the machine: CPUs, memory, descriptors, the node beside a GPU."""
 
 import os
+import resource
 
 MAX_THREADS = 16
 
@@ -42,6 +43,11 @@ def usable_memory() -> int:
     """Return the machine's RAM, or a container's limit where that is less."""
     limits = _numbers("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+
+
+def descriptors_are_scarce(newest: int) -> bool:
+    """Return whether a descriptor that was just opened is in the last quarter of those allowed."""
+    return 0 <= 3 * resource.getrlimit(resource.RLIMIT_NOFILE)[0] <= 4 * newest
 
 
 def numa_node(pci_bus_id: str) -> int:

@@ -102,7 +102,8 @@ cdef class PageMapping(Mapping):
     def open(self, description, descriptors, exporter):
         """Reserve the addresses."""
         self.size = description.size
-        check(self.call(True), "reserving addresses for shared memory")
+        action = f"reserving {self.size} bytes of address space for shared memory".encode()
+        check(self.call(True), action)
 
     cdef CUresult attach(self) noexcept nogil:
         cdef CUdeviceptr base = 0

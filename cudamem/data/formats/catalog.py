@@ -13,6 +13,7 @@ from cudamem.data.formats.files import File, Stored
 from cudamem.data.formats.paths import natural
 from cudamem.data.formats.safetensors import Header
 from cudamem.data.formats.sniff import Format, sniff
+from cudamem.runtime.host import descriptors_are_scarce
 
 # An open file can be replaced meanwhile and still be read. Beyond these, descriptors matter more.
 MAX_KEPT_OPEN = 32
@@ -52,7 +53,7 @@ class Catalog(ExitStack):
             if (found := _format(file)) is not Format.SAFETENSORS:
                 raise file.error(f"this is {found.value}, not a safetensors shard")
             self._headers[path] = Header(file)
-            if len(self._headers) > MAX_KEPT_OPEN:
+            if len(self._headers) > MAX_KEPT_OPEN or descriptors_are_scarce(file.descriptor):
                 file.close()
         return self._headers[path]
 

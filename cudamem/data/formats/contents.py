@@ -14,6 +14,7 @@ from cudamem.data.formats.arrays import await_downloads, native_dtype
 Array: TypeAlias = DeviceBuffer | NDArray[Any]
 
 CHUNK_BYTES = 16 * 2**20
+_UNPINNED_BYTES = 4 * 2**20  # memory is short by then
 
 
 def contents(arrays: Iterable[Array]) -> Generator[memoryview, None, None]:
@@ -49,10 +50,13 @@ def _gather(array: NDArray[Any]) -> Iterator[memoryview]:
 
 
 def _download_unpinned(buffers: list[DeviceBuffer]) -> Iterator[memoryview]:
+    chunk = np.empty(min(_UNPINNED_BYTES, max(buf.nbytes for buf in buffers)), np.uint8)
     for buf in buffers:
         flat = buf.reshape(buf.size).view(np.uint8)
-        for start in range(0, buf.nbytes, CHUNK_BYTES):
-            yield flat[start : start + CHUNK_BYTES].to_host().data
+        for start in range(0, buf.nbytes, len(chunk)):
+            piece = flat[start : start + len(chunk)]
+            piece.copy_to(chunk[: piece.nbytes])
+            yield chunk[: piece.nbytes].data
 
 
 def _download(buffers: list[DeviceBuffer]) -> Iterator[memoryview]:

@@ -164,4 +164,5 @@ class File:
         except ValueError:
             raise self.error("the file was cut short while it was being opened") from None
         except OSError as error:
-            raise OSError(error.errno, error.strerror, self.path) from None
+            cause = f"{error.strerror} (an array in Fortran order has to be mapped whole)"
+            raise OSError(error.errno, cause, self.path) from None
