@@ -27,3 +27,27 @@ def replaced(symbol, parameters, function):
         yield
     finally:
         table[slot] = real
+
+
+@contextlib.contextmanager
+def during(symbol, arity, action, *, after=False):
+    """Run `action` where another thread could: just before the next such call, or just after."""
+    actions, errors = [action], []
+
+    def act(taken):
+        try:
+            for each in taken:
+                each()
+        except BaseException as error:
+            errors.append(error)
+
+    def stand_in(real, *given):
+        taken, actions[:] = actions[:], []
+        act(() if after else taken)
+        status = real(*given)
+        act(taken if after else ())
+        return status
+
+    with replaced(symbol, [ctypes.c_uint64] * arity, stand_in):
+        yield
+    assert (actions, errors) == ([], [])

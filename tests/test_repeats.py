@@ -1,12 +1,10 @@
 """A small fill or pinned copy that repeats the last takes a short cut, and keeps every promise."""
 
-import contextlib
-import ctypes
 from dataclasses import dataclass
 
 import pytest
 from buffer_support import finishes, held_briefly, is_stuck, new_streams, settle, values
-from driver_table import replaced
+from driver_table import during
 from support import KIB
 
 import cudamem as cm
@@ -42,22 +40,8 @@ class Repeat:
             self()
         self.buf.stream.synchronize()
 
-    @contextlib.contextmanager
     def overtaken_by(self, action):
-        """Run `action` where another thread could: in the driver call, with the GIL released."""
-        actions, errors = [action], []
-
-        def stand_in(real, *given):
-            try:
-                if actions:
-                    actions.pop()()
-            except BaseException as error:
-                errors.append(error)
-            return real(*given)
-
-        with replaced(SYMBOLS[self.kind], [ctypes.c_uint64] * 4, stand_in):
-            yield
-        assert (actions, errors) == ([], [])
+        return during(SYMBOLS[self.kind], 4, action)
 
 
 @pytest.fixture
@@ -173,6 +157,16 @@ def test_a_failure_is_raised_and_leaves_nothing_held(repeat, pool):
     repeat.buf.close()
     assert pool.stats().allocations == 0
     pool.sleep()
+
+
+@pytest.mark.parametrize("repeat", COPIES, indirect=True)
+def test_one_that_a_host_function_is_refused_leaves_nothing_to_wait_for(repeat, streams):
+    def try_it():
+        with pytest.raises(cm.CudaError, match="NOT_PERMITTED"):
+            repeat()
+        return values(repeat.pin.numpy())
+
+    assert streams[0].launch_host_function(try_it).result(10) == {1}
 
 
 @pytest.mark.sim

@@ -129,6 +129,18 @@ def test_whatever_comes_first_is_safe(reset):
     """)
 
 
+@pytest.mark.parametrize("reset", RESETS)
+def test_a_call_that_repeats_the_last_notices(reset):
+    run(f"""
+        for call in (lambda: buf.memset(1), lambda: buf.copy_from_async(pin)):
+            buf, pin = cm.DeviceBuffer(64), cm.PinnedHostBuffer.zeros(64)
+            for _ in range(3):
+                call()
+            {reset}()
+            refused(call)
+    """)
+
+
 def test_with_numba_loaded_even_a_warm_allocation_notices():
     run("""
         sys.modules["numba.cuda"] = types.ModuleType("numba.cuda")

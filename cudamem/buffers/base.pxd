@@ -13,7 +13,7 @@ from cudamem.runtime.timeline cimport Ticket, Tickets, Timeline
 
 
 cdef enum Source:
-    NOWHERE  # empty, or not yet made
+    NOWHERE  # empty, not yet made, or standing for a raw address during one call
     DEVICE_POOL
     PINNED_POOL
     UNPOOLED
@@ -79,7 +79,7 @@ cdef void guard_owner(Buffer root, Ticket) noexcept
 cdef int watch(Buffer root, Stream stream, bint consumer) except -1
 cdef void find_watched_work(Buffer root, Tickets* tickets) noexcept
 cdef void find_other_work(Buffer root, Tickets* tickets) noexcept
-cdef void find_users(Buffer root, Tickets* tickets) noexcept
+cdef void find_users(Buffer root, Tickets* tickets, bint freeing) noexcept
 cdef void release_memory(Buffer root) noexcept
 cdef void close_buffer(Buffer buf) noexcept
 
@@ -95,6 +95,11 @@ cdef inline Buffer blank(type cls):
 
 cdef inline Buffer root_of(Buffer buf):
     return buf if buf._base is None else buf._base
+
+
+cdef inline bint is_alias(Buffer root) noexcept:
+    """Whether the memory came by its address, and so may be a pool's under another name."""
+    return root._source == BORROWED or root._source == NOWHERE
 
 
 cdef inline Range range_of(Buffer buf, bint write) noexcept:

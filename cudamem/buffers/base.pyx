@@ -258,11 +258,11 @@ cdef void find_other_work(Buffer root, Tickets* tickets) noexcept:
     find_watched_work(root, tickets)
 
 
-cdef void find_users(Buffer root, Tickets* tickets) noexcept:
-    """Add tickets for all work that may use the root's memory, which is about to be released."""
+cdef void find_users(Buffer root, Tickets* tickets, bint freeing) noexcept:
+    """Add tickets for all work that may use the root's memory. If `freeing`, forget that work."""
     # Its address lives on: under other names, in the graph in whose capture it was made, or after
     # a reset, in whatever the driver has allocated since.
-    if root._source == BORROWED or root._source == REGISTERED or is_lost(root) or (
+    if not freeing or root._source == BORROWED or root._source == REGISTERED or is_lost(root) or (
             root._source == DEVICE_POOL and is_captured(root._home)):
         find_conflicts(range_of(root, True), NULL, tickets)
     elif root._touched:
@@ -274,7 +274,7 @@ cdef void find_users(Buffer root, Tickets* tickets) noexcept:
 
 cdef void _release_in_use(Buffer root) noexcept:
     cdef Tickets tickets
-    find_users(root, &tickets)
+    find_users(root, &tickets, True)
     if root._source == DEVICE_POOL:
         (<MemPool>root._pool).put(root._block, &tickets)
     elif root._source == PINNED_POOL:

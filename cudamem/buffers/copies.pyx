@@ -130,7 +130,7 @@ cdef inline bint _repeat_pinned(Buffer buf, Buffer pin, bint upload) except -1:
     """Queue the copy by the short cut, and say whether that served."""
     cdef Buffer root = root_of(buf), pin_root = root_of(pin)
     cdef Timeline* timeline = root._home
-    cdef bint pushed
+    cdef bint pushed, entered
     cdef CUresult status
     if not (pin_root._source == PINNED_POOL and can_repeat(pin, timeline, not upload)
             and begin_repeat(buf, root, upload)):
@@ -138,13 +138,15 @@ cdef inline bint _repeat_pinned(Buffer buf, Buffer pin, bint upload) except -1:
     pin_root._holds += 1
     with nogil:
         status = enter(timeline.context, &pushed)
-        if status == CUDA_SUCCESS and upload:
+        entered = status == CUDA_SUCCESS
+        if entered and upload:
             status = copy_up(buf._ptr, <char*>pin._ptr, buf._nbytes, NULL)
-        elif status == CUDA_SUCCESS:
+        elif entered:
             status = copy_down(<char*>pin._ptr, buf._ptr, buf._nbytes, NULL)
         leave(pushed)
-    note_repeat(buf, timeline, upload)
-    note_repeat(pin, timeline, not upload)
+    if entered:
+        note_repeat(buf, timeline, upload)
+        note_repeat(pin, timeline, not upload)
     end_repeat(root)
     drop_hold(pin_root)
     check(status, "copying between host and device")

@@ -2,9 +2,8 @@ from libc.stdint cimport uint64_t
 
 from cudamem.buffers.base cimport Buffer
 from cudamem.buffers.repeating cimport begin_repeat, end_repeat, note_repeat
-from cudamem.driver.cuda cimport CUDA_SUCCESS, CUcontext, CUresult
+from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
 from cudamem.driver.loader cimport check, cu
-from cudamem.memory.blocks cimport PAGES
 from cudamem.runtime.timeline cimport Timeline, enter, leave
 
 # A `fresh` buffer is one that was made for this fill.
@@ -15,19 +14,17 @@ cdef int fill_items(Buffer buf, bytes item, stream, bint fresh) except -1
 cdef inline int fill_bytes(Buffer buf, unsigned char byte, stream, bint fresh) except -1:
     cdef Buffer root = buf if buf._base is None else buf._base
     cdef Timeline* timeline = root._home
-    cdef bint pushed = False
-    cdef CUcontext current = NULL
-    cdef CUresult status = CUDA_SUCCESS
+    cdef bint pushed, entered
+    cdef CUresult status
     if stream is not None or not begin_repeat(buf, root, True):
         return queue_fill(buf, <char*>&byte, 1, stream, fresh)
     with nogil:
-        # Pages outlast a reset, so for them the handle will do, which is quicker to ask for.
-        if root._block.backing != PAGES or cu.cuCtxGetCurrent(&current) != CUDA_SUCCESS or (
-                current != timeline.context.handle):
-            status = enter(timeline.context, &pushed)
-        if status == CUDA_SUCCESS:
+        status = enter(timeline.context, &pushed)
+        entered = status == CUDA_SUCCESS
+        if entered:
             status = cu.cuMemsetD8Async(buf._ptr, byte, buf._nbytes, NULL)
         leave(pushed)
-    note_repeat(buf, timeline, True)
+    if entered:
+        note_repeat(buf, timeline, True)
     end_repeat(root)
     return check(status, "filling a buffer")

@@ -25,6 +25,7 @@ cdef class Footprint:
     cdef vector[Piece] pieces  # disjoint; made from the edges when the capture ends
     cdef Tickets prior  # work outside the ledger that a replay must follow
     cdef dict held  # roots, by id
+    cdef vector[uint64_t] aliases  # the addresses of those that are borrowed
     cdef list pools
     cdef int era  # in which all of its memory was last known to be alive
     cdef uint64_t generation  # of the ledger, if every piece had a sole use at the last replay
@@ -33,6 +34,7 @@ cdef class Footprint:
     cdef int finish(self) except -1
     cdef void hold(self, Buffer root) noexcept
     cdef int require_alive(self) except -1
+    cdef int require_awake(self) except -1
     cdef bint repeats(self, Timeline*) noexcept
     cdef int begin_replay(self, Timeline*, Tickets* awaited) except -1
     cdef void end_replay(self, Ticket done, Tickets* awaited) noexcept

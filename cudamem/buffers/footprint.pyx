@@ -7,11 +7,17 @@ them again, the ledger remembers them, and their pool keeps them from everybody 
 
 cimport cython
 
-from cudamem.buffers.base cimport BORROWED, DEVICE_POOL, drop_hold, is_lost
+from cudamem.buffers.base cimport BORROWED, DEVICE_POOL, drop_hold, is_alias, is_lost
 from cudamem.buffers.ledger cimport find_conflicts, generation, note_use
 from cudamem.driver.cuda cimport CUDA_ERROR_CONTEXT_IS_DESTROYED
 from cudamem.driver.loader cimport fail, forked
-from cudamem.memory.pool cimport MemPool, refuse_if_asleep, sleeping_pools
+from cudamem.memory.pool cimport (
+    MemPool,
+    begin_alias_call,
+    end_alias_call,
+    refuse_if_asleep,
+    sleeping_pools,
+)
 from cudamem.runtime.registry cimport era
 from cudamem.runtime.timeline cimport is_captured, ticket_now, tickets_add, tickets_clear
 
@@ -60,6 +66,8 @@ cdef class Footprint:
         if id(root) not in self.held:
             self.held[id(root)] = root
             root._holds += 1
+            if is_alias(root):
+                self.aliases.push_back(root._ptr)
 
     cdef int require_alive(self) except -1:
         """After a reset: the graph may be on another device than some of its memory was."""
@@ -75,20 +83,31 @@ cdef class Footprint:
         return (self.generation == generation and not self.pieces.empty()
                 and self.pieces[0].sole_use.ticket.timeline == timeline)
 
-    cdef int begin_replay(self, Timeline* timeline, Tickets* awaited) except -1:
-        """Add what a replay must wait for. Unless this raises, `end_replay` must follow."""
+    cdef int require_awake(self) except -1:
         cdef MemPool pool
         cdef size_t index
-        if self.era != era:
-            self.require_alive()
         if sleeping_pools:
             for index in range(self.pieces.size()):
                 refuse_if_asleep(self.pieces[index].range.low)
         for pool in self.pools:
             if pool._arena.asleep:
                 pool.refuse()
+        return 0
+
+    cdef int begin_replay(self, Timeline* timeline, Tickets* awaited) except -1:
+        """Add what a replay must wait for. Unless this raises, `end_replay` must follow."""
+        cdef MemPool pool
+        if self.era != era:
+            self.require_alive()
         for pool in self.pools:
             pool._calls += 1
+        for address in self.aliases:
+            begin_alias_call(address)
+        try:
+            self.require_awake()
+        except BaseException:
+            self.end_replay(Ticket(NULL, 0), awaited)
+            raise
         for ticket in self.prior:
             if ticket.timeline != timeline:
                 tickets_add(awaited, ticket)
@@ -104,6 +123,8 @@ cdef class Footprint:
         cdef uint64_t before = generation
         for pool in self.pools:
             pool._calls -= 1
+        for address in self.aliases:
+            end_alias_call(address)
         if done.timeline == NULL:
             return
         if self.repeats(done.timeline):

@@ -15,6 +15,7 @@ from cudamem.buffers.base cimport (
     Buffer,
     drop_hold,
     guard_owner,
+    is_alias,
     range_of,
     require_open,
     root_of,
@@ -23,7 +24,13 @@ from cudamem.buffers.footprint cimport note_captured
 from cudamem.buffers.ledger cimport Range, find_conflicts, generation, note_use
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult, CUstream
 from cudamem.driver.loader cimport loaded
-from cudamem.memory.pool cimport MemPool, refuse_if_asleep, sleeping_pools
+from cudamem.memory.pool cimport (
+    MemPool,
+    begin_alias_call,
+    end_alias_call,
+    refuse_if_asleep,
+    sleeping_pools,
+)
 from cudamem.runtime.stream cimport LEGACY, Stream, stream_acquire, stream_release, stream_timeline
 from cudamem.runtime.timeline cimport (
     OURS,
@@ -111,8 +118,6 @@ cdef inline void use_range(Operation* op, Range used) noexcept:
 
 cdef inline int use(Operation* op, Buffer buf, bint write, bint first_contents) except -1:
     cdef Buffer root = root_of(buf)
-    if root._source == BORROWED and sleeping_pools:
-        refuse_if_asleep(buf._ptr)
     require_open(buf)
     if write and buf._readonly:
         refuse_write()
@@ -123,6 +128,10 @@ cdef inline int use(Operation* op, Buffer buf, bint write, bint first_contents) 
     root._holds += 1
     op.operands[op.count] = Operand(range_of(buf, write), <PyObject*>buf, first_contents)
     op.count += 1
+    if is_alias(root):
+        begin_alias_call(buf._ptr)
+        if sleeping_pools:
+            refuse_if_asleep(buf._ptr)
     if buf._nbytes and root._born and root._home != op.timeline:
         tickets_add(&op.awaited, Ticket(root._home, root._born))
     if buf._nbytes and not first_contents and not repeats(buf, op.timeline, write):
@@ -197,7 +206,9 @@ cdef inline void end(Operation* op) noexcept:
             root = root_of(<Buffer>op.operands[index].buffer)
             if root._source == DEVICE_POOL:
                 (<MemPool>root._pool)._calls -= 1
-            elif root._source == BORROWED and op.done.timeline != NULL:
+            elif is_alias(root):
+                end_alias_call(op.operands[index].range.low)
+            if root._source == BORROWED and op.done.timeline != NULL:
                 guard_owner(root, op.done)
             drop_hold(root)
     release(op.timeline)

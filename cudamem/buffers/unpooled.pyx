@@ -85,7 +85,7 @@ cdef object detach_allocation(Buffer buf):
         raise ValueError("this buffer cannot be detached while a view or export may be using it")
     buf._open = False
     buf._holds += 1  # against a close on another thread
-    find_users(buf, &tickets)
+    find_users(buf, &tickets, False)
     with nogil:
         status = tickets_wait(&tickets)
         tickets_clear(&tickets)
@@ -94,7 +94,6 @@ cdef object detach_allocation(Buffer buf):
         close_buffer(buf)
     else:
         buf._open = buf._holding
-        buf._escaped = True  # its tickets are lost, so freeing must wait for all work
     drop_hold(buf)
     check(status, "waiting for a buffer's queued work")
     return buf._ptr

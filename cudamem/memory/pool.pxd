@@ -38,5 +38,8 @@ cdef dict sleeping_pools
 cdef list pool_watchers  # called when a pool closes or becomes a default one
 
 cdef int refuse_if_asleep(uint64_t address) except -1
+cdef void begin_alias_call(uint64_t address) noexcept
+cdef void end_alias_call(uint64_t address) noexcept
+cdef bint has_running_calls(MemPool pool) except -1
 cdef MemPool default_pool(DeviceState device)
 cdef MemPool lending_pool(DeviceState device)

@@ -1,6 +1,7 @@
 """MemPool, and each device's default one."""
 
 cimport cython
+from libcpp.vector cimport vector
 
 from cudamem.driver.cuda cimport CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
 from cudamem.driver.loader cimport check, cu, forked
@@ -25,6 +26,7 @@ from cudamem.memory.access import Access, ordinal_of
 from cudamem.runtime.options import env_flag, format_size, parse_enum, parse_size
 
 sleeping_pools = {}
+cdef vector[uint64_t] _alias_calls  # their addresses
 pool_watchers = []
 cdef dict _displaced = {}  # ordinal: the ordinary pool whose place a DriverMemPool has taken
 
@@ -275,6 +277,25 @@ cdef int refuse_if_asleep(uint64_t address) except -1:
         elif _contains(pool, address):
             pool.refuse()
     return 0
+
+
+cdef void begin_alias_call(uint64_t address) noexcept:
+    """Have `sleep` wait for a call on borrowed memory. `refuse_if_asleep` must come after this."""
+    _alias_calls.push_back(address)
+
+
+cdef void end_alias_call(uint64_t address) noexcept:
+    cdef size_t index = _alias_calls.size() - 1
+    while _alias_calls[index] != address:
+        index -= 1
+    _alias_calls[index] = _alias_calls.back()
+    _alias_calls.pop_back()
+
+
+cdef bint has_running_calls(MemPool pool) except -1:
+    """Whether a call is queueing work on the pool's memory, under any name."""
+    cdef vector[uint64_t] addresses = _alias_calls  # a copy, since asking may release the GIL
+    return pool._calls != 0 or any([_contains(pool, address) for address in addresses])
 
 
 cdef MemPool _configured_pool(int ordinal):

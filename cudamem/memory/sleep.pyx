@@ -7,7 +7,7 @@ from cudamem.driver.cuda cimport CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS, CUresul
 from cudamem.driver.loader cimport check
 from cudamem.memory.cache cimport make_device_room
 from cudamem.memory.pages cimport mapped_runs, sleep_pages, wake_pages
-from cudamem.memory.pool cimport MemPool, Transfer, hooks, sleeping_pools
+from cudamem.memory.pool cimport MemPool, Transfer, has_running_calls, hooks, sleeping_pools
 from cudamem.runtime.deferred cimport IDLE, tidy
 from cudamem.runtime.stream cimport default_stream
 from cudamem.runtime.timeline cimport enter, leave, synchronize_all
@@ -75,7 +75,7 @@ cdef int _quieten(MemPool pool) except -1:
     """Wait until nothing uses a pool that is marked asleep, and leave it only its live pages."""
     cdef CUresult status
     _require_no_leases(pool)
-    while pool._calls:
+    while has_running_calls(pool):
         time.sleep(1e-4)
     with nogil:
         status = synchronize_all()  # other devices may be copying to or from it

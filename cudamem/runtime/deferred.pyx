@@ -5,12 +5,17 @@ synchronisation, when a pool runs short, and when something else is deferred.
 """
 
 cimport cython
+from posix.unistd cimport usleep
+
+from cpython.pythread cimport PyThread_get_thread_ident
+from libcpp.algorithm cimport count, find
 from libcpp.vector cimport vector
 
 from cudamem.driver.loader cimport forked
 from cudamem.runtime.threads cimport in_host_function, step_aside, step_back
 from cudamem.runtime.timeline cimport (
     looks_idle,
+    tickets_add,
     tickets_clear,
     tickets_poll,
     tickets_settle,
@@ -37,9 +42,6 @@ cdef class Deferred:
         """This may release the GIL, so the entry must be out of other threads' reach."""
         if in_host_function():  # releasing calls CUDA
             return False
-        if patience == WAIT:
-            with nogil:
-                tickets_wait(&self.tickets)
         if not self.finished(False):
             return False
         if not self.stalls or patience == NEVER:
@@ -54,6 +56,11 @@ cdef class Deferred:
 cdef list _waiting = []
 cdef Py_ssize_t _survivors = 0
 cdef vector[Chore] _chores
+cdef vector[long] _reapers  # the threads that have entries out of `_waiting`
+
+cdef enum:
+    PAUSE_US = 200
+    MOST_PAUSES = 5000
 
 
 cdef int defer(Tickets* tickets, object keep, object action, bint stalls) except -1:
@@ -83,20 +90,66 @@ cdef int defer(Tickets* tickets, object keep, object action, bint stalls) except
 cdef void _reap_oldest() noexcept:
     global _survivors
     cdef Deferred entry
+    _begin_reaping()
     while _waiting:
         entry = _waiting.pop(0)
         if not entry.due(NEVER):
             _waiting.insert(0, entry)
-            return
+            break
         _survivors = min(_survivors, len(_waiting))
         entry.run()
+    entry = None
+    _end_reaping()
+
+
+cdef inline void _begin_reaping() noexcept:
+    _reapers.push_back(PyThread_get_thread_ident())
+
+
+cdef inline void _end_reaping() noexcept:
+    _reapers.erase(find(_reapers.begin(), _reapers.end(), PyThread_get_thread_ident()))
+
+
+cdef void _wait_for_other_reapers() noexcept:
+    """For about a second at most, since one may be in a destructor that waits for this thread."""
+    cdef long own = PyThread_get_thread_ident()
+    cdef int _pause
+    for _pause in range(MOST_PAUSES):
+        if <size_t>count(_reapers.begin(), _reapers.end(), own) == _reapers.size():
+            return
+        with nogil:
+            usleep(PAUSE_US)
+
+
+cdef void _wait_for_work() noexcept:
+    """Wait for what the entries wait for, leaving them where other threads find them too."""
+    cdef Tickets tickets
+    cdef Deferred entry
+    for entry in _waiting:
+        for ticket in entry.tickets:
+            tickets_add(&tickets, ticket)
+    entry = None  # or another thread could not release it meanwhile
+    with nogil:
+        tickets_wait(&tickets)
+        tickets_clear(&tickets)
 
 
 cdef void reap(Patience patience) noexcept:
+    if forked:
+        return
+    if patience == WAIT and not in_host_function():
+        _wait_for_other_reapers()
+        _wait_for_work()
+        _wait_for_other_reapers()
+    if _waiting:
+        _begin_reaping()
+        _reap_all(patience)
+        _end_reaping()
+
+
+cdef void _reap_all(Patience patience) noexcept:
     global _waiting, _survivors
     cdef Deferred entry
-    if not _waiting or forked:
-        return
     # Releasing runs arbitrary destructors, which may defer more.
     entries, _waiting = _waiting, []
     for entry in entries:
@@ -114,6 +167,7 @@ cdef void add_chore(Chore chore) noexcept:
 
 
 cdef void tidy(Patience patience) noexcept:
+    cdef size_t index
     reap(patience)
-    for chore in _chores:
-        chore(patience)
+    for index in range(_chores.size()):  # another thread may add one meanwhile
+        _chores[index](patience)

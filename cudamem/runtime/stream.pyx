@@ -26,7 +26,7 @@ from cudamem.runtime.stream_calls cimport GET_PRIORITY, QUERY, SYNCHRONIZE, WAIT
 from cudamem.runtime.timeline cimport (
     OURS,
     context_is_alive,
-    fence,
+    fence_in_passing,
     is_captured,
     release,
     retain,
@@ -196,7 +196,7 @@ cdef void add_last_use(Stream stream, Timeline* known, Tickets* tickets) noexcep
     if timeline != NULL:
         tickets_add(tickets, ticket_now(timeline))
         if timeline.reach.load() != OURS:
-            fence(timeline, True)
+            fence_in_passing(timeline)
         release(timeline)
         return
     add_running_captures(known.context, stream._handle, 0, tickets)

@@ -28,7 +28,13 @@ from cudamem.runtime.threads cimport (
     step_aside,
     step_back,
 )
-from cudamem.runtime.witness cimport any_capture_running, begin_context_fence, end_context_fence
+from cudamem.runtime.witness cimport (
+    any_capture_running,
+    begin_context_fence,
+    begin_context_wait,
+    end_context_fence,
+    end_context_wait,
+)
 
 cdef enum:
     RECYCLE_AT = 16  # fences outstanding before we look for finished ones
@@ -186,6 +192,21 @@ cdef CUresult fence(Timeline* timeline, bint handle_in_hand) noexcept nogil:
     return status
 
 
+cdef void fence_in_passing(Timeline* timeline) noexcept nogil:
+    """`fence` with the handle in hand, on a stream that another thread may begin to capture."""
+    cdef bint pushed
+    if in_host_function():
+        return
+    state = step_aside()
+    timeline.lock.lock()  # under which captures begin
+    if enter(timeline.context, &pushed) == CUDA_SUCCESS and (
+            is_captured(timeline) or refuse_if_capturing(timeline.handle.load()) == CUDA_SUCCESS):
+        _record(timeline, True)
+    leave(pushed)
+    timeline.lock.unlock()
+    step_back(state)
+
+
 cdef CUresult _fence_for(Ticket ticket, Fence* found) noexcept nogil:
     """The earliest fence that covers `ticket`, made now if need be; no event if it has finished."""
     cdef Timeline* timeline = ticket.timeline
@@ -318,7 +339,7 @@ cdef CUresult context_synchronize(Context* context) noexcept nogil:
     cdef Tickets before
     cdef bint pushed
     cdef size_t index
-    if any_capture_running():  # the driver would ruin it
+    if not begin_context_wait():
         return _refusal_during_capture(context)
     timelines_of(context, &before)
     for index in range(before.size()):
@@ -326,6 +347,7 @@ cdef CUresult context_synchronize(Context* context) noexcept nogil:
     cdef CUresult status = enter(context, &pushed)
     if status == CUDA_SUCCESS:
         status = cu.cuCtxSynchronize()
+    end_context_wait()
     leave(pushed)
     if status == CUDA_SUCCESS:
         for ticket in before:

@@ -5,6 +5,8 @@ of our own, the witness, joins each capture that we meet, does no work in it, an
 Captures that cudamem begins are also announced beforehand, so no thread can miss their start.
 """
 
+from posix.unistd cimport usleep
+
 from libcpp.atomic cimport atomic
 from libcpp.mutex cimport mutex
 from libcpp.vector cimport vector
@@ -22,6 +24,10 @@ from cudamem.runtime.registry cimport context_is_alive
 from cudamem.runtime.threads cimport destroy_stream, sched_yield
 
 
+cdef enum:
+    PAUSE_US = 100
+    MOST_PAUSES = 1000
+
 cdef struct Witness:
     Context* context
     CUstream stream
@@ -34,6 +40,7 @@ cdef cppclass Witnesses:
     vector[Witness] spares  # kept for the reasons that closed streams are
     atomic[size_t] announced
     atomic[size_t] fencing  # threads that saw no capture, and may yet fence a whole context
+    atomic[size_t] waiting  # the same, for waiting for one
 
 cdef Witnesses* _all = new Witnesses()
 
@@ -133,9 +140,14 @@ cdef bint any_capture_running() noexcept nogil:
 
 cdef void announce_capture() noexcept nogil:
     """Count a capture as running until `retract_capture`. On return it is safe to begin it."""
+    cdef int pauses = 0
     _all.announced.fetch_add(1)
     while _all.fencing.load() != 0:
         sched_yield()
+    # A wait does its harm as it starts, and may not end before this thread has gone on.
+    while _all.waiting.load() != 0 and pauses < MOST_PAUSES:
+        usleep(PAUSE_US)
+        pauses += 1
 
 
 cdef void retract_capture() noexcept nogil:
@@ -158,3 +170,16 @@ cdef bint begin_context_fence() noexcept nogil:
 
 cdef void end_context_fence() noexcept nogil:
     _all.fencing.fetch_sub(1)
+
+
+cdef bint begin_context_wait() noexcept nogil:
+    """The same for synchronising a context, which holds up a capture only for a moment."""
+    if not begin_context_fence():
+        return False
+    _all.waiting.fetch_add(1)
+    end_context_fence()
+    return True
+
+
+cdef void end_context_wait() noexcept nogil:
+    _all.waiting.fetch_sub(1)
