@@ -1,6 +1,7 @@
 """MemPool, and each device's default one."""
 
 cimport cython
+from libcpp.algorithm cimport find
 from libcpp.vector cimport vector
 
 from cudamem.driver.cuda cimport CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
@@ -285,11 +286,7 @@ cdef void begin_alias_call(uint64_t address) noexcept:
 
 
 cdef void end_alias_call(uint64_t address) noexcept:
-    cdef size_t index = _alias_calls.size() - 1
-    while _alias_calls[index] != address:
-        index -= 1
-    _alias_calls[index] = _alias_calls.back()
-    _alias_calls.pop_back()
+    _alias_calls.erase(find(_alias_calls.begin(), _alias_calls.end(), address))
 
 
 cdef bint has_running_calls(MemPool pool) except -1:
