@@ -230,6 +230,22 @@ def test_the_environment_sets_the_number_of_threads(threads):
     assert int(run_script(script, CUDAMEM_THREADS=threads)) == threads - 1
 
 
+@pytest.mark.parametrize("threads", [2, 4, 16])
+def test_downloads_are_exact_wherever_the_number_of_threads_changes_their_caching(threads):
+    script = """
+        data = np.random.default_rng(0).integers(0, 256, 2**25 + 1, dtype="uint8")
+        buf = cm.DeviceBuffer.from_host(data)
+        for size in [mib * 2**20 + odd for mib in (2, 8, 16, 32) for odd in (-1, 1)]:
+            for copy in (buf[:size].copy_to, buf[:size].copy_to_async):
+                padded = np.zeros(size + 67, "uint8")
+                copy(padded[3:-64])
+                buf.stream.synchronize()
+                assert np.array_equal(padded[3:-64], data[:size]), size
+                assert not padded[:3].any() and not padded[-64:].any(), size
+    """
+    assert run_script(script, CUDAMEM_THREADS=threads) == ""
+
+
 @pytest.mark.sim
 @pytest.mark.parametrize("text", ["0", "many"])
 def test_a_bad_number_of_threads_is_named(text):

@@ -20,6 +20,7 @@ from cudamem.transfer.layout cimport gather, is_plain, scatter
 
 
 cdef extern from "cudamem/cpu.hpp" namespace "cudamem" nogil:
+    void demote(char*, size_t)
     void touch(char*)
 
 cdef enum:
@@ -39,6 +40,7 @@ cdef cppclass Belt:
     uint64_t count  # of pieces
     uint64_t places
     uint64_t batch  # the most pieces in one transfer
+    bint demoting  # a download's pieces leave the helpers' caches once they are read
     atomic[uint64_t] claimed
     atomic[uint64_t] open_until  # the pieces before this one may be moved
     atomic[uint64_t] untouched  # the array's first huge page that nobody has faulted in
@@ -75,6 +77,8 @@ cdef void _move(Belt* belt, uint64_t piece) noexcept nogil:
         gather(belt.copy.host, start, nbytes, _place(belt, piece))
     else:
         scatter(belt.copy.host, start, nbytes, _place(belt, piece))
+        if belt.demoting:
+            demote(_place(belt, piece), nbytes)
     belt.moved[piece % belt.places].store(piece + 1)
 
 
@@ -198,7 +202,11 @@ cdef void _plan(Belt* belt, uint64_t ring_size) noexcept nogil:
     if belt.copy.upload:
         host.past_cache = belt.nbytes <= 64 * MIB or thread_limit <= FEW_THREADS
     else:
-        host.past_cache = belt.nbytes >= 32 * MIB
+        host.past_cache = belt.nbytes >= 4 * MIB * <uint64_t>min(thread_limit, <int>FEW_THREADS)
+    # It also writes slowly over lines that a core still holds. Many cores can hold a short download
+    # whole, and have the time to let go of it.
+    belt.demoting = (thread_limit > FEW_THREADS and not host.past_cache
+                     and 2 * MIB <= belt.nbytes < <uint64_t>thread_limit * MIB)
     belt.untouched.store(host.high)
     if not belt.copy.upload and host.nbytes >= 8 * MIB and _is_untouched(host):
         belt.untouched.store((host.low + HUGE_PAGE - 1) // HUGE_PAGE * HUGE_PAGE)

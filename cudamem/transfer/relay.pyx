@@ -12,7 +12,7 @@ from cudamem.driver.loader cimport cu
 from cudamem.runtime.device cimport add_reset_hook
 from cudamem.runtime.timeline cimport Context, stream_synchronize, stream_wait
 from cudamem.runtime.workers cimport Task, thread_limit, workers
-from cudamem.transfer.conveyor cimport queue_dma
+from cudamem.transfer.conveyor cimport FEW_THREADS, queue_dma
 from cudamem.transfer.layout cimport gather, scatter
 from cudamem.transfer.slots cimport RELAY_SLOTS, Slot, relay_slot, return_slot
 
@@ -127,7 +127,8 @@ cdef bint queue_relay(Copy* copy, Relay* relay, CUresult* status) noexcept nogil
     if runner.memory == NULL:
         runner.memory = slot.memory
     cdef uint64_t leg = slot.size // 2 - slot.size // 2 % copy.host.itemsize
-    copy.host.past_cache = copy.upload or copy.host.nbytes >= slot.size
+    copy.host.past_cache = copy.upload or (
+        copy.host.nbytes >= slot.size and thread_limit <= FEW_THREADS)
     relay[0] = Relay(copy.host, copy.upload, runner, leg, (copy.host.nbytes + leg - 1) // leg, 0)
     status[0] = _queue_legs(copy, relay)
     return_slot(slot, copy.timeline, True)

@@ -12,17 +12,27 @@
 namespace cudamem {
 
 #ifdef __x86_64__
+// The processor's own prefetching stops at the end of each page.
+inline void prefetch_next_page(const char* source, std::size_t at, std::size_t size) {
+  if (at + 4096 < size) _mm_prefetch(source + at + 4096, _MM_HINT_T1);
+}
+
 // These copy whole cache lines to an aligned target.
 inline void stream_lines(char* target, const char* source, std::size_t size) {
-  for (std::size_t at = 0; at < size; at += 16)
-    _mm_stream_si128(reinterpret_cast<__m128i*>(target + at),
-                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + at)));
+  for (std::size_t line = 0; line < size; line += 64) {
+    prefetch_next_page(source, line, size);
+    for (std::size_t at = line; at < line + 64; at += 16)
+      _mm_stream_si128(reinterpret_cast<__m128i*>(target + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + at)));
+  }
 }
 
 __attribute__((target("avx512f"))) inline void stream_lines_whole(char* target, const char* source,
                                                                   std::size_t size) {
-  for (std::size_t at = 0; at < size; at += 64)
+  for (std::size_t at = 0; at < size; at += 64) {
+    prefetch_next_page(source, at, size);
     _mm512_stream_si512(reinterpret_cast<__m512i*>(target + at), _mm512_loadu_si512(source + at));
+  }
 }
 #endif
 
@@ -42,6 +52,16 @@ inline void copy_past_cache(char* target, const char* source, std::size_t size) 
 #endif
   std::memcpy(target, source, size);
 }
+
+// Hints that these bytes should move from this core's cache to the shared one. Processors that lack
+// the instruction take it for a no-op.
+#if defined(__x86_64__) && __has_include(<cldemoteintrin.h>)
+__attribute__((target("cldemote"))) inline void demote(char* bytes, std::size_t size) {
+  for (std::size_t at = 0; at < size; at += 64) _cldemote(bytes + at);
+}
+#else
+inline void demote(char*, std::size_t) {}
+#endif
 
 // Faults in a page for writing, leaving alone whatever another thread writes there meanwhile.
 // Racing with those writes is its purpose, so ThreadSanitizer is told to look away.
