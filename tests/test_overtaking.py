@@ -3,13 +3,16 @@
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from buffer_support import Foreign, StreamOwner, is_stuck, new_streams, settle, values, whole_pages
 from driver_table import during
 from support import KIB, MIB
 
 import cudamem as cm
+from cudamem.adapters.client import LASTING_STREAMS, client
 
 pytestmark = pytest.mark.sim
 
@@ -82,6 +85,29 @@ def test_sleep_does_not_wait_for_a_call_on_other_borrowed_memory(pool, others):
     assert pool.asleep
 
 
+def test_a_batch_that_is_wiped_just_after_its_upload_is_never_delivered(pool, monkeypatch):
+    rows, wipes = np.arange(1, 9).reshape(8, 1), []
+
+    def upload(array, **options):
+        buf = cm.DeviceBuffer.from_host(array, **options)
+        if wipes and np.asarray(array).item() == wipes[0]:
+            wipes.clear()
+            pool.sleep(keep=False)
+            pool.wake()
+        return buf
+
+    wiping = SimpleNamespace(from_host=upload, from_host_async=upload)
+    for module in ("pipeline", "prefetching"):
+        monkeypatch.setattr(f"cudamem.data.{module}.DeviceBuffer", wiping)
+    wipes.append(1)
+    with cm.data.Loader(rows, 1, pool=pool) as loader:
+        assert [batch.to_host().item() for batch in loader] == list(range(1, 9))
+    assert not wipes
+    wipes.append(1)
+    with cm.data.prefetch(rows, pool=pool) as ahead, pytest.raises(RuntimeError, match="keep=Fa"):
+        next(ahead)
+
+
 def test_two_threads_both_get_memory_that_a_deferred_release_holds(others):
     stream, waiting = cm.Stream(), threading.Event()
     with cm.MemPool(max_size=8 * MIB) as pool:
@@ -147,6 +173,23 @@ def test_dropping_a_buffer_puts_no_fence_in_a_capture_that_begins_meanwhile(scop
                 "cuStreamIsCapturing", 2, lambda: (asked.set(), begun.wait(10)), after=True
             ):
                 buf.close()
+        assert pool.allocate(4 * MIB, other).nbytes == 4 * MIB
+
+
+@pytest.mark.parametrize("question", ["cuStreamIsCapturing", "cuStreamGetId"])
+def test_a_librarys_free_spares_a_capture_that_begins_meanwhile(scope, others, question):
+    stream, other = cm.Stream.borrow(StreamOwner(scope.stream())), cm.Stream()
+    library = client("overtaken", LASTING_STREAMS)
+    with cm.MemPool(max_size=4 * MIB) as pool:
+        library.use(pool)
+        block = library.allocate(4 * MIB)
+        block.record_stream(stream.handle)
+        with (
+            capture_elsewhere(others, stream) as (start, begun),
+            during(question, 2, lambda: (start(), begun.wait(MOMENT / 5)), after=True),
+        ):
+            block.free()
+            assert begun.wait(10)
         assert pool.allocate(4 * MIB, other).nbytes == 4 * MIB
 
 

@@ -10,6 +10,7 @@ from cudamem.driver.cuda cimport (
     CUDA_ERROR_NOT_INITIALIZED,
     CUDA_ERROR_NOT_READY,
     CUDA_ERROR_OUT_OF_MEMORY,
+    CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
     CUDA_SUCCESS,
     CUcontext,
     CUdevice,
@@ -24,7 +25,7 @@ from cudamem.runtime.timeline cimport (
     FOREIGN,
     Context,
     Ticket,
-    fence,
+    fence_in_passing,
     is_captured,
     release,
     ticket_now,
@@ -172,9 +173,9 @@ cdef void _add_use(Timeline* timeline, bint fence_now, Tickets* tickets) noexcep
             tickets_add(tickets, ticket_now(timeline.context.anywhere))
     elif (fence_now and timeline.reach.load() == FOREIGN
           and timeline.handle.load() != CU_STREAM_PER_THREAD
-          and timeline_in_hand(timeline.context, timeline.handle.load(), &current) == CUDA_SUCCESS):
-        if current == timeline:
-            fence(timeline, True)
+          and fence_in_passing(timeline) == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED):
+        # Meet the capture, or the fence that this ticket gets later would ruin it.
+        timeline_in_hand(timeline.context, timeline.handle.load(), &current)
         release(current)
 
 

@@ -1,5 +1,6 @@
 """Giving a buffer to the user as the array of the library that they asked for."""
 
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any, Literal, TypeAlias
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from cudamem.buffers.device import DeviceBuffer
 from cudamem.data.delivery import as_stream, has_dlpack_type, ready_on
-from cudamem.memory.pool import MemPool
+from cudamem.memory.pool import MemPool, get_pool
 from cudamem.runtime.device import Device
 from cudamem.runtime.stream import Stream
 
@@ -28,11 +29,14 @@ class _OnStream:
 
 
 class Upload:
-    """A buffer that is waiting to be delivered."""
+    """A buffer, made by `send` from a host array, that is waiting to be delivered."""
 
-    def __init__(self, buf: DeviceBuffer) -> None:
-        assert buf.pool is not None
-        self.buf, self._pool, self._wipes = buf, buf.pool, buf.pool._wipes
+    def __init__(
+        self, send: Callable[..., DeviceBuffer], array: Any, stream: Stream, pool: MemPool | None
+    ) -> None:
+        self._pool = get_pool(stream.device) if pool is None else pool
+        self._wipes = self._pool._wipes  # first, since another thread may wipe it at any moment
+        self.buf = send(array, stream=stream, pool=self._pool)
 
     @property
     def lost(self) -> bool:

@@ -74,8 +74,6 @@ class Pipeline:
         """Return a step's buffers, whose copies are queued."""
         if self.depth < self._wanted or self._most_slots < self._wanted + 2:
             self._count_cramped_step()
-        if self._sent and self._sent[0][1][0].lost:
-            self.drain()
         queue = self._sent or self._gathering
         if seed != self._seed or step != (queue[0][0] if queue else self._planned):
             self.drain()
@@ -89,7 +87,12 @@ class Pipeline:
         except BaseException:
             self.drain()
             raise
-        return [upload.buf for upload in self._sent.popleft()[1]]
+        uploads = self._sent.popleft()[1]
+        if uploads[0].lost:
+            uploads.clear()  # so that reading it again needs no more memory
+            self.drain()
+            return self.take(step, seed)
+        return [upload.buf for upload in uploads]
 
     def drain(self) -> None:
         """Drop whatever was read ahead."""
@@ -143,8 +146,8 @@ class Pipeline:
             step, slot, _ = self._gathering[0]
             rows = [each if step.size == self._rows else each[: step.size] for each in slot.targets]
             try:
-                buffers = [
-                    DeviceBuffer.from_host_async(each, stream=self._stream, pool=self._pool)
+                uploads = [
+                    Upload(DeviceBuffer.from_host_async, each, self._stream, self._pool)
                     for each in rows
                 ]
             except MemoryError:
@@ -156,4 +159,4 @@ class Pipeline:
                 slot.copied.record(self._stream)
             self._gathering.popleft()
             self._idle.append(slot)
-            self._sent.append((step, [Upload(buf) for buf in buffers]))
+            self._sent.append((step, uploads))

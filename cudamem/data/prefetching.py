@@ -69,7 +69,7 @@ class _Producer(threading.Thread):
             return leaf
         self._output.check(native_dtype(array.dtype))
         # The blocking form, since the iterable is free to use its memory again.
-        return Upload(DeviceBuffer.from_host(array, stream=self._stream, pool=self._pool))
+        return Upload(DeviceBuffer.from_host, array, self._stream, self._pool)
 
     def _pull(self, batch: list[Any]) -> None:
         while not self._stopping:

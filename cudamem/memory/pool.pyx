@@ -275,7 +275,7 @@ cdef int refuse_if_asleep(uint64_t address) except -1:
         pool = reference()
         if pool is None:
             sleeping_pools.pop(key, None)
-        elif _contains(pool, address):
+        elif _contains(pool, address) and pool._arena.asleep:  # it may have woken meanwhile
             pool.refuse()
     return 0
 

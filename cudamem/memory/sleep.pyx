@@ -85,7 +85,7 @@ cdef int _quieten(MemPool pool) except -1:
     if pool._arena.reserved != pool._arena.page_bytes:
         raise NotSupportedError(
             "this pool has live slabs, which cannot keep their addresses while asleep; "
-            "use backing='pages', and a max_size that is a multiple of 2 MiB")
+            "use backing='pages', a max_size that is a multiple of 2 MiB, and no low ulimit -v")
     return 0
 
 

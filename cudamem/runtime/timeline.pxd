@@ -47,7 +47,7 @@ cdef void outlast(Timeline* captured, Ticket earlier) noexcept nogil
 cdef void end_captured(Timeline*, uint64_t epoch) noexcept nogil
 cdef void timeline_retire(Timeline*) noexcept nogil
 cdef CUresult fence(Timeline*, bint handle_in_hand) noexcept nogil
-cdef void fence_in_passing(Timeline*) noexcept nogil
+cdef CUresult fence_in_passing(Timeline*) noexcept nogil
 cdef bint poll(Ticket) noexcept nogil
 cdef CUresult host_wait(Ticket) noexcept nogil
 cdef CUresult stream_wait(Timeline* waiter, CUstream, Ticket) noexcept nogil

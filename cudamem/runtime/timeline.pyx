@@ -13,6 +13,7 @@ from cudamem.driver.cuda cimport (
     CU_EVENT_DISABLE_TIMING,
     CU_STREAM_CAPTURE_STATUS_NONE,
     CUDA_ERROR_CONTEXT_IS_DESTROYED,
+    CUDA_ERROR_INVALID_HANDLE,
     CUDA_ERROR_NOT_READY,
     CUDA_ERROR_NOT_SUPPORTED,
     CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
@@ -192,19 +193,35 @@ cdef CUresult fence(Timeline* timeline, bint handle_in_hand) noexcept nogil:
     return status
 
 
-cdef void fence_in_passing(Timeline* timeline) noexcept nogil:
-    """`fence` with the handle in hand, on a stream that another thread may begin to capture."""
+cdef CUresult _record_if_still_its_stream(Timeline* timeline) noexcept nogil:
+    cdef CUstream handle = timeline.handle.load()
+    cdef unsigned long long stream_id = 0
+    if is_captured(timeline):
+        return _record(timeline, True)
+    cdef CUresult status = CUDA_ERROR_INVALID_HANDLE
+    if handle != NULL:  # the capture check comes first: asking for the id would ruin one
+        status = refuse_if_capturing(handle)
+    if status == CUDA_SUCCESS:
+        status = cu.cuStreamGetId(handle, &stream_id)
+    if status != CUDA_SUCCESS:
+        return status
+    return _record(timeline, True) if stream_id == timeline.driver_id else CUDA_ERROR_INVALID_HANDLE
+
+
+cdef CUresult fence_in_passing(Timeline* timeline) noexcept nogil:
+    """`fence`, on somebody else's live stream, which another thread may begin to capture."""
     cdef bint pushed
     if in_host_function():
-        return
+        return CUDA_ERROR_NOT_PERMITTED
     state = step_aside()
     timeline.lock.lock()  # under which captures begin
-    if enter(timeline.context, &pushed) == CUDA_SUCCESS and (
-            is_captured(timeline) or refuse_if_capturing(timeline.handle.load()) == CUDA_SUCCESS):
-        _record(timeline, True)
+    cdef CUresult status = enter(timeline.context, &pushed)
+    if status == CUDA_SUCCESS:
+        status = _record_if_still_its_stream(timeline)
     leave(pushed)
     timeline.lock.unlock()
     step_back(state)
+    return status
 
 
 cdef CUresult _fence_for(Ticket ticket, Fence* found) noexcept nogil:
