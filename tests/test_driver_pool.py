@@ -266,6 +266,34 @@ class TestOwnership:
         assert destroyed() == before + 1
 
     @pytest.mark.sim
+    @pytest.mark.parametrize("order", ["close first", "free first", "drop"])
+    def test_is_not_destroyed_while_a_free_is_queued(self, order):
+        settle()
+        pool, stream, before = cm.DriverMemPool(), cm.Stream(), destroyed()
+        buf = pool.allocate(8, stream)
+        with cm.testing.hold(stream):
+            if order == "close first":
+                pool.close()
+            buf.close()
+            if order == "free first":
+                pool.close()
+            del pool, buf
+            assert destroyed() == before
+        stream.synchronize()
+        assert destroyed() == before + 1
+
+    @pytest.mark.sim
+    def test_a_new_pool_sees_off_those_that_waited(self, cuda):
+        settle()
+        stream, before = cm.Stream(), destroyed()
+        with cm.testing.hold(stream):
+            cm.DriverMemPool().allocate(8, stream).close()
+        cuda.synchronize()
+        assert destroyed() == before
+        with cm.DriverMemPool():
+            assert destroyed() == before + 1
+
+    @pytest.mark.sim
     def test_any_driver_call_may_fail(self):
         script = """
             import gc, warnings

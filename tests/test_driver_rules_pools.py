@@ -4,7 +4,7 @@ import ctypes
 from ctypes import byref, c_int, c_uint64
 
 import pytest
-from driver_support import PAGE, STEP, attributes, pool_attribute, set_pool_attribute
+from driver_support import PAGE, STEP, attributes, output, pool_attribute, set_pool_attribute
 from rawcuda import (
     DESCRIPTOR,
     DEVICE,
@@ -109,13 +109,18 @@ def test_pointer_attributes(cuda, own, pool):
     assert attributes(cuda, address, 2, 9, 10, 17) == [2, 0, 0, pool]
 
 
-def test_allocation_outlives_its_pool(cuda):
-    pool = cuda.create("cuMemPoolCreate", pool_properties())
-    address = cuda.create("cuMemAllocFromPoolAsync", 4, pool, 0)
-    cuda.call("cuMemPoolDestroy", pool)
-    cuda.upload(address, b"live")
-    assert cuda.download(address, 4) == b"live"
-    cuda.free(address)
+def test_allocation_outlives_its_pool():
+    # In a process of its own: after this, driver 580 can crash in the next cuMemPoolDestroy.
+    source = """
+        cuda.make_current()
+        pool = cuda.create("cuMemPoolCreate", rawcuda.pool_properties())
+        address = cuda.create("cuMemAllocFromPoolAsync", 4, pool, 0)
+        cuda.call("cuMemPoolDestroy", pool)
+        cuda.upload(address, b"live")
+        print(cuda.download(address, 4).decode())
+        cuda.free(address)
+    """
+    assert output(source) == ["live"]
 
 
 def test_default_pool_cannot_be_destroyed(cuda):

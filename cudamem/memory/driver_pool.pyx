@@ -42,6 +42,7 @@ from cudamem.memory.reservoir cimport (
     reservoir_release,
     reservoir_retire,
     reservoir_trim,
+    reservoirs_sweep,
 )
 from cudamem.runtime.deferred cimport POLL, reap
 from cudamem.runtime.device cimport DeviceState
@@ -98,6 +99,8 @@ cdef class DriverMemPool(MemPool):
         kind = parse_enum(HandleType, 0 if handle_type is None else handle_type)
         state, location = place_pool(device, location)
         cdef uint64_t ceiling = driver_limit(state, location, limit)
+        with nogil:
+            reservoirs_sweep()  # or a program that never synchronises would pile them up
         cdef CUmemoryPool handle = create_handle(state, location, kind, usage, ceiling)
         self.start(state, handle, True, location, kind)
         self._ceiling = ceiling

@@ -40,8 +40,10 @@ from cudamem.runtime.timeline cimport (
     is_captured,
     leave,
     leave_relaxed,
+    poll,
     refuse_if_capturing,
     relax,
+    release,
     stream_synchronize,
     stream_wait,
     ticket_now,
@@ -95,12 +97,47 @@ cdef void _snapshot(vector[ReservoirPointer]* found) noexcept nogil:
     _registry.lock.unlock()
 
 
+cdef void _acknowledge(Timeline* timeline) noexcept nogil:
+    # The driver may hold on to a free until the host has waited for it; asking is not enough.
+    # This waits for a fence that is known to have passed.
+    cdef bint pushed
+    timeline.lock.lock()
+    cdef size_t count = timeline.fences.size()
+    while count and timeline.fences[count - 1].epoch > timeline.completed.load():
+        count -= 1
+    if count:
+        if enter(timeline.context, &pushed) == CUDA_SUCCESS:
+            cu.cuEventSynchronize(timeline.fences[count - 1].event)
+        leave(pushed)
+    timeline.lock.unlock()
+
+
+cdef bint _settle_frees(Reservoir* pool) noexcept nogil:
+    """Forget the queued frees that have finished, and say whether all have."""
+    cdef size_t kept = 0
+    if pool.frees.empty():
+        return True
+    cdef CUstreamCaptureMode mode = relax()
+    for ticket in pool.frees:
+        if poll(ticket):
+            _acknowledge(ticket.timeline)
+            release(ticket.timeline)
+        else:
+            pool.frees[kept] = ticket
+            kept += 1
+    unrelax(mode)
+    pool.frees.resize(kept)
+    return kept == 0
+
+
 cdef CUresult _unlock(Reservoir* pool) noexcept nogil:
     """Drop the lock, first finishing with a retired pool that has nothing left."""
     cdef CUresult status = CUDA_SUCCESS
     cdef CUstreamCaptureMode mode
+    # The driver offers to put off destroying a pool that is in use. But once it has done so,
+    # driver 580 can crash when it destroys another.
     cdef bint over = (pool.retired and pool.arena.allocations == pool.arena.held_outside == 0
-                      and not in_host_function())
+                      and not in_host_function() and (pool.handle == NULL or _settle_frees(pool)))
     if over and pool.handle != NULL:
         mode = relax()
         status = cu.cuMemPoolDestroy(pool.handle)
@@ -117,7 +154,7 @@ cdef CUresult _unlock(Reservoir* pool) noexcept nogil:
 
 
 cdef CUresult reservoir_retire(Reservoir* pool) noexcept nogil:
-    """Let go of a borrowed handle now, and destroy an owned one once its last block is back."""
+    """Let go of a borrowed handle now, and destroy an owned one once its last free is over."""
     cdef uint64_t nothing = 0
     cdef CUstreamCaptureMode mode = relax()
     arena_lock(pool.arena)
@@ -130,9 +167,19 @@ cdef CUresult reservoir_retire(Reservoir* pool) noexcept nogil:
     return _unlock(pool)
 
 
+cdef void reservoirs_sweep() noexcept nogil:
+    """Destroy the retired pools whose last frees have finished since."""
+    cdef vector[ReservoirPointer] pools
+    _snapshot(&pools)
+    for pool in pools:
+        arena_lock(pool.arena)
+        _unlock(pool)
+        reservoir_release(pool)
+
+
 cdef void _note_free(Reservoir* pool, Timeline* timeline) noexcept nogil:
     if pool.frees.size() >= MAX_FREES:
-        tickets_poll(&pool.frees)
+        _settle_frees(pool)
     tickets_add(&pool.frees, ticket_now(timeline))
 
 
@@ -350,21 +397,6 @@ cdef void _outstanding(Reservoir* pool, Tickets* tickets) noexcept nogil:
     pool.arena.lock.unlock()
 
 
-cdef void _acknowledge(Timeline* timeline) noexcept nogil:
-    # The driver may hold on to a free until the host has waited for it; asking is not enough.
-    # This waits for a fence that is known to have passed.
-    cdef bint pushed
-    timeline.lock.lock()
-    cdef size_t count = timeline.fences.size()
-    while count and timeline.fences[count - 1].epoch > timeline.completed.load():
-        count -= 1
-    if count:
-        if enter(timeline.context, &pushed) == CUDA_SUCCESS:
-            cu.cuEventSynchronize(timeline.fences[count - 1].event)
-        leave(pushed)
-    timeline.lock.unlock()
-
-
 cdef CUresult _trim_now(Reservoir* pool, uint64_t target) noexcept nogil:
     cdef Visit visit
     cdef Context* context = pool.arena.context
@@ -420,7 +452,7 @@ cdef CUresult _tidy(Reservoir* pool, Patience patience) noexcept nogil:
     cdef CUstreamCaptureMode mode = relax()
     arena_lock(pool.arena)
     if patience > POLL:
-        tickets_poll(&pool.frees)
+        _settle_frees(pool)
     cdef bint parked = not pool.parked.empty()
     # The driver applies its threshold as it synchronises, which is too early for parked blocks.
     if parked and pool.handle != NULL:
