@@ -45,6 +45,15 @@ def test_runs_between_the_work_before_and_after_it():
     assert [future.result(PATIENCE) for future in futures] == [6, 12, 24]
 
 
+@pytest.mark.filterwarnings("error")
+def test_housekeeping_is_left_for_another_thread():
+    stream, nothing, pin = cm.Stream(), cm.DeviceBuffer(0), cm.PinnedHostBuffer(0)
+    with stopped_in_a_host_function(stream):
+        future = stream.launch_host_function(lambda: nothing.copy_to(pin))
+        cm.DriverMemPool().allocate(8, stream).close()  # leaves a pool to be destroyed
+    assert future.exception(PATIENCE) is None
+
+
 def test_its_stream_waits_and_others_do_not():
     stream, other = cm.Stream(), cm.Stream()
     buf = cm.DeviceBuffer.zeros(4, stream=other)

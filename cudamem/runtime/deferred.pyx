@@ -168,6 +168,8 @@ cdef void add_chore(Chore chore) noexcept:
 
 cdef void tidy(Patience patience) noexcept:
     cdef size_t index
+    if in_host_function():  # which may not call the driver
+        return
     reap(patience)
     for index in range(_chores.size()):  # another thread may add one meanwhile
         _chores[index](patience)
