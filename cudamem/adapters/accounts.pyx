@@ -204,9 +204,9 @@ cdef CUresult account_free(Account* account, uint64_t address) noexcept nogil:
     share.allocations -= 1
     account.lock.unlock()
 
-    if (lent.home != NULL and not is_captured(lent.home) and lent.recorded.empty()
-            and not any_capture_running()):
-        free_after(lent.arena, lent.block, ticket_now(lent.home))
+    cdef Timeline* user = lent.arena.context.anywhere if lent.home == NULL else lent.home
+    if not is_captured(user) and lent.recorded.empty() and not any_capture_running():
+        free_after(lent.arena, lent.block, ticket_now(user))
     else:
         _return_in_use(account, &lent)
     release(lent.home)

@@ -115,6 +115,8 @@ def measure(work: Work, settings: Settings) -> Iterator[Cell]:
         variants["rmm", "", "shown"] = Variant(partial(_install_rmm, pooled=False))
         variants["rmm", "pool", "peer"] = Variant(partial(_install_rmm, pooled=True))
     window, scale = (_CALL_WINDOW, 1e9) if work.call else (_PROGRAM_WINDOW, 1e3)
+    if against_rmm:  # the two variants without a pool take most of each round
+        window *= 6
     outcomes = take_turns(work.make, list(variants.values()), settings, window)
     for label, outcome in zip(variants, outcomes, strict=True):
         figures = [seconds * scale for seconds in outcome.seconds], [outcome.reserved / MIB]
