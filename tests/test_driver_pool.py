@@ -244,6 +244,23 @@ class TestOwnership:
         del owner
         assert alive().allocate(8).nbytes == 8
         buf.close()
+        settle()
+        assert alive() is None
+
+    @pytest.mark.parametrize("ending", ["close", "drop"])
+    @pytest.mark.parametrize("streams", [1, 2])
+    def test_a_borrowed_pool_keeps_its_owner_while_a_free_waits(self, ending, streams):
+        owner, stream = cm.DriverMemPool(), cm.Stream()
+        pool, alive = cm.DriverMemPool.borrow(owner.handle, owner), weakref.ref(owner)
+        buf = pool.allocate(8, stream if streams == 1 else None)
+        with cm.testing.hold(stream):
+            buf.zero(stream)
+            buf.close()
+            if ending == "close":
+                pool.close()
+            del owner, buf, pool
+            assert alive() is not None
+        settle()
         assert alive() is None
 
     @pytest.mark.parametrize("handle", [0, 7, -1, None, "pool"])
@@ -283,15 +300,27 @@ class TestOwnership:
         assert destroyed() == before + 1
 
     @pytest.mark.sim
-    def test_a_new_pool_sees_off_those_that_waited(self, cuda):
+    @pytest.mark.parametrize("borrowed", [False, True])
+    def test_a_new_pool_sees_off_those_that_waited(self, cuda, scope, borrowed):
         settle()
-        stream, before = cm.Stream(), destroyed()
+        stream, before = cm.Stream.borrow(scope.stream()) if borrowed else cm.Stream(), destroyed()
         with cm.testing.hold(stream):
             cm.DriverMemPool().allocate(8, stream).close()
         cuda.synchronize()
         assert destroyed() == before
         with cm.DriverMemPool():
             assert destroyed() == before + 1
+
+    @pytest.mark.sim
+    def test_closing_does_not_wait_out_a_stuck_stream_on_an_early_driver(self):
+        script = """
+            pool, stream = cm.DriverMemPool(), cm.Stream()
+            with cm.testing.hold(stream):
+                pool.allocate(8, stream).close()
+                pool.close()
+                assert not stream.query()
+        """
+        assert run_script(script, CUDAMEM_SIM_VERSION=12040) == ""
 
     @pytest.mark.sim
     def test_any_driver_call_may_fail(self):

@@ -44,7 +44,7 @@ from cudamem.memory.reservoir cimport (
     reservoir_trim,
     reservoirs_sweep,
 )
-from cudamem.runtime.deferred cimport POLL, reap
+from cudamem.runtime.deferred cimport POLL, Patience, add_chore, reap
 from cudamem.runtime.device cimport DeviceState
 from cudamem.runtime.handles cimport cuda_python_type, parse_handle
 from cudamem.runtime.housekeeping cimport private_stream
@@ -64,6 +64,47 @@ cdef enum Call:
     SET_ACCESS
 
 cdef dict _defaults = {}
+cdef list _loans = []
+
+
+@cython.final
+cdef class _Loan:
+    """Keeps the owner of a borrowed pool from destroying it before our last free is over."""
+
+    cdef Reservoir* reservoir
+    cdef object owner
+
+    def __dealloc__(self):
+        if self.reservoir != NULL and not forked:
+            with nogil:
+                reservoir_release(self.reservoir)
+
+
+cdef int _outlive(Reservoir* reservoir, object owner) except -1:
+    cdef _Loan loan
+    if owner is not None and not reservoir.finished.load():
+        loan = _Loan()
+        reservoir.references.fetch_add(1)
+        loan.reservoir, loan.owner = reservoir, owner
+        _loans.append(loan)
+    return 0
+
+
+cdef void _end_loans(Patience patience) noexcept:
+    global _loans
+    cdef _Loan loan
+    if _loans:
+        loans, _loans = _loans, []  # an owner's destructor may add more
+        for loan in loans:
+            if not loan.reservoir.finished.load():
+                _loans.append(loan)
+
+
+cdef void _sweep() noexcept:
+    """Done for each new pool, or a program that never synchronises would pile up closed ones."""
+    with nogil:
+        reservoirs_sweep()
+    _end_loans(POLL)
 
 
 cdef int _refuse_feature(str feature) except -1:
@@ -99,8 +140,7 @@ cdef class DriverMemPool(MemPool):
         kind = parse_enum(HandleType, 0 if handle_type is None else handle_type)
         state, location = place_pool(device, location)
         cdef uint64_t ceiling = driver_limit(state, location, limit)
-        with nogil:
-            reservoirs_sweep()  # or a program that never synchronises would pile them up
+        _sweep()
         cdef CUmemoryPool handle = create_handle(state, location, kind, usage, ceiling)
         self.start(state, handle, True, location, kind)
         self._ceiling = ceiling
@@ -116,6 +156,8 @@ cdef class DriverMemPool(MemPool):
         if self._reservoir != NULL and not forked:
             with nogil:
                 status = reservoir_retire(self._reservoir)
+            _outlive(self._reservoir, self._owner)
+            with nogil:
                 reservoir_release(self._reservoir)
             warn(status, "destroying a pool")
 
@@ -174,6 +216,7 @@ cdef class DriverMemPool(MemPool):
             raise ValueError(f"{address} is not a pool's handle")
         cdef DriverMemPool pool = DriverMemPool.__new__(cls)
         pool.start(prepare_device(device), <CUmemoryPool>address, False, None, None)
+        _sweep()
         pool._owner = owner
         if pool.access(pool.device) != Access.READ_WRITE:
             raise ValueError(f"device {pool.device.ordinal} has no access to this pool; "
@@ -268,6 +311,7 @@ cdef class DriverMemPool(MemPool):
                 unused = self._reservoir.retired and not self._arena.allocations
                 self._arena.lock.unlock()
         if unused and not self._calls:
+            _outlive(self._reservoir, self._owner)
             self._owner = None
 
     cdef object shortage(self, uint64_t nbytes):
@@ -436,3 +480,6 @@ cdef class DriverMemPool(MemPool):
         self._arena.lock.unlock()
         if not sound:
             raise AssertionError("the pool's owners do not add up to the used bytes")
+
+
+add_chore(_end_loans)

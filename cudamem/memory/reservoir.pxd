@@ -26,6 +26,7 @@ cdef cppclass Reservoir:
     bint owned
     bint on_host
     bint retired
+    atomic[bint] finished  # retired, and the driver has had every block back
     vector[BlockPointer] parked  # dropped, and counted in `held_outside` until the driver has them
     size_t survivors  # of the last look through `parked`
     Tickets frees  # those queued on streams, which the driver must see finish before it trims

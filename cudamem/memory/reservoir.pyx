@@ -37,6 +37,7 @@ from cudamem.runtime.timeline cimport (
     enter,
     enter_relaxed,
     fence,
+    host_wait,
     is_captured,
     leave,
     leave_relaxed,
@@ -75,6 +76,7 @@ cdef Reservoir* reservoir_new(
     arena.references.fetch_add(1)
     pool.arena, pool.handle, pool.owned, pool.on_host = arena, handle, owned, on_host
     pool.idle = idle
+    pool.finished.store(False)
     pool.references.store(2)  # the caller's and the registry's
     _registry.lock.lock()
     _registry.items.insert(pool)
@@ -107,7 +109,11 @@ cdef void _acknowledge(Timeline* timeline) noexcept nogil:
         count -= 1
     if count:
         if enter(timeline.context, &pushed) == CUDA_SUCCESS:
-            cu.cuEventSynchronize(timeline.fences[count - 1].event)
+            # One that was recorded as a synchronisation ended may stand behind later work.
+            while count and cu.cuEventQuery(timeline.fences[count - 1].event) != CUDA_SUCCESS:
+                count -= 1
+            if count:
+                cu.cuEventSynchronize(timeline.fences[count - 1].event)
         leave(pushed)
     timeline.lock.unlock()
 
@@ -137,7 +143,7 @@ cdef CUresult _unlock(Reservoir* pool) noexcept nogil:
     # The driver offers to put off destroying a pool that is in use. But once it has done so,
     # driver 580 can crash when it destroys another.
     cdef bint over = (pool.retired and pool.arena.allocations == pool.arena.held_outside == 0
-                      and not in_host_function() and (pool.handle == NULL or _settle_frees(pool)))
+                      and not in_host_function() and _settle_frees(pool))
     if over and pool.handle != NULL:
         mode = relax()
         status = cu.cuMemPoolDestroy(pool.handle)
@@ -149,6 +155,7 @@ cdef CUresult _unlock(Reservoir* pool) noexcept nogil:
         over = _registry.items.erase(pool)
         _registry.lock.unlock()
     if over:
+        pool.finished.store(True)
         reservoir_release(pool)
     return status
 
@@ -165,16 +172,6 @@ cdef CUresult reservoir_retire(Reservoir* pool) noexcept nogil:
         cu.cuMemPoolSetAttribute(pool.handle, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &nothing)
     unrelax(mode)
     return _unlock(pool)
-
-
-cdef void reservoirs_sweep() noexcept nogil:
-    """Destroy the retired pools whose last frees have finished since."""
-    cdef vector[ReservoirPointer] pools
-    _snapshot(&pools)
-    for pool in pools:
-        arena_lock(pool.arena)
-        _unlock(pool)
-        reservoir_release(pool)
 
 
 cdef void _note_free(Reservoir* pool, Timeline* timeline) noexcept nogil:
@@ -423,7 +420,9 @@ cdef CUresult reservoir_trim(Reservoir* pool, uint64_t target) noexcept nogil:
     cdef double deadline = seconds() + (0 if any_capture_running() else 0.25)
     _outstanding(pool, &tickets)
     if version < 12050:  # it cannot tell, without waiting, when other libraries' work is over
-        tickets_wait(&tickets)
+        for ticket in tickets:
+            if ticket.timeline.reach.load() != OURS:
+                host_wait(ticket)
     while not tickets_poll(&tickets) and seconds() < deadline:
         nanosleep(&pause, NULL)
     tickets_clear(&tickets)
@@ -444,6 +443,21 @@ cdef void _relieve(Context* context, Arena* needy) noexcept nogil:
     for pool in pools:
         if pool.arena != needy and pool.arena.context == context and not pool.on_host:
             _give_up_cache(pool)
+        reservoir_release(pool)
+
+
+cdef void reservoirs_sweep() noexcept nogil:
+    """Finish with the retired pools whose blocks have come back since."""
+    cdef vector[ReservoirPointer] pools
+    cdef bint due
+    if not in_host_function():
+        _snapshot(&pools)
+    for pool in pools:
+        arena_lock(pool.arena)
+        due = pool.retired and pool.arena.allocations == 0
+        pool.arena.lock.unlock()
+        if due:
+            _trim_now(pool, 0)
         reservoir_release(pool)
 
 
