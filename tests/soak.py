@@ -28,6 +28,7 @@ from cudamem.runtime.options import format_size, parse_size
 from cudamem.runtime.recycling import drop_spares
 
 THREADS = 8
+QUARTERS = 4
 IDLE_COMPLETION_THREADS = 4  # as many as may stay, however few there were before
 # What the driver and the C library keep for themselves varies a little. All else is exact.
 ALLOWED = {"device memory": 64 * MIB, "host memory": 64 * MIB}
@@ -117,14 +118,15 @@ def run(actors, seconds, failures, *, each_first=False):
     time.sleep(0.1)  # the system lists a thread for a moment after it has been joined
 
 
-def report(actors, before, after):
+def report(actors, readings):
     counts = sum((actor.counts for actor in actors), collections.Counter())
     print(", ".join(f"{name} {count}" for name, count in counts.most_common()))
     print(f"{counts.total()} actions, {format_size(sum(a.checked for a in actors))} checked")
-    print(f"{'':20}{'before':>14}{'after':>14}")
-    for name in before:
+    titles = ["before", *(f"{n}/{QUARTERS}" for n in range(1, QUARTERS)), "after"]
+    print(f"{'':20}", *(f"{title:>12}" for title in titles))
+    for name in readings[0]:
         show = format_size if "memory" in name else str
-        print(f"{name:20}{show(before[name]):>14}{show(after[name]):>14}")
+        print(f"{name:20}", *(f"{show(reading[name]):>12}" for reading in readings))
 
 
 def soak(folder, seconds, seed, largest):
@@ -137,15 +139,17 @@ def soak(folder, seconds, seed, largest):
     # The real driver's own use of the device takes some seconds to level off.
     warm_up = min(seconds / 10, 10) if cm.testing.is_simulated() else 10
     run(actors, warm_up, failures, each_first=True)
-    before = measure(world)
-    run(actors, seconds, failures)
-    after = measure(world)
+    readings = [measure(world)]
+    for _ in range(QUARTERS):
+        run(actors, seconds / QUARTERS, failures)
+        readings.append(measure(world))
+    before, after = readings[0], readings[-1]
     if grown(before, after):  # the driver returns some things a moment later
         time.sleep(2)
         after |= {name: count for name, count in measure(world).items() if name != "races"}
-    report(actors, before, after)
+    report(actors, readings)
     failures += [f"more {name} than before" for name in grown(before, after)]
-    return failures + ["races in the warm-up"] * bool(before.get("races"))
+    return failures + ["races"] * any(reading.get("races") for reading in readings)
 
 
 def main():

@@ -36,7 +36,8 @@ class OtherContext:
             self.cuda.get("cuCtxPopCurrent")
 
     def __del__(self):
-        self.cuda.call("cuCtxDestroy", self.handle)
+        if hasattr(self, "handle"):  # or a failure to make it would fail a later test too
+            self.cuda.call("cuCtxDestroy", self.handle)
 
 
 @pytest.fixture(scope="module")
