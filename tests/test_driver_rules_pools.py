@@ -110,7 +110,7 @@ def test_pointer_attributes(cuda, own, pool):
 
 
 def test_allocation_outlives_its_pool():
-    # In a process of its own: after this, driver 580 can crash in the next cuMemPoolDestroy.
+    # In a process of its own: after this, driver 580 can crash on a later pool.
     source = """
         cuda.make_current()
         pool = cuda.create("cuMemPoolCreate", rawcuda.pool_properties())

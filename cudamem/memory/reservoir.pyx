@@ -140,8 +140,8 @@ cdef CUresult _unlock(Reservoir* pool) noexcept nogil:
     """Drop the lock, first finishing with a retired pool that has nothing left."""
     cdef CUresult status = CUDA_SUCCESS
     cdef CUstreamCaptureMode mode
-    # The driver offers to put off destroying a pool that is in use. But once it has done so,
-    # driver 580 can crash when it destroys another.
+    # The driver offers to put off destroying a pool that is in use. Driver 580 is not to be
+    # trusted with that: after doing so for a live block, it can crash on a later pool.
     cdef bint over = (pool.retired and pool.arena.allocations == pool.arena.held_outside == 0
                       and not in_host_function() and _settle_frees(pool))
     if over and pool.handle != NULL:
