@@ -179,14 +179,13 @@ cdef void _add_use(Timeline* timeline, bint fence_now, Tickets* tickets) noexcep
         release(current)
 
 
-cdef void _return_in_use(Account* account, Lent* lent) noexcept nogil:
+cdef void _return_in_use(Account* account, Lent* lent, Timeline* user) noexcept nogil:
     cdef Tickets tickets
-    cdef Context* context = lent.arena.context
-    _add_use(context.anywhere if lent.home == NULL else lent.home, False, &tickets)
+    _add_use(user, False, &tickets)
     for ticket in lent.recorded:
         _add_use(ticket.timeline, account.flags & CUDAMEM_LASTING_STREAMS, &tickets)
     # A graph begun since may have taken its address.
-    add_running_captures(context, NULL, lent.latest_capture, &tickets)
+    add_running_captures(lent.arena.context, NULL, lent.latest_capture, &tickets)
     tickets_clear(&lent.recorded)
     free_after_all(lent.arena, lent.block, &tickets)
 
@@ -208,7 +207,7 @@ cdef CUresult account_free(Account* account, uint64_t address) noexcept nogil:
     if not is_captured(user) and lent.recorded.empty() and not any_capture_running():
         free_after(lent.arena, lent.block, ticket_now(user))
     else:
-        _return_in_use(account, &lent)
+        _return_in_use(account, &lent, user)
     release(lent.home)
     arena_release(lent.arena)
     return CUDA_SUCCESS
