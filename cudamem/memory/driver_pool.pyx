@@ -42,9 +42,8 @@ from cudamem.memory.reservoir cimport (
     reservoir_release,
     reservoir_retire,
     reservoir_trim,
-    reservoirs_sweep,
 )
-from cudamem.runtime.deferred cimport POLL, Patience, add_chore, reap
+from cudamem.runtime.deferred cimport POLL, Patience, add_chore, reap, tidy
 from cudamem.runtime.device cimport DeviceState
 from cudamem.runtime.handles cimport cuda_python_type, parse_handle
 from cudamem.runtime.housekeeping cimport private_stream
@@ -100,13 +99,6 @@ cdef void _end_loans(Patience patience) noexcept:
                 _loans.append(loan)
 
 
-cdef void _sweep() noexcept:
-    """Done for each new pool, or a program that never synchronises would pile up closed ones."""
-    with nogil:
-        reservoirs_sweep()
-    _end_loans(POLL)
-
-
 cdef int _refuse_feature(str feature) except -1:
     raise NotSupportedError(f"a DriverMemPool cannot {feature}; use a MemPool")
 
@@ -140,7 +132,7 @@ cdef class DriverMemPool(MemPool):
         kind = parse_enum(HandleType, 0 if handle_type is None else handle_type)
         state, location = place_pool(device, location)
         cdef uint64_t ceiling = driver_limit(state, location, limit)
-        _sweep()
+        tidy(POLL)  # or a program that never synchronises would pile up closed pools
         cdef CUmemoryPool handle = create_handle(state, location, kind, usage, ceiling)
         self.start(state, handle, True, location, kind)
         self._ceiling = ceiling
@@ -216,7 +208,7 @@ cdef class DriverMemPool(MemPool):
             raise ValueError(f"{address} is not a pool's handle")
         cdef DriverMemPool pool = DriverMemPool.__new__(cls)
         pool.start(prepare_device(device), <CUmemoryPool>address, False, None, None)
-        _sweep()
+        tidy(POLL)  # as for a new pool
         pool._owner = owner
         if pool.access(pool.device) != Access.READ_WRITE:
             raise ValueError(f"device {pool.device.ordinal} has no access to this pool; "

@@ -42,7 +42,6 @@ cdef struct Queue:  # a stream in hand
 cdef Reservoir* reservoir_new(
     Arena*, CUmemoryPool, CUstream idle, bint owned, bint on_host) noexcept nogil
 cdef CUresult reservoir_retire(Reservoir*) noexcept nogil
-cdef void reservoirs_sweep() noexcept nogil
 cdef void reservoir_release(Reservoir*) noexcept nogil
 cdef CUresult reservoir_allocate(
     Reservoir*, Request*, Queue*, Queue* spare, Block** found) noexcept nogil

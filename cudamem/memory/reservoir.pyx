@@ -446,21 +446,6 @@ cdef void _relieve(Context* context, Arena* needy) noexcept nogil:
         reservoir_release(pool)
 
 
-cdef void reservoirs_sweep() noexcept nogil:
-    """Finish with the retired pools whose blocks have come back since."""
-    cdef vector[ReservoirPointer] pools
-    cdef bint due
-    if not in_host_function():
-        _snapshot(&pools)
-    for pool in pools:
-        arena_lock(pool.arena)
-        due = pool.retired and pool.arena.allocations == 0
-        pool.arena.lock.unlock()
-        if due:
-            _trim_now(pool, 0)
-        reservoir_release(pool)
-
-
 cdef CUresult _tidy(Reservoir* pool, Patience patience) noexcept nogil:
     cdef uint64_t keep = <uint64_t>-1, reserved = 0
     cdef CUstreamCaptureMode mode = relax()
