@@ -21,6 +21,13 @@ def allocation_status(cuda, allocate, arguments, free, own):
     return status
 
 
+def free_status(t):
+    status = t.cuda.status("cuMemFree", t.spare)
+    if status == Status.SUCCESS:
+        t.spare = 0
+    return status
+
+
 def registration_status(t):
     status = t.cuda.status("cuMemHostRegister", t.host, 4096, 0)
     if status == Status.SUCCESS:
@@ -39,6 +46,7 @@ UNSAFE = {
     "alloc": lambda t: allocation_status(t.cuda, "cuMemAlloc", [256], "cuMemFree", t.own),
     "pin": lambda t: allocation_status(t.cuda, "cuMemHostAlloc", [256, 0], "cuMemFreeHost", t.own),
     "managed": lambda t: allocation_status(t.cuda, "cuMemAllocManaged", [8, 1], "cuMemFree", t.own),
+    "free": free_status,
     "register": registration_status,
     "query event": lambda t: t.cuda.status("cuEventQuery", t.event),
     "wait for event": lambda t: t.cuda.status("cuEventSynchronize", t.event),
@@ -72,6 +80,8 @@ class TestCapture:
         things = SimpleNamespace(cuda=cuda, own=own, host=own.pageable(4096), event=own.event())
         things.stream, things.other = own.stream(), own.stream()
         things.memory, things.reserved = own.memory(64), own.reservation(PAGE)
+        things.spare = cuda.alloc(64)
+        own.callback(lambda: things.spare and cuda.free(things.spare))
         cuda.call("cuEventRecord", things.event, things.other)
         cuda.synchronize()
         return things

@@ -1,6 +1,7 @@
 """A pool during another library's graph capture, and while that graph can be replayed."""
 
 import contextlib
+import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,6 +24,17 @@ class Theirs:
 
     def __cuda_stream__(self):
         return 0, self.handle
+
+
+class Owner:
+    """Another library's memory, which its destructor frees by a call that global mode forbids."""
+
+    def __init__(self, cuda):
+        self.cuda, self.ptr, self.freed = cuda, cuda.alloc(MARK), []
+
+    def __del__(self):
+        self.cuda.make_current()
+        self.freed.append(self.cuda.status("cuMemFree", self.ptr))
 
 
 class Capturer:
@@ -289,6 +301,46 @@ class TestTheCaptureSurvives:
             del scratch
             pool.allocate(4 * SIZE, library.stream)
         assert replay_among_sentinels(library, pool) == {3}
+
+    @pytest.mark.parametrize("disturb", [grow_elsewhere, grow_in_a_thread, trim])
+    def test_letting_go_of_an_owner_that_frees_its_memory(self, cuda, library, pool, disturb):
+        other, owner = cm.Stream(), Owner(cuda)
+        freed = owner.freed
+        with cm.testing.hold(other):
+            cm.DeviceBuffer.from_ptr(owner.ptr, MARK, owner=owner, stream=other).memset(0)
+            del owner
+        cuda.synchronize()
+        assert not freed
+        with library.capture():
+            library.compute(pool.allocate(SIZE, library.stream), 5)
+            disturb(pool, other)
+        assert freed == [rawcuda.Status.SUCCESS]
+        assert library.replay() == {5}
+
+    def test_letting_go_of_a_borrowed_pools_owner(self, cuda, library):
+        other, owner, lender = cm.Stream(), Owner(cuda), cm.DriverMemPool()
+        freed = owner.freed
+        with cm.testing.hold(other), cm.DriverMemPool.borrow(lender.handle, owner) as borrowed:
+            borrowed.allocate(MARK, other).zero()
+        del owner, borrowed
+        assert not freed
+        with library.capture():
+            other.synchronize()
+        assert freed == [rawcuda.Status.SUCCESS]
+        lender.close()
+
+    def test_collecting_garbage_that_frees_memory(self, cuda, library, pool):
+        other, owner = cm.Stream(), Owner(cuda)
+        owner.cycle, freed = owner, owner.freed
+        blocker = pool.allocate(2 * SIZE, other)
+        gc.collect()  # so that only a full collection finds it
+        del owner
+        with library.capture():
+            library.compute(pool.allocate(SIZE, library.stream), 6)
+            run_out(pool, other)
+        del blocker
+        assert freed == [rawcuda.Status.SUCCESS]
+        assert library.replay() == {6}
 
     def test_a_debug_pool(self, library):
         with cm.MemPool(debug=True) as pool:

@@ -7,6 +7,7 @@ from cudamem.driver.cuda cimport (
     CUDA_ERROR_ILLEGAL_STATE,
     CUDA_ERROR_OUT_OF_MEMORY,
     CUDA_SUCCESS,
+    CUstreamCaptureMode,
 )
 from cudamem.driver.loader cimport check, forked, require_driver, warn
 from cudamem.memory.arena cimport allocate
@@ -23,6 +24,7 @@ from cudamem.memory.reclaim cimport (
 )
 from cudamem.runtime.deferred cimport NEVER, POLL, WAIT, Patience, add_chore, reap
 from cudamem.runtime.threads cimport sched_yield
+from cudamem.runtime.timeline cimport relax, unrelax
 from cudamem.runtime.witness cimport any_capture_running
 
 import gc
@@ -50,10 +52,16 @@ cdef void _empty_library_caches() except *:
 
 
 cdef int _release_more(int attempt, bint ask_libraries) except -1:
-    if attempt == 2 and ask_libraries and not any_capture_running():
-        _empty_library_caches()
-    elif attempt == 3:
-        gc.collect()
+    cdef CUstreamCaptureMode mode
+    if attempt >= 2:
+        mode = relax()  # or other libraries' frees would ruin a capture
+        try:
+            if attempt == 3:
+                gc.collect()
+            elif ask_libraries and not any_capture_running():
+                _empty_library_caches()
+        finally:
+            unrelax(mode)
     reap(WAIT if attempt else NEVER)
     return 0
 

@@ -14,6 +14,7 @@ from cudamem.driver.cuda cimport (
     CUmemoryPool,
     CUmemPool_attribute,
     CUresult,
+    CUstreamCaptureMode,
 )
 from cudamem.driver.loader cimport check, cu, forked, require_driver, warn
 from cudamem.memory.arena cimport Request
@@ -48,7 +49,7 @@ from cudamem.runtime.device cimport DeviceState
 from cudamem.runtime.handles cimport cuda_python_type, parse_handle
 from cudamem.runtime.housekeeping cimport private_stream
 from cudamem.runtime.stream cimport Stream
-from cudamem.runtime.timeline cimport Tickets, Visit, enter_relaxed, leave_relaxed
+from cudamem.runtime.timeline cimport Tickets, Visit, enter_relaxed, leave_relaxed, relax, unrelax
 
 from cudamem.driver.errors import NotSupportedError, OutOfMemoryError
 from cudamem.memory.access import Access, Location, ordinal_of
@@ -74,9 +75,13 @@ cdef class _Loan:
     cdef object owner
 
     def __dealloc__(self):
+        cdef CUstreamCaptureMode mode
         if self.reservoir != NULL and not forked:
             with nogil:
                 reservoir_release(self.reservoir)
+            mode = relax()  # as for any owner that is let go late
+            self.owner = None
+            unrelax(mode)
 
 
 cdef int _outlive(Reservoir* reservoir, object owner) except -1:

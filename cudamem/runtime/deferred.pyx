@@ -11,15 +11,18 @@ from cpython.pythread cimport PyThread_get_thread_ident
 from libcpp.algorithm cimport count, find
 from libcpp.vector cimport vector
 
+from cudamem.driver.cuda cimport CUstreamCaptureMode
 from cudamem.driver.loader cimport forked
 from cudamem.runtime.threads cimport in_host_function, step_aside, step_back
 from cudamem.runtime.timeline cimport (
     looks_idle,
+    relax,
     tickets_add,
     tickets_clear,
     tickets_poll,
     tickets_settle,
     tickets_wait,
+    unrelax,
 )
 from cudamem.runtime.witness cimport any_capture_running
 
@@ -49,8 +52,14 @@ cdef class Deferred:
         return looks_idle() if patience == POLL else not any_capture_running()
 
     cdef void run(self) noexcept:
-        if self.action is not None:
-            self.action()
+        # We chose the moment, so an owner's destructor must not ruin a capture that is running.
+        cdef CUstreamCaptureMode mode = relax()
+        try:
+            if self.action is not None:
+                self.action()
+        finally:
+            self.action = self.keep = None
+            unrelax(mode)
 
 
 cdef list _waiting = []
