@@ -20,6 +20,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import rawcuda
 from soak_actions import Actor, World
 from support import MIB
 
@@ -32,6 +33,7 @@ QUARTERS = 4
 IDLE_COMPLETION_THREADS = 4  # as many as may stay, however few there were before
 # What the driver and the C library keep for themselves varies a little. All else is exact.
 ALLOWED = {"device memory": 64 * MIB, "host memory": 64 * MIB}
+MANAGED_BATCH, PAGE = 128 * MIB, 2 * MIB
 M_MMAP_THRESHOLD = -3
 libc = ctypes.CDLL(None)
 
@@ -60,6 +62,22 @@ def host_memory():
     return 1024 * sum(int(fields[name].split()[0]) for name in names)
 
 
+def device_memory():
+    """Bytes in use on the device, without the freed managed memory that the driver still counts.
+
+    It returns that in batches, so this frees a whole batch by pages and takes the lowest reading.
+    """
+    cuda, readings = rawcuda.driver(), []
+    for _ in range(MANAGED_BATCH // PAGE + 1):
+        page = cuda.create("cuMemAllocManaged", PAGE, 1)
+        cuda.memset(page, 0, PAGE)
+        cuda.synchronize()
+        cuda.free(page)
+        free, total = cuda.mem_info()
+        readings.append(total - free)
+    return min(readings)
+
+
 def measure(world):
     """Empty every cache, and count what is left."""
     device, pools = cm.Device(), [*world.pools, cm.pinned_pool()]
@@ -76,10 +94,9 @@ def measure(world):
     getattr(libc, "malloc_trim", int)(0)
     for pool in pools:
         pool._audit()
-    free, total = device.memory_info()
     idle = sum(thread.name == "cudamem-completion" for thread in threading.enumerate())
     found = {
-        "device memory": total - free,
+        "device memory": device_memory(),
         "host memory": host_memory(),
         "pinned pool memory": cm.pinned_pool().stats().reserved_current,
         "device pool memory": sum(pool.stats().reserved_current for pool in world.pools),
