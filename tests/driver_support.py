@@ -105,3 +105,14 @@ def output(source, **options):
     result = run(source, **options)
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout.split()
+
+
+class RawMemory:
+    """Another library's memory, which its destructor frees by a call that global mode forbids."""
+
+    def __init__(self, cuda):
+        self.cuda, self.ptr, self.freed = cuda, cuda.alloc(256), []
+
+    def __del__(self):
+        self.cuda.make_current()
+        self.freed.append(self.cuda.status("cuMemFree", self.ptr))

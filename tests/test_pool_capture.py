@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import rawcuda
+from driver_support import RawMemory
 from support import MIB
 
 import cudamem as cm
@@ -24,17 +25,6 @@ class Theirs:
 
     def __cuda_stream__(self):
         return 0, self.handle
-
-
-class Owner:
-    """Another library's memory, which its destructor frees by a call that global mode forbids."""
-
-    def __init__(self, cuda):
-        self.cuda, self.ptr, self.freed = cuda, cuda.alloc(MARK), []
-
-    def __del__(self):
-        self.cuda.make_current()
-        self.freed.append(self.cuda.status("cuMemFree", self.ptr))
 
 
 class Capturer:
@@ -304,7 +294,7 @@ class TestTheCaptureSurvives:
 
     @pytest.mark.parametrize("disturb", [grow_elsewhere, grow_in_a_thread, trim])
     def test_letting_go_of_an_owner_that_frees_its_memory(self, cuda, library, pool, disturb):
-        other, owner = cm.Stream(), Owner(cuda)
+        other, owner = cm.Stream(), RawMemory(cuda)
         freed = owner.freed
         with cm.testing.hold(other):
             cm.DeviceBuffer.from_ptr(owner.ptr, MARK, owner=owner, stream=other).memset(0)
@@ -318,7 +308,7 @@ class TestTheCaptureSurvives:
         assert library.replay() == {5}
 
     def test_letting_go_of_a_borrowed_pools_owner(self, cuda, library):
-        other, owner, lender = cm.Stream(), Owner(cuda), cm.DriverMemPool()
+        other, owner, lender = cm.Stream(), RawMemory(cuda), cm.DriverMemPool()
         freed = owner.freed
         with cm.testing.hold(other), cm.DriverMemPool.borrow(lender.handle, owner) as borrowed:
             borrowed.allocate(MARK, other).zero()
@@ -330,7 +320,7 @@ class TestTheCaptureSurvives:
         lender.close()
 
     def test_collecting_garbage_that_frees_memory(self, cuda, library, pool):
-        other, owner = cm.Stream(), Owner(cuda)
+        other, owner = cm.Stream(), RawMemory(cuda)
         owner.cycle, freed = owner, owner.freed
         blocker = pool.allocate(2 * SIZE, other)
         gc.collect()  # so that only a full collection finds it

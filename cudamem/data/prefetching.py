@@ -18,6 +18,7 @@ from cudamem.data.sampling import parse_count
 from cudamem.driver.loader import device_count
 from cudamem.memory.pool import MemPool
 from cudamem.runtime.stream import Stream
+from cudamem.runtime.threads import relax_thread
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -92,6 +93,7 @@ class _Producer(threading.Thread):
             batch.clear()
 
     def run(self) -> None:
+        relax_thread()
         end = [_End()]  # emptied, or the traceback would keep itself alive through this frame
         fresh: list[Any] = []
         try:

@@ -23,7 +23,7 @@ from cudamem.memory.reclaim cimport (
     trim_patiently,
 )
 from cudamem.runtime.deferred cimport NEVER, POLL, WAIT, Patience, add_chore, reap
-from cudamem.runtime.threads cimport sched_yield
+from cudamem.runtime.threads cimport in_host_function, sched_yield
 from cudamem.runtime.timeline cimport relax, unrelax
 from cudamem.runtime.witness cimport any_capture_running
 
@@ -53,8 +53,9 @@ cdef void _empty_library_caches() except *:
 
 cdef int _release_more(int attempt, bint ask_libraries) except -1:
     cdef CUstreamCaptureMode mode
-    if attempt >= 2:
-        mode = relax()  # or other libraries' frees would ruin a capture
+    # Other libraries' frees would wait for a host function, and could ruin a capture.
+    if attempt >= 2 and not in_host_function():
+        mode = relax()
         try:
             if attempt == 3:
                 gc.collect()

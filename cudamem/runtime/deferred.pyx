@@ -83,10 +83,11 @@ cdef int defer(Tickets* tickets, object keep, object action, bint stalls) except
     entry.keep = keep
     entry.action = action
     entry.stalls = stalls
-    if len(_waiting) > 2 * _survivors:
-        reap(NEVER)
-    else:
-        _reap_oldest()
+    if not _own_reapings():  # or each release that defers another would nest one deeper
+        if len(_waiting) > 2 * _survivors:
+            reap(NEVER)
+        else:
+            _reap_oldest()
     if action is not None:  # its effect can be seen, so it should not be late on an idle GPU
         entry.finished(True)
     if entry.due(NEVER):
@@ -119,12 +120,15 @@ cdef inline void _end_reaping() noexcept:
     _reapers.erase(find(_reapers.begin(), _reapers.end(), PyThread_get_thread_ident()))
 
 
+cdef inline size_t _own_reapings() noexcept:
+    return count(_reapers.begin(), _reapers.end(), <long>PyThread_get_thread_ident())
+
+
 cdef void _wait_for_other_reapers() noexcept:
     """For about a second at most, since one may be in a destructor that waits for this thread."""
-    cdef long own = PyThread_get_thread_ident()
     cdef int _pause
     for _pause in range(MOST_PAUSES):
-        if <size_t>count(_reapers.begin(), _reapers.end(), own) == _reapers.size():
+        if _own_reapings() == _reapers.size():
             return
         with nogil:
             usleep(PAUSE_US)

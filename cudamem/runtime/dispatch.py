@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from cudamem.driver.errors import CudaError
 from cudamem.driver.loader import driver_version
 from cudamem.runtime import futures, hostcalls, watcher
+from cudamem.runtime.threads import relax_thread
 
 _MOST_IDLE = 4
 _GRACE_SECONDS = 2.0  # at exit, for the callbacks whose work has finished
@@ -142,6 +143,7 @@ def _run_next_job() -> None:
 
 def _work() -> None:
     me = threading.current_thread()
+    relax_thread()
     while True:
         with _lead:
             while not (_runnable or _closed):

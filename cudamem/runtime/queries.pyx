@@ -2,7 +2,7 @@
 
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUdevice_attribute, CUresult, CUuuid
 from cudamem.driver.loader cimport check, cu
-from cudamem.runtime.timeline cimport enter, leave
+from cudamem.runtime.timeline cimport Visit, enter, enter_relaxed, leave, leave_relaxed
 
 from cudamem.runtime.enums import DeviceAttribute, DeviceFlags, parse_device_flags
 from cudamem.runtime.host import numa_node
@@ -75,12 +75,12 @@ cdef int set_context_flags(Context* context, object flags) except -1:
 cdef tuple device_memory(Context* context):
     """The free and total bytes. The context is open."""
     cdef size_t free = 0, total = 0
-    cdef bint pushed
+    cdef Visit visit
     cdef CUresult status
     with nogil:
-        status = enter(context, &pushed)
+        status = enter_relaxed(context, &visit)
         if status == CUDA_SUCCESS:
             status = cu.cuMemGetInfo(&free, &total)
-        leave(pushed)
+        leave_relaxed(visit)
     check(status, "reading free memory")
     return free, total

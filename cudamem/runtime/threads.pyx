@@ -7,6 +7,7 @@ whoever holds the GIL. Calls too short to be worth releasing the GIL for release
 
 from libcpp.mutex cimport mutex
 
+from cudamem.driver.cuda cimport CU_STREAM_CAPTURE_MODE_RELAXED, CUstreamCaptureMode
 from cudamem.driver.loader cimport cu
 
 cdef extern from * nogil:
@@ -23,6 +24,13 @@ cdef extern from * nogil:
     void PyEval_RestoreThread(PyThreadState*)
 
 cdef mutex* _teardown = new mutex()
+
+
+def relax_thread():
+    """For our own threads, where users' objects die: no destructor there may ruin a capture."""
+    cdef CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED
+    with nogil:
+        cu.cuThreadExchangeStreamCaptureMode(&mode)
 
 
 cdef void become_host_function_thread() noexcept nogil:

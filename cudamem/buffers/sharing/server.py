@@ -20,6 +20,7 @@ from cudamem.buffers.device import DeviceBuffer
 from cudamem.buffers.sharing import wire
 from cudamem.buffers.sharing.exports import Lease
 from cudamem.buffers.sharing.wire import Channel, Grant, Verb
+from cudamem.runtime.threads import relax_thread
 
 PATIENCE = 60.0  # seconds for a new connection to present a token
 MAX_STRANGERS = 256  # connections that have yet to; beyond that, the oldest goes
@@ -68,6 +69,7 @@ class Server:
         return hmac.digest(self._secret, b"%d %d %d" % (serial, offset, nbytes), "sha256")
 
     def _run(self) -> None:
+        relax_thread()
         while True:
             deadline = next(iter(self._strangers.values()), None)
             wait = None if deadline is None else max(deadline - time.monotonic(), 0) * 1000
