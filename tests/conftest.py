@@ -51,6 +51,8 @@ def _deal_out(items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    # Once started, JAX ruins any global-mode capture that it happens upon, so it goes last.
+    items.sort(key=lambda item: "jax" in item.nodeid.lower())
     _deal_out(items)
     wrong, reason = ("gpu", "needs a GPU") if SIMULATED else ("sim", "needs the simulator")
     for item in items:
