@@ -1,6 +1,7 @@
 """The benchmark's data files, its checks of a loader, and libraries that depend on others."""
 
 import json
+import os
 import textwrap
 
 import numpy as np
@@ -8,9 +9,9 @@ import pytest
 from bench_support import BENCH, importable, python
 
 with importable():
-    from suite import checks, files, machine
+    from suite import checks, files, machine, report
     from suite.groups.data import epochs
-    from suite.model import MIB, WrongBytesError
+    from suite.model import MIB, Cell, WrongBytesError
 
 
 def test_a_file_is_made_once_and_its_rows_differ(tmp_path, monkeypatch):
@@ -117,3 +118,75 @@ def test_guests_run_once_and_fail_alone(chosen, tmp_path):
         ["guest", ""],
         ["absent", "ImportError"],
     ]
+
+
+def run_with_a_rival(tmp_path, statement, start="pass"):
+    """Load a file with cudamem and a stand-in for KvikIO; return the cells, verdicts and turns."""
+    script = f"""
+        import json, os, pathlib, sys
+        sys.path.insert(0, {str(BENCH)!r})
+        from run import select
+        from suite import report, runner
+        from suite.groups.data import loading
+        from suite.libraries.base import Way
+        from suite.libraries.cudamem import Cudamem
+        from suite.model import Settings
+
+        class Rival(Cudamem):
+            name, role = "kvikio", "peer"
+            ways = (
+                Way("load_npy", "cm.load(path)", "plain"),
+                Way("load_npy", {statement!r}, "other", "extra", "import numpy"),
+            )
+            def start(self):
+                {start}
+                super().start()
+
+        def logged(self, index=None, time=loading._Load.time):
+            if index is not None:
+                with open("turns", "a") as log:
+                    print(index, self._library.name, len(os.sched_getaffinity(0)), file=log)
+            return time(self)
+
+        loading._Load.time = logged
+        settings = Settings(smoke=True, scratch=pathlib.Path.cwd())
+        results = report.Results({{}}, select(settings, ["load_npy"]))
+        for versions, cells in runner.run([Cudamem(), Rival()], results.rows, settings):
+            results.add(versions, cells, 0)
+        print(json.dumps(results.document()["rows"][0]))
+    """
+    result = python("-c", textwrap.dedent(script), cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    row = json.loads(result.stdout)
+    cells = {f"{cell['library']} {cell['variant']}".strip(): cell for cell in row["cells"]}
+    assert list(cells) == ["cudamem", "driver link", "kvikio plain", "kvikio other"]
+    assert len(row["cells"]) == len(cells)
+    return cells, row["verdicts"], (tmp_path / "turns").read_text().splitlines()
+
+
+def test_file_readers_take_turns_on_all_cpus(tmp_path):
+    cells, verdicts, turns = run_with_a_rival(tmp_path, "cm.load(path)")
+    cpus, order = len(os.sched_getaffinity(0)), ("cudamem", "kvikio", "kvikio")
+    assert turns == [f"{index} {name} {cpus}" for index in range(3) for name in order]
+    assert [(cell["paired"], cell["count"]) for cell in cells.values()] == [(True, 2)] * 4
+    assert [cell["role"] for cell in cells.values()] == ["subject", "limit", "peer", "extra"]
+    assert (verdicts[0]["reference"], verdicts[-1]["reference"]) == ("kvikio plain", "driver link")
+
+
+def test_a_reader_that_takes_turns_has_its_bytes_checked(tmp_path):
+    cells, _, _ = run_with_a_rival(tmp_path, "DeviceBuffer.from_host(numpy.load(path)[::-1])")
+    assert [cell["wrong_bytes"] for cell in cells.values()] == [False, False, False, True]
+    assert [cell["count"] for cell in cells.values()] == [2, 2, 2, 0]
+
+
+def test_a_rival_that_cannot_start_costs_only_its_own_cells(tmp_path):
+    cells, verdicts, _ = run_with_a_rival(tmp_path, "None", start="raise ImportError('broken')")
+    assert [cell["error"] for cell in cells.values()] == ["", "", *["ImportError: broken"] * 2]
+    assert [verdict["incomplete"] for verdict in verdicts] == [True, False]
+
+
+def test_a_figure_taken_again_does_not_hide_an_error():
+    results = report.Results({}, {})
+    results.add({}, [Cell("row", "cudamem", "", "subject", error="broken")], 1)
+    results.add({}, [Cell("row", "cudamem", "", "subject", [1.0])], 2)
+    assert results.failed()

@@ -43,9 +43,13 @@ class Results:
     seconds: float = 0
 
     def add(self, versions: dict[str, str], cells: list[Cell], seconds: float) -> None:
-        """Take in libraries' versions and cells, `seconds` into the run."""
+        """Take in libraries' versions and cells, `seconds` into the run.
+
+        A figure that is taken again gives way to the new cell. An error never does.
+        """
         self.versions.update({name: version for name, version in versions.items() if version})
-        self.cells += cells
+        again = {(cell.row, cell.name) for cell in cells}
+        self.cells = [c for c in self.cells if c.error or (c.row, c.name) not in again] + cells
         self.seconds = seconds
 
     def failed(self) -> bool:

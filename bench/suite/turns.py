@@ -1,7 +1,7 @@
-"""Runs one program under several allocators, in processes that take turns.
+"""Runs several variants of one piece of work, in processes that take turns.
 
 A library cannot change its allocator back and forth, and a CPU's speed may change from second to
-second and from core to core. So the processes stay alive, share one CPU and alternate.
+second and from core to core. So the processes stay alive and alternate, on one CPU if that will do.
 """
 
 import contextlib
@@ -16,11 +16,13 @@ import numpy as np
 
 from suite import driver
 from suite.isolation import ChildError, in_child
-from suite.model import Settings
+from suite.model import Cell, Role, Settings
 from suite.programs.base import Program
 
 _WARM_UP = 3
 _LEAST = 15
+
+Label = tuple[str, str, Role]  # a cell's library, variant and role
 
 
 @dataclass
@@ -32,11 +34,18 @@ class Outcome:
     error: str = ""
     wrong_bytes: bool = False
 
+    def cell(self, row: str, label: Label, samples: list[float]) -> Cell:
+        """Return samples that were worked out from this outcome, or its error."""
+        if self.error:
+            return Cell(row, *label, error=self.error, wrong_bytes=self.wrong_bytes)
+        return Cell(row, *label, samples, paired=True)
+
 
 @dataclass(frozen=True)
 class Variant:
-    """An allocator: what selects it, and its peak reserved bytes if the program cannot tell."""
+    """A program, what selects its allocator, and the peak reserved bytes if it cannot tell."""
 
+    make: Callable[[], Program]
     install: Callable[[], object] = tuple
     reserved: Callable[[], int] | None = None
 
@@ -50,26 +59,28 @@ def _pin(cpu: int) -> None:
 class _Player:
     """A variant's process, which sets up at once and then waits for requests."""
 
-    def __init__(self, make: Callable[[], Program], variant: Variant, timeout: float) -> None:
+    def __init__(self, variant: Variant, timeout: float) -> None:
         self.outcome = Outcome()
         self._inbox, self._outbox = multiprocessing.Pipe(duplex=False)
-        self._answers = in_child(lambda: self._serve(make, variant), timeout)
+        self._answers = in_child(lambda: self._serve(variant), timeout)
         self.answer()
 
-    def _serve(self, make: Callable[[], Program], variant: Variant) -> Iterator[Any]:
+    def _serve(self, variant: Variant) -> Iterator[Any]:
         cpu = max(os.sched_getaffinity(0))
         yield None
         variant.install()
-        program = make()
+        program = variant.make()
         driver.start()
         driver.drain()
-        _pin(cpu)
+        if program.one_cpu:
+            _pin(cpu)
         yield program.tolerance
         while (index := self._inbox.recv()) is not None:
             seconds = program.time(index)
             results = np.asarray(program.results(), float)
             driver.drain()
             yield seconds, results
+        program.check()
         yield (variant.reserved or program.reserved)()
         self._inbox.recv()  # an exit would change the free memory that the next one reads
 
@@ -121,10 +132,8 @@ def _play_round(players: list[_Player], index: int, tolerance: float) -> None:
             player.fail(f"in round {index}, {difference}", wrong_bytes=True)
 
 
-def take_turns(
-    make: Callable[[], Program], variants: list[Variant], settings: Settings, window: float
-) -> list[Outcome]:
-    """Time `make()` under each variant for `window` seconds, from a process without CUDA.
+def take_turns(variants: list[Variant], settings: Settings, window: float) -> list[Outcome]:
+    """Time the variants for `window` seconds, from a process without CUDA.
 
     Every round's results must agree with the first variant's. One that raises, dies, hangs or
     disagrees gets an error, and the others go on.
@@ -133,7 +142,7 @@ def take_turns(
     window *= 0 if settings.smoke else 3 if settings.full else 1
     with contextlib.ExitStack() as stack:
         players = [
-            stack.enter_context(contextlib.closing(_Player(make, variant, settings.timeout)))
+            stack.enter_context(contextlib.closing(_Player(variant, settings.timeout)))
             for variant in variants
         ]
         tolerance = max(player.answer() or 0 for player in players)

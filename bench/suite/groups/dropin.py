@@ -10,9 +10,9 @@ from importlib import import_module
 
 from suite.libraries import LIBRARIES
 from suite.libraries.base import Library
-from suite.model import MIB, Case, Cell, Role, Row, Settings, Target
+from suite.model import MIB, Case, Cell, Row, Settings, Target
 from suite.programs.base import Program
-from suite.turns import Variant, take_turns
+from suite.turns import Label, Variant, take_turns
 
 _CALL_WINDOW, _PROGRAM_WINDOW = 0.7, 1.8  # seconds for a row
 
@@ -104,24 +104,22 @@ def _install_nothing() -> None:
 def measure(work: Work, settings: Settings) -> Iterator[Cell]:
     """Yield the cells of every allocator."""
     against_rmm = work.name == "numba_device_array"
-    ours = Variant(partial(_install_cudamem, work.library), _cudamem_reserved)
-    variants: dict[tuple[str, str, Role], Variant] = {
-        (work.library, "", "shown" if against_rmm else "peer"): Variant(),
+    under = partial(Variant, work.make)
+    ours = under(partial(_install_cudamem, work.library), _cudamem_reserved)
+    variants: dict[Label, Variant] = {
+        (work.library, "", "shown" if against_rmm else "peer"): under(),
         ("cudamem", "", "subject"): ours,
     }
     if against_rmm:
-        variants["numba", "idle plugin", "limit"] = Variant(_install_nothing)
+        variants["numba", "idle plugin", "limit"] = under(_install_nothing)
     if against_rmm and LIBRARIES["rmm"].installed():
-        variants["rmm", "", "shown"] = Variant(partial(_install_rmm, pooled=False))
-        variants["rmm", "pool", "peer"] = Variant(partial(_install_rmm, pooled=True))
+        variants["rmm", "", "shown"] = under(partial(_install_rmm, pooled=False))
+        variants["rmm", "pool", "peer"] = under(partial(_install_rmm, pooled=True))
     window, scale = (_CALL_WINDOW, 1e9) if work.call else (_PROGRAM_WINDOW, 1e3)
     if against_rmm:  # the two variants without a pool take most of each round
         window *= 6
-    outcomes = take_turns(work.make, list(variants.values()), settings, window)
+    outcomes = take_turns(list(variants.values()), settings, window)
     for label, outcome in zip(variants, outcomes, strict=True):
         figures = [seconds * scale for seconds in outcome.seconds], [outcome.reserved / MIB]
         for row, samples in zip(work.rows(), figures, strict=False):
-            if outcome.error:
-                yield Cell(row.name, *label, error=outcome.error, wrong_bytes=outcome.wrong_bytes)
-            else:
-                yield Cell(row.name, *label, samples, paired=True)
+            yield outcome.cell(row.name, label, samples)

@@ -1,4 +1,4 @@
-"""What the drop-in group needs from a program."""
+"""What taking turns needs from a program."""
 
 import time
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ class Program:
     """Work in short rounds. The constructor runs beside the other variants', and rounds alone."""
 
     tolerance = 0.0  # how far results may differ between two runs, relative to their size
+    one_cpu = True  # whether the variants are all held to the same CPU
 
     def reset(self) -> None:
         """Get ready for a round, untimed."""
@@ -23,6 +24,9 @@ class Program:
     def results(self) -> Sequence[float]:
         """Return numbers that depend on all of the last round's work."""
         return ()
+
+    def check(self) -> None:
+        """Raise if the last round left wrong bytes."""
 
     def reserved(self) -> int:
         """Return the most bytes that the library's own allocator has held."""

@@ -3,11 +3,29 @@
 from collections.abc import Iterator
 from functools import partial
 
+from suite import driver
 from suite.groups.transfers import link_timer
 from suite.libraries.base import Library
 from suite.libraries.raw import LINKS, RawDriver
 from suite.model import GIB, Case, Cell, Settings
+from suite.programs.base import Program
 from suite.timing import rates, sample
+
+WAY = LINKS["upload"]
+
+
+class Link(Program):
+    """A pinned upload, to take turns with other ways of feeding the GPU."""
+
+    one_cpu = False
+
+    def __init__(self, nbytes: int) -> None:
+        driver.start()
+        self._timer = link_timer(WAY, nbytes)
+
+    def time(self, index: int) -> float:
+        """Return the seconds for one upload."""
+        return self._timer()
 
 
 def cases(library: Library, rows: list[str], settings: Settings) -> Iterator[Case]:
@@ -18,6 +36,6 @@ def cases(library: Library, rows: list[str], settings: Settings) -> Iterator[Cas
 
 
 def _measure(row: str, settings: Settings) -> Iterator[Cell]:
-    way, n = LINKS["upload"], settings.size(GIB)
-    (seconds,) = sample([link_timer(way, n)], settings, budget=0)
-    yield RawDriver().cell(row, way, rates(n, seconds))
+    n = settings.size(GIB)
+    (seconds,) = sample([link_timer(WAY, n)], settings, budget=0)
+    yield RawDriver().cell(row, WAY, rates(n, seconds))

@@ -1,17 +1,22 @@
 """Whole files to the GPU, from the page cache and from cold storage."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from suite import checks, driver, files
 from suite.groups.data import link
 from suite.libraries.base import Library, Way
+from suite.libraries.cudamem import Cudamem
+from suite.libraries.raw import RawDriver
 from suite.model import GIB, Case, Cell, Row, Settings, Target, WrongBytesError
+from suite.programs.base import Program
 from suite.timing import function_timer, rates, sample
+from suite.turns import Variant, take_turns
 
 _WINDOW = 0.4  # seconds; a load that takes longer gets one sample
+_TURNS_WINDOW = 2  # seconds
 _LONGEST_READ = 2  # seconds
 
 
@@ -21,6 +26,7 @@ class _Format:
     title: str
     nbytes: int
     speedup: float
+    rival: str  # the peer that is close enough for the host's drift to decide the verdict
     tensors: int = 0
 
     @property
@@ -35,8 +41,15 @@ class _Format:
 
 
 _FORMATS = (
-    _Format("load_npy", "load a 1 GiB .npy file", GIB, 1.15),
-    _Format("load_safetensors", "load 4 GiB of safetensors, 256 tensors", 4 * GIB, 1.7, 256),
+    _Format("load_npy", "load a 1 GiB .npy file", GIB, 1.15, "kvikio"),
+    _Format(
+        "load_safetensors",
+        "load 4 GiB of safetensors, 256 tensors",
+        4 * GIB,
+        1.7,
+        "instanttensor",
+        tensors=256,
+    ),
 )
 
 
@@ -50,21 +63,27 @@ def rows() -> list[Row]:
 
 
 def cases(library: Library, settings: Settings) -> Iterator[Case]:
-    """Yield a case for each of the library's ways."""
+    """Yield a case for each of the library's ways, or one for all of a rival's."""
     if library.name == "cudamem":
         # First, so that all libraries meet the same cached pages, with no writing left to do.
         for form in _FORMATS:
             measure = partial(_measure_cold, library, form, settings)
             yield Case((f"{form.work}_cold",), measure, process="cold")
     for form in _FORMATS:
+        if library.name == form.rival:
+            measure = partial(_measure_in_turns, library, form, settings)
+            yield Case((form.work,), measure, role="peer", process="turns", forks=True)
+            continue
         for way in library.ways_to(form.work):
             measure = partial(_measure, library, way, form, settings)
             yield Case((form.work,), measure, way.variant, way.role or library.role)
     yield from link.cases(library, [form.work for form in _FORMATS], settings)
 
 
-class _Load:
+class _Load(Program):
     """One way of loading one file, and what it last loaded."""
+
+    one_cpu = False
 
     def __init__(self, library: Library, way: Way, form: _Format, settings: Settings) -> None:
         self.path, self.nbytes = form.file(settings), settings.size(form.nbytes)
@@ -82,7 +101,7 @@ class _Load:
         self._loaded = self._load()
         driver.drain()
 
-    def time(self) -> float:
+    def time(self, index: int = 0) -> float:
         """Load the file again, into memory that no longer holds it, and return the seconds."""
         if self._loaded is not None:
             addresses = self._addresses()
@@ -96,16 +115,41 @@ class _Load:
         checks.expect_device_parts(self._addresses(), files.tail(self.path, self.nbytes))
 
 
+def _cache(path: Path) -> None:
+    if files.cached_share(path) < 1:
+        files.read_through(path)
+
+
 def _measure(library: Library, way: Way, form: _Format, settings: Settings) -> Iterator[Cell]:
     load = _Load(library, way, form, settings)
-    if files.cached_share(load.path) < 1:
-        files.read_through(load.path)
+    _cache(load.path)
     load.time()  # fills the library's pools
     seconds = [load.time()]
     if (seconds[0] < _WINDOW or settings.full) and not settings.smoke:
         seconds += sample([load.time], settings, budget=_WINDOW - seconds[0], least=2)[0]
     load.check()
     yield library.cell(form.work, way, rates(load.nbytes, seconds))
+
+
+def _start_load(library: Library, way: Way, form: _Format, settings: Settings) -> _Load:
+    library.load()
+    library.start()
+    return _Load(library, way, form, settings)
+
+
+def _measure_in_turns(rival: Library, form: _Format, settings: Settings) -> Iterator[Cell]:
+    """Yield the rival's cells, and new ones for cudamem and the link."""
+    _cache(form.file(settings))  # here, or each process would write it
+    ours, n, link_n = Cudamem(), settings.size(form.nbytes), settings.size(GIB)
+    loads = [(library, way) for library in (ours, rival) for way in library.ways_to(form.work)]
+    players = [(*load, n, partial(_start_load, *load, form, settings)) for load in loads]
+    # The link goes after cudamem, whose helpers spin for a while and could slow a rival.
+    players.insert(1, (RawDriver(), link.WAY, link_n, partial(link.Link, link_n)))
+    outcomes = take_turns([Variant(make) for *_, make in players], settings, _TURNS_WINDOW)
+    for (library, way, nbytes, _), outcome in zip(players, outcomes, strict=True):
+        label = library.name, way.variant, way.role or library.role
+        cell = outcome.cell(form.work, label, rates(nbytes, outcome.seconds))
+        yield replace(cell, note=way.statement)
 
 
 def _measure_cold(library: Library, form: _Format, settings: Settings) -> Iterator[Cell]:
