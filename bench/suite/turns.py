@@ -9,20 +9,18 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from suite import driver
 from suite.isolation import ChildError, in_child
-from suite.model import Cell, Role, Settings
+from suite.model import Cell, Settings
 from suite.programs.base import Program
 
 _WARM_UP = 3
 _LEAST = 15
-
-Label = tuple[str, str, Role]  # a cell's library, variant and role
 
 
 @dataclass
@@ -34,11 +32,11 @@ class Outcome:
     error: str = ""
     wrong_bytes: bool = False
 
-    def cell(self, row: str, label: Label, samples: list[float]) -> Cell:
-        """Return samples that were worked out from this outcome, or its error."""
+    def mark(self, cell: Cell) -> Cell:
+        """Return a cell that was worked out from this outcome as paired, or as its error."""
         if self.error:
-            return Cell(row, *label, error=self.error, wrong_bytes=self.wrong_bytes)
-        return Cell(row, *label, samples, paired=True)
+            return replace(cell, samples=[], error=self.error, wrong_bytes=self.wrong_bytes)
+        return replace(cell, paired=True)
 
 
 @dataclass(frozen=True)

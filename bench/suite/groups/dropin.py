@@ -10,9 +10,9 @@ from importlib import import_module
 
 from suite.libraries import LIBRARIES
 from suite.libraries.base import Library
-from suite.model import MIB, Case, Cell, Row, Settings, Target
+from suite.model import MIB, Case, Cell, Role, Row, Settings, Target
 from suite.programs.base import Program
-from suite.turns import Label, Variant, take_turns
+from suite.turns import Variant, take_turns
 
 _CALL_WINDOW, _PROGRAM_WINDOW = 0.7, 1.8  # seconds for a row
 
@@ -106,7 +106,7 @@ def measure(work: Work, settings: Settings) -> Iterator[Cell]:
     against_rmm = work.name == "numba_device_array"
     under = partial(Variant, work.make)
     ours = under(partial(_install_cudamem, work.library), _cudamem_reserved)
-    variants: dict[Label, Variant] = {
+    variants: dict[tuple[str, str, Role], Variant] = {
         (work.library, "", "shown" if against_rmm else "peer"): under(),
         ("cudamem", "", "subject"): ours,
     }
@@ -122,4 +122,4 @@ def measure(work: Work, settings: Settings) -> Iterator[Cell]:
     for label, outcome in zip(variants, outcomes, strict=True):
         figures = [seconds * scale for seconds in outcome.seconds], [outcome.reserved / MIB]
         for row, samples in zip(work.rows(), figures, strict=False):
-            yield outcome.cell(row.name, label, samples)
+            yield outcome.mark(Cell(row.name, *label, samples))

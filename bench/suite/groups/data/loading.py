@@ -1,7 +1,7 @@
 """Whole files to the GPU, from the page cache and from cold storage."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -147,9 +147,7 @@ def _measure_in_turns(rival: Library, form: _Format, settings: Settings) -> Iter
     players.insert(1, (RawDriver(), link.WAY, link_n, partial(link.Link, link_n)))
     outcomes = take_turns([Variant(make) for *_, make in players], settings, _TURNS_WINDOW)
     for (library, way, nbytes, _), outcome in zip(players, outcomes, strict=True):
-        label = library.name, way.variant, way.role or library.role
-        cell = outcome.cell(form.work, label, rates(nbytes, outcome.seconds))
-        yield replace(cell, note=way.statement)
+        yield outcome.mark(library.cell(form.work, way, rates(nbytes, outcome.seconds)))
 
 
 def _measure_cold(library: Library, form: _Format, settings: Settings) -> Iterator[Cell]:
