@@ -21,6 +21,7 @@ from cudamem.transfer.layout cimport gather, is_plain, scatter
 
 cdef extern from "cudamem/cpu.hpp" namespace "cudamem" nogil:
     void demote(char*, size_t)
+    void prefetch(char*, size_t)
     void touch(char*)
 
 cdef enum:
@@ -29,6 +30,9 @@ cdef enum:
     MAX_PLACES = 1024  # pieces in a ring
     HUGE_PAGE = 2 * MIB
     LOOKAHEAD = 64 * MIB
+    LARGEST_PIECE = 256 * KIB  # the link idles while the first are filled
+    # A longer ring falls out of the shared cache, and a shorter one stays in the cores' own.
+    UPLOAD_RING = 32 * MIB
 
 cdef cppclass Belt:
     Copy copy
@@ -153,11 +157,6 @@ cdef CUresult _land(Belt* belt, bint wait) noexcept nogil:
     return status
 
 
-cdef inline bint _can_be_spared(Belt* belt) noexcept nogil:
-    """Whether the caller should move a piece. Over a long one, many helpers would fill the ring."""
-    return belt.piece < MIB or belt.claimed.load() - belt.finished <= FEW_THREADS
-
-
 cdef CUresult _drive(Belt* belt) noexcept nogil:
     cdef CUresult status = CUDA_SUCCESS
     cdef uint64_t until
@@ -176,7 +175,7 @@ cdef CUresult _drive(Belt* belt) noexcept nogil:
             status = _queue(belt, until, True)
         elif not belt.flights.empty() and _land(belt, False) == CUDA_SUCCESS:
             pass
-        elif _can_be_spared(belt) and (_move_one(belt) or _fault_ahead(belt)):
+        elif _move_one(belt) or _fault_ahead(belt):
             idle_turns = 0
         elif not belt.flights.empty() and belt.finished == belt.open_until.load():
             status = _land(belt, True)
@@ -193,14 +192,14 @@ cdef bint _is_untouched(Layout* host) noexcept nogil:
 
 cdef void _plan(Belt* belt, uint64_t ring_size) noexcept nogil:
     cdef Layout* host = belt.copy.host
-    cdef uint64_t largest = 256 * KIB if belt.feed == NULL else 2 * MIB  # reads want to be long
     belt.piece = 64 * KIB
-    while belt.piece < largest and belt.piece * 128 < belt.nbytes:
+    while belt.piece < LARGEST_PIECE and belt.piece * 128 < belt.nbytes:
         belt.piece *= 2
     # The device reads half as fast from a core's own cache as from memory. Only a long upload
     # outgrows those caches, and it does better to stay in the shared one.
     if belt.copy.upload:
         host.past_cache = belt.nbytes <= 64 * MIB or thread_limit <= FEW_THREADS
+        ring_size = min(ring_size, <uint64_t>UPLOAD_RING)
     else:
         host.past_cache = belt.nbytes >= 4 * MIB * <uint64_t>min(thread_limit, <int>FEW_THREADS)
     # It also writes slowly over lines that a core still holds. Many cores can hold a short download
@@ -227,6 +226,8 @@ cdef CUresult convey(Copy* copy, Feed* feed, char* ring, uint64_t ring_size) noe
     if feed == NULL and copy.upload and copy.host.nbytes <= ONE_PIECE:
         copy.host.past_cache = copy.host.nbytes >= 32 * KIB
         gather(copy.host, 0, copy.host.nbytes, ring)
+        if not copy.host.past_cache:  # the next small upload goes there; fetch it during the call
+            prefetch(ring + copy.host.nbytes, min(copy.host.nbytes, <uint64_t>4 * KIB))
         return queue_dma(copy, 0, ring, copy.host.nbytes)
     cdef Belt* belt = new Belt()
     belt.copy = copy[0]

@@ -63,6 +63,11 @@ __attribute__((target("cldemote"))) inline void demote(char* bytes, std::size_t 
 inline void demote(char*, std::size_t) {}
 #endif
 
+// Hints that these bytes will soon be used. They need not be mapped.
+inline void prefetch(const char* bytes, std::size_t size) {
+  for (std::size_t at = 0; at < size; at += 64) __builtin_prefetch(bytes + at, 0, 2);
+}
+
 // Faults in a page for writing, leaving alone whatever another thread writes there meanwhile.
 // Racing with those writes is its purpose, so ThreadSanitizer is told to look away.
 __attribute__((no_sanitize("thread"))) inline void touch(char* byte) {
