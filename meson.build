@@ -16,6 +16,8 @@ cuda_header = run_command(
   check: true,
 ).stdout().strip()
 cuda_inc = include_directories(cuda_header, is_system: true)
+numpy_header = run_command(py, '-c', 'import numpy; print(numpy.get_include())', check: true)
+numpy_inc = include_directories(numpy_header.stdout().strip(), is_system: true)
 
 # meson-python never runs `meson install`, which is what would strip.
 if get_option('strip')

@@ -13,7 +13,7 @@ extension = {
   'cython_args': cython_args,
   'cpp_args': ['-fno-plt', '-Wno-unused-function'],
   'dependencies': [dependency('threads'), dependency('dl')],
-  'include_directories': [cuda_inc, include_directories('../include')],
+  'include_directories': [cuda_inc, numpy_inc, include_directories('../include')],
   'install': true,
 }
 

@@ -102,6 +102,23 @@ def test_broadcast_overlapping_and_unaligned_sources(copy):
         assert_same(copy.new(source).to_host(), source)
 
 
+@pytest.mark.parametrize("shape", [(1, 3), (3, 1), (0, 3), (3, 0)], ids=str)
+def test_a_stride_that_is_never_taken_is_ignored(copy, shape):
+    whole = sample(3, "int32")
+    strides = [4 if length == 3 else -(2**40) for length in shape]
+    source = np.lib.stride_tricks.as_strided(whole, shape, strides)
+    target = np.lib.stride_tricks.as_strided(np.zeros_like(whole), shape, strides)
+    copy.out_of(copy.new(source), target)
+    assert_same(target, source)
+
+
+def test_a_result_of_broadcast_arrays_is_not_downloaded_into(copy):
+    target, source = np.broadcast_arrays(np.zeros(3), np.ones((2, 3)))
+    with pytest.raises(ValueError, match="read-only"):
+        copy.out_of(copy.new(source), target)
+    assert not target.any()
+
+
 def test_big_endian_floats_arrive_as_numbers(copy):
     source = np.array([1, 2, 3], ">f4")
     buf = copy.new(source)

@@ -78,6 +78,22 @@ def test_sleep_waits_for_a_call_under_any_name(pool, others, name):
     pool.sleep()  # the refused call is not waited for
 
 
+def test_sleep_waits_for_a_new_buffers_first_contents(pool, others):
+    ones, sleeping = np.ones(SIZE, "uint8"), []
+    for _ in range(100):  # enough for the upload to take its short cut
+        cm.DeviceBuffer.from_host(ones, pool=pool)
+
+    def begin_to_sleep():
+        sleeping.append(others.submit(pool.sleep))
+        assert wait(sleeping, MOMENT).not_done
+
+    with during("cuMemcpyHtoDAsync_v2", 4, begin_to_sleep):
+        buf = cm.DeviceBuffer.from_host(ones, pool=pool)
+    sleeping[0].result()
+    pool.wake()
+    assert values(buf) == {1}
+
+
 def test_sleep_does_not_wait_for_a_call_on_other_borrowed_memory(pool, others):
     _resident, alias = pool.allocate(SIZE), cm.asbuffer(Foreign.over(cm.DeviceBuffer(SIZE)))
     with during("cuMemsetD8Async", 4, lambda: others.submit(pool.sleep).result(10)):

@@ -27,7 +27,14 @@ from cudamem.buffers.operation cimport (
     use,
     use_range,
 )
-from cudamem.buffers.repeating cimport begin_repeat, can_repeat, end_repeat, note_repeat
+from cudamem.buffers.shortcut cimport (
+    begin_repeat,
+    begin_short,
+    can_repeat,
+    end_short,
+    note_first,
+    note_repeat,
+)
 from cudamem.driver.copying cimport copy_across, copy_down, copy_up
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
 from cudamem.driver.loader cimport check, cu
@@ -147,7 +154,7 @@ cdef inline bint _repeat_pinned(Buffer buf, Buffer pin, bint upload) except -1:
     if entered:
         note_repeat(buf, timeline, upload)
         note_repeat(pin, timeline, not upload)
-    end_repeat(root)
+    end_short(root)
     drop_hold(pin_root)
     check(status, "copying between host and device")
     return True
@@ -232,6 +239,23 @@ cdef int copy_host(Buffer buf, HostSide host, bint upload, object stream, bint b
     return check(status, "copying between host and device")
 
 
+cdef int upload_to_new(Buffer buf, HostSide host, bint blocking) except -1:
+    """Give a buffer that nobody has seen its first contents."""
+    cdef Copy copy = Copy(&host.layout, buf._ptr, NULL, buf._home, True)
+    cdef bint pushed, small = blocking and buf._nbytes <= DIRECT
+    cdef CUresult status
+    if not (small and _host_is_ready(host.range(False)) and begin_short(buf, buf)):
+        return copy_host(buf, host, True, None, blocking, True)
+    with nogil:
+        status = enter(copy.timeline.context, &pushed)
+        if status == CUDA_SUCCESS:
+            status = copy_now(&copy, UNASKED)
+        leave(pushed)
+    note_first(buf)
+    end_short(buf)
+    return check(status, "copying between host and device")
+
+
 cdef inline bint _overlaps(Buffer buf, Range other) noexcept:
     return other.low < buf._ptr + buf._nbytes and buf._ptr < other.high
 
@@ -263,8 +287,8 @@ cdef bint _hides_fields(object array) except -1:
 
 cdef int _copy_array(Buffer buf, object array, bint upload, object stream, bint blocking) except -1:
     cdef HostSide host = host_side(array)
-    _check_match(buf, host.item, None if host.view.ndim == 1 else host.shape(), host.view.len)
-    if host.view.readonly and not upload:
+    _check_match(buf, host.item, None if host.flat else host.shape(), host.layout.nbytes)
+    if host.readonly and not upload:
         refuse_write()
     if host.item.has_fields and not upload and _hides_fields(array):
         raise ValueError("the destination is a view of some fields, and whole records would "

@@ -17,7 +17,7 @@ from cudamem.buffers.base cimport (
     watch,
 )
 from cudamem.buffers.calling cimport call_directly, forward_call, single_argument
-from cudamem.buffers.copies cimport copy_any, copy_host
+from cudamem.buffers.copies cimport copy_any, copy_host, upload_to_new
 from cudamem.buffers.dlpack cimport dlpack_device, export_dlpack, finish_import, import_dlpack
 from cudamem.buffers.fills cimport fill_bytes, fill_items
 from cudamem.buffers.host cimport HostSide, host_side, require_host_array
@@ -125,7 +125,7 @@ cdef Buffer _upload(cls, source, stream, pool, device, bint blocking):
         if host is None:
             copy_any(buf, source, True, None, blocking)
         else:
-            copy_host(buf, host, True, None, blocking, True)
+            upload_to_new(buf, host, blocking)
     except BaseException:
         close_buffer(buf)
         raise

@@ -1,7 +1,7 @@
 from libc.stdint cimport uint64_t
 
 from cudamem.buffers.base cimport Buffer
-from cudamem.buffers.repeating cimport begin_repeat, end_repeat, note_repeat
+from cudamem.buffers.shortcut cimport begin_repeat, end_short, note_repeat
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
 from cudamem.driver.loader cimport check, cu
 from cudamem.runtime.timeline cimport Timeline, enter, leave
@@ -26,5 +26,5 @@ cdef inline int fill_bytes(Buffer buf, unsigned char byte, stream, bint fresh) e
         leave(pushed)
     if entered:
         note_repeat(buf, timeline, True)
-    end_repeat(root)
+    end_short(root)
     return check(status, "filling a buffer")

@@ -8,7 +8,9 @@ from cudamem.transfer.relay cimport Relay
 
 @cython.final
 cdef class HostSide:
-    cdef Py_buffer view
+    cdef object array
+    cdef bint flat  # it has one dimension
+    cdef bint readonly
     cdef ItemType item
     cdef Layout layout
     cdef Relay relay

@@ -1,12 +1,8 @@
 """The host side of a copy: finding an object's memory, and holding it."""
 
 cimport cython
-from cpython.buffer cimport (
-    PyBUF_STRIDES,
-    PyBuffer_Release,
-    PyObject_CheckBuffer,
-    PyObject_GetBuffer,
-)
+from cpython.buffer cimport PyObject_CheckBuffer
+from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 
 from cudamem.buffers.base cimport Buffer
 from cudamem.buffers.dlpack cimport cpu_array
@@ -18,6 +14,17 @@ import sys
 import numpy as np
 
 from cudamem.buffers.items import is_native
+
+
+cdef extern from "numpy/ndarraytypes.h":
+    ctypedef struct PyArrayObject
+    const int NPY_ARRAY_WRITEABLE
+    char* PyArray_BYTES(PyArrayObject*)
+    void* PyArray_DESCR(PyArrayObject*)
+    Py_ssize_t* PyArray_DIMS(PyArrayObject*)
+    int PyArray_FLAGS(PyArrayObject*)
+    int PyArray_NDIM(PyArrayObject*)
+    Py_ssize_t* PyArray_STRIDES(PyArrayObject*)
 
 cdef object _ndarray = np.ndarray
 
@@ -70,25 +77,30 @@ cdef object require_host_array(object source):
 cdef class HostSide:
     """An array's memory, held for as long as a copy may use it."""
 
-    def __dealloc__(self):
-        PyBuffer_Release(&self.view)
-
     cdef object shape(self):
         """The array's shape; an int for one dimension."""
-        if self.view.ndim == 1:
-            return self.view.shape[0]
-        return tuple([self.view.shape[axis] for axis in range(self.view.ndim)])
+        return self.layout.nbytes // self.item.size if self.flat else self.array.shape
 
     cdef Range range(self, bint write) noexcept:
         return Range(self.layout.low, self.layout.high, write)
 
 
 cdef HostSide host_side(object array):
+    # Asking through the buffer protocol would cost a tenth of a small copy.
+    if not PyObject_TypeCheck(array, <PyTypeObject*>_ndarray):
+        raise TypeError(f"expected a NumPy array, not {type(array).__name__}")
+    cdef PyArrayObject* fields = <PyArrayObject*>array
     cdef HostSide host = HostSide.__new__(HostSide)
-    dtype = array.dtype
-    host.item = item_type(dtype)
-    PyObject_GetBuffer(array, &host.view, PyBUF_STRIDES)
-    describe(&host.layout, &host.view)
+    cdef object dtype = None
+    while <void*>dtype != PyArray_DESCR(fields):  # a new one runs code, which could change it
+        dtype = <object>PyArray_DESCR(fields)
+        host.item = item_type(dtype)
+    host.array = array
+    host.flat = PyArray_NDIM(fields) == 1
+    # The sign bit marks a broadcast array that NumPy lets only its own functions write to.
+    host.readonly = PyArray_FLAGS(fields) < 0 or not PyArray_FLAGS(fields) & NPY_ARRAY_WRITEABLE
+    describe(&host.layout, PyArray_BYTES(fields), host.item.size, PyArray_NDIM(fields),
+             PyArray_DIMS(fields), PyArray_STRIDES(fields))
     if dtype is not host.item.dtype and not is_native(dtype):
         convert_byte_order(&host.layout, dtype)
     return host

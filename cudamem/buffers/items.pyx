@@ -27,6 +27,7 @@ cdef dict _DLPACK_NAMES = {
     **{(code, 16 if code == 4 else 8): name for name, code in _DLPACK_ML_TYPES.items()},
 }
 cdef dict _known = {}
+cdef ItemType _latest = None  # of those, since a dtype is slow to hash
 cdef uint64_t _max_bytes = MAX_BYTES
 
 
@@ -78,6 +79,9 @@ def is_native(dtype):
 
 
 cdef ItemType item_type(object dtype):
+    global _latest
+    if _latest is not None and dtype is _latest.dtype:
+        return _latest
     try:
         item = _known.get(dtype)
     except TypeError:  # a list of fields
@@ -87,6 +91,8 @@ cdef ItemType item_type(object dtype):
         # Anything with a `dtype` will do as one, and must not be kept: it may be a buffer.
         if len(_known) < MAX_REMEMBERED and isinstance(dtype, (str, type, np.dtype)):
             _known[dtype] = item
+    else:
+        _latest = <ItemType>item
     return <ItemType>item
 
 

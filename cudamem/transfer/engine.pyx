@@ -155,7 +155,7 @@ cdef int _transfer(Stream stream, uint64_t address, object array, bint upload) e
     cdef bint pushed
     cdef CUresult status
     PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
-    describe(&host, &view)
+    describe(&host, <char*>view.buf, view.itemsize, view.ndim, view.shape, view.strides)
     with nogil:
         status = enter(copy.timeline.context, &pushed)
         if status == CUDA_SUCCESS:

@@ -25,7 +25,9 @@ cdef cppclass Layout:  # of a host array, seen as one stream of bytes in C order
     vector[pair[size_t, size_t]] swaps  # the offset and width of each number in an item
 
 
-cdef void describe(Layout*, Py_buffer*) noexcept
+cdef void describe(
+    Layout*, char* base, uint64_t itemsize, int ndim, Py_ssize_t* shape, Py_ssize_t* strides
+) noexcept
 cdef int convert_byte_order(Layout*, object dtype) except -1
 cdef void swap_bytes(Layout*, char* packed, uint64_t nbytes) noexcept nogil
 cdef void gather(Layout*, uint64_t offset, uint64_t nbytes, char* packed) noexcept nogil

@@ -14,21 +14,24 @@ cdef extern from "cudamem/cpu.hpp" namespace "cudamem" nogil:
     void copy_past_cache(char* target, const char* source, size_t size)
 
 
-cdef void describe(Layout* layout, Py_buffer* view) noexcept:
-    """Fill `layout` from a strided view, merging the dimensions that follow on in memory."""
+cdef void describe(
+    Layout* layout, char* base, uint64_t itemsize, int ndim, Py_ssize_t* shape, Py_ssize_t* strides
+) noexcept:
+    """Fill `layout` for a strided array, merging the dimensions that follow on in memory."""
     cdef int axis
     cdef Axis* inner = NULL
     cdef Py_ssize_t length, stride
-    layout.base = <char*>view.buf
-    layout.nbytes = view.len
-    layout.low = <uint64_t>view.buf
-    layout.high = layout.low + view.itemsize
-    layout.run = view.itemsize
+    layout.base = base
+    layout.low = <uint64_t>base
+    layout.high = layout.low + itemsize
+    layout.nbytes = layout.run = itemsize
     layout.itemsize = 1
     layout.past_cache = False
-    for axis in range(view.ndim - 1, -1, -1):
-        length, stride = view.shape[axis], view.strides[axis]
-        if length <= 1:
+    for axis in range(ndim):
+        layout.nbytes *= shape[axis]
+    for axis in range(ndim - 1, -1, -1):
+        length, stride = shape[axis], strides[axis]
+        if length == 1 or layout.nbytes == 0:  # then the stride can be anything
             continue
         if stride < 0:
             layout.low += stride * (length - 1)

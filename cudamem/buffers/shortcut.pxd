@@ -1,8 +1,9 @@
-# A short cut for a small fill or copy that only repeats the last, on the default stream.
+# A short cut for a small fill or copy on the default stream, when it only repeats the last or
+# gives a new buffer its first contents.
 #
 # Nothing need be waited for or looked up, so in place of an Operation there is:
 #
-#     begin_repeat; with nogil: enter, the driver call, leave; note_repeat; end_repeat
+#     begin_short; with nogil: enter, the driver call, leave; note_repeat or note_first; end_short
 
 from cudamem.buffers.base cimport DEVICE_POOL, Buffer, drop_hold, range_of
 from cudamem.buffers.ledger cimport note_use
@@ -17,9 +18,9 @@ cdef inline bint can_repeat(Buffer buf, Timeline* timeline, bint write) noexcept
     return buf._open == era and repeats(buf, timeline, write)
 
 
-cdef inline bint begin_repeat(Buffer buf, Buffer root, bint write) noexcept:
+cdef inline bint begin_short(Buffer buf, Buffer root) noexcept:
     """Hold a device buffer for a use on `root._home`, if the short cut serves."""
-    if not (root._source == DEVICE_POOL and can_repeat(buf, root._home, write)
+    if not (root._source == DEVICE_POOL and buf._open == era
             and buf._stream._tenure == LEGACY and buf._stream._timeline == root._home
             and buf._nbytes < LONG and root._home.eager.load() <= 0
             and not root._pool._arena.asleep):
@@ -27,6 +28,10 @@ cdef inline bint begin_repeat(Buffer buf, Buffer root, bint write) noexcept:
     root._holds += 1
     (<MemPool>root._pool)._calls += 1
     return True
+
+
+cdef inline bint begin_repeat(Buffer buf, Buffer root, bint write) noexcept:
+    return repeats(buf, root._home, write) and begin_short(buf, root)
 
 
 cdef inline void _note_afresh(Buffer buf, Timeline* timeline, bint write) noexcept:
@@ -41,7 +46,12 @@ cdef inline void note_repeat(Buffer buf, Timeline* timeline, bint write) noexcep
         _note_afresh(buf, timeline, write)
 
 
-cdef inline void end_repeat(Buffer root) noexcept:
+cdef inline void note_first(Buffer root) noexcept:
+    root._born = ticket_now(root._home).epoch
+    root._born_written = True
+
+
+cdef inline void end_short(Buffer root) noexcept:
     """It comes last, because releasing memory can run any code."""
     (<MemPool>root._pool)._calls -= 1
     drop_hold(root)
