@@ -49,7 +49,7 @@ def cases(library: Library, settings: Settings) -> Iterator[Case]:
     for row in rows(settings):
         for way in library.ways_to(row.name):
             run = partial(measure, [(library, way)], settings)
-            yield Case((row.name,), run, way.variant, way.role or library.role)
+            yield Case((row.name,), run, way.variant, library.role_of(way))
 
 
 def _check(library: Library, way: Way, names: dict[str, Any]) -> None:
@@ -115,7 +115,7 @@ def measure(ways: list[tuple[Library, Way]], settings: Settings) -> list[Cell]:
     cells: list[Cell] = []
     timers: list[Timer] = []
     last_checks = []
-    paired = any((way.role or library.role) == "subject" for library, way in ways)
+    paired = any(library.role_of(way) == "subject" for library, way in ways)
     for library, way in ways:
         count = 3 if settings.smoke else _QUEUED_BATCH if way.work in _QUEUED else _BATCH
         cell = library.cell(way.work, way, [], paired)

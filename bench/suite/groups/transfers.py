@@ -75,10 +75,10 @@ def cases(library: Library, settings: Settings) -> Iterator[Case]:
     for row, work, nbytes in _COPIES:
         for way in library.ways_to(work):
             measure = partial(_measure_copy, library, way, row, nbytes, settings)
-            yield Case((row.name,), measure, way.variant, way.role or library.role)
+            yield Case((row.name,), measure, way.variant, library.role_of(way))
     for way in library.ways_to("pin"):
         measure = partial(_measure_pin, library, way, settings)
-        yield Case(("pin", "pin_ram"), measure, way.variant, way.role or library.role)
+        yield Case(("pin", "pin_ram"), measure, way.variant, library.role_of(way))
     if library.name == "driver":
         yield Case(("pin",), partial(_measure_pin_limit, settings), "huge pages", "limit")
 

@@ -94,6 +94,10 @@ class Library:
         """Return the library's ways of doing `work`."""
         return [way for way in self.ways if way.work == work]
 
+    def role_of(self, way: Way) -> Role:
+        """Return the role of a way's figures."""
+        return way.role or self.role
+
     def prepare(self, way: Way, **operands: Any) -> dict[str, Any]:
         """Return the names that a way's statement runs with."""
         names = {**self.names(), **operands}
@@ -102,7 +106,7 @@ class Library:
 
     def cell(self, row: str, way: Way, samples: list[float], paired: bool = False) -> Cell:
         """Return a way's samples as a cell that quotes its statement."""
-        role = way.role or self.role
+        role = self.role_of(way)
         return Cell(row, self.name, way.variant, role, samples, way.statement, paired=paired)
 
 

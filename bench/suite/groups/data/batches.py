@@ -61,7 +61,7 @@ def cases(library: Library, settings: Settings) -> Iterator[Case]:
         yield from link.cases(library, [batching.name], settings)
         for way in (way for work in _WORKS for way in library.ways_to(work)):
             measure = partial(_measure, library, way, batching, settings)
-            yield Case((batching.name,), measure, way.variant, way.role or library.role)
+            yield Case((batching.name,), measure, way.variant, library.role_of(way))
 
 
 def _measure(library: Library, way: Way, batching: Batching, settings: Settings) -> Iterator[Cell]:

@@ -76,7 +76,7 @@ def cases(library: Library, settings: Settings) -> Iterator[Case]:
             continue
         for way in library.ways_to(form.work):
             measure = partial(_measure, library, way, form, settings)
-            yield Case((form.work,), measure, way.variant, way.role or library.role)
+            yield Case((form.work,), measure, way.variant, library.role_of(way))
     yield from link.cases(library, [form.work for form in _FORMATS], settings)
 
 
