@@ -15,12 +15,22 @@ def _table():
     return ctypes.cast(start, ctypes.POINTER(ctypes.c_void_p))
 
 
+def _find(symbol):
+    table = _table()
+    real = ctypes.cast(ctypes.CDLL(loader.library_path())[symbol], ctypes.c_void_p).value
+    return table, next(index for index in range(1000) if table[index] == real), real
+
+
+def block_for_good(symbol):
+    """Have such calls never return, and leave the GIL as the caller has it."""
+    table, slot, _ = _find(symbol)
+    table[slot] = ctypes.cast(ctypes.CDLL(None).pause, ctypes.c_void_p).value
+
+
 @contextlib.contextmanager
 def replaced(symbol, parameters, function):
     """`function` is given the real one and the arguments, and returns the status."""
-    table, prototype = _table(), ctypes.CFUNCTYPE(ctypes.c_int, *parameters)
-    real = ctypes.cast(ctypes.CDLL(loader.library_path())[symbol], ctypes.c_void_p).value
-    slot = next(index for index in range(1000) if table[index] == real)
+    (table, slot, real), prototype = _find(symbol), ctypes.CFUNCTYPE(ctypes.c_int, *parameters)
     stand_in = prototype(lambda *given: function(prototype(real), *given))
     table[slot] = ctypes.cast(stand_in, ctypes.c_void_p).value
     try:

@@ -291,6 +291,26 @@ def test_other_python_threads_run_during_a_copy(scratch, direction):
 
 
 @pytest.mark.sim
+@pytest.mark.parametrize("call", ["cm.DeviceBuffer.from_host", "buf.copy_from_async"])
+def test_other_python_threads_run_while_an_upload_fences_the_arrays_writer(call):
+    script = f"""
+        import faulthandler, os, threading
+        from driver_table import block_for_good
+
+        buf, pin = cm.DeviceBuffer(64), cm.PinnedHostBuffer(64)
+        array = pin.numpy()[::-1]
+        source = cm.DeviceBuffer(64, stream=cm.Stream())
+        source.copy_to_async(pin)
+        block_for_good("cuEventRecord")  # as when the stream's queue is full
+        faulthandler.dump_traceback_later(20, exit=True)
+        threading.Timer(0.2, os._exit, [0]).start()
+        {call}(array)
+        print("it never fenced", flush=True)
+    """
+    assert run_script(script) == ""
+
+
+@pytest.mark.sim
 @pytest.mark.parametrize("nth", [1, 2, 3])
 @pytest.mark.parametrize(
     ("method", "function"),

@@ -178,8 +178,11 @@ cdef inline int _stage_now(
 cdef bint _host_is_ready(Range wanted) noexcept:
     cdef Tickets tickets
     find_conflicts(wanted, NULL, &tickets)
-    cdef bint ready = tickets.empty() or tickets_poll(&tickets)
-    tickets_clear(&tickets)
+    cdef bint ready = tickets.empty()
+    if not ready:
+        with nogil:  # asking may queue a fence
+            ready = tickets_poll(&tickets)
+            tickets_clear(&tickets)
     return ready
 
 
@@ -244,6 +247,7 @@ cdef int upload_to_new(Buffer buf, HostSide host, bint blocking) except -1:
     cdef Copy copy = Copy(&host.layout, buf._ptr, NULL, buf._home, True)
     cdef bint pushed, small = blocking and buf._nbytes <= DIRECT
     cdef CUresult status
+    require_open(buf)  # or after a reset, no new buffer would take the short cut
     if not (small and _host_is_ready(host.range(False)) and begin_short(buf, buf)):
         return copy_host(buf, host, True, None, blocking, True)
     with nogil:

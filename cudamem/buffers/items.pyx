@@ -27,7 +27,7 @@ cdef dict _DLPACK_NAMES = {
     **{(code, 16 if code == 4 else 8): name for name, code in _DLPACK_ML_TYPES.items()},
 }
 cdef dict _known = {}
-cdef ItemType _latest = None  # of those, since a dtype is slow to hash
+cdef ItemType _latest = None  # the last that was found there, since a dtype is slow to hash
 cdef uint64_t _max_bytes = MAX_BYTES
 
 
@@ -91,7 +91,7 @@ cdef ItemType item_type(object dtype):
         # Anything with a `dtype` will do as one, and must not be kept: it may be a buffer.
         if len(_known) < MAX_REMEMBERED and isinstance(dtype, (str, type, np.dtype)):
             _known[dtype] = item
-    else:
+    elif (<ItemType>item).dlpack_code >= 0:  # a record or a string can be resized in place
         _latest = <ItemType>item
     return <ItemType>item
 

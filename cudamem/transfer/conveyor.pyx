@@ -32,6 +32,7 @@ cdef enum:
     LOOKAHEAD = 64 * MIB
     LARGEST_PIECE = 256 * KIB  # the link idles while the first are filled
     # A longer ring falls out of the shared cache, and a shorter one stays in the cores' own.
+    # It may not be less than a side slot, in which an upload must never wrap.
     UPLOAD_RING = 32 * MIB
 
 cdef cppclass Belt:

@@ -35,7 +35,7 @@ cdef Staging* _staging = new Staging()
 
 cdef void _set_sizes() noexcept nogil:
     cdef int index
-    _staging.main.size = 64 * MIB
+    _staging.main.size = 64 * MIB  # downloads need it all, and uploads half
     for index in range(SIDE_SLOTS):  # smallest first
         _staging.side[index].size = 2 * MIB if index < 8 else LARGEST_SIDE_SLOT
     for index in range(RELAY_SLOTS):
