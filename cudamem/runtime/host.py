@@ -3,30 +3,14 @@
 import os
 import resource
 
+from cudamem.runtime import cgroups
+
 MAX_THREADS = 16
 
 
-def _words(path: str) -> list[str]:
-    try:
-        with open(path, encoding="ascii") as file:
-            return file.read().split()
-    except OSError:
-        return []
-
-
-def _numbers(*paths: str) -> list[int]:
-    return [int(word) for path in paths for word in _words(path) if word.isdigit()]
-
-
 def usable_cpus() -> int:
-    """Return the CPUs that the affinity mask and a container's quota leave."""
-    cpus = len(os.sched_getaffinity(0))
-    quota = _numbers("/sys/fs/cgroup/cpu.max") or _numbers(
-        "/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"
-    )
-    if len(quota) == 2:
-        cpus = min(cpus, quota[0] // quota[1])
-    return max(cpus, 1)
+    """Return the CPUs that the affinity mask and the quota of a container or job leave."""
+    return max(min([len(os.sched_getaffinity(0)), *cgroups.cpu_limits()]), 1)
 
 
 def copy_threads() -> int:
@@ -40,9 +24,8 @@ def copy_threads() -> int:
 
 
 def usable_memory() -> int:
-    """Return the machine's RAM, or a container's limit where that is less."""
-    limits = _numbers("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+    """Return the machine's RAM, or the limit of a container or job where that is less."""
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *cgroups.memory_limits()])
 
 
 def descriptors_are_scarce(newest: int) -> bool:
@@ -52,4 +35,8 @@ def descriptors_are_scarce(newest: int) -> bool:
 
 def numa_node(pci_bus_id: str) -> int:
     """Return the NUMA node of a PCI device, or -1 where it has none."""
-    return next(iter(_numbers(f"/sys/bus/pci/devices/{pci_bus_id.lower()}/numa_node")), -1)
+    try:
+        with open(f"/sys/bus/pci/devices/{pci_bus_id.lower()}/numa_node", "rb") as file:
+            return int(file.read())
+    except (OSError, ValueError):
+        return -1

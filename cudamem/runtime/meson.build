@@ -22,6 +22,7 @@ endforeach
 
 py.install_sources(
   '__init__.py',
+  'cgroups.py',
   'completion.py',
   'dispatch.py',
   'enums.py',
