@@ -126,8 +126,11 @@ class TestProcesses:
     def test_a_thread_that_cannot_start_raises_and_leaks_nothing(self):
         assert run_script(NO_THREADS) == "can't start new thread\n" * 2
 
-    def test_exit_runs_what_has_finished_and_silently_drops_the_rest(self):
-        assert run_script(LEAVING) == "finished\n"
+    def test_exit_runs_what_has_finished_and_warns_of_the_rest(self):
+        done = run_python("-c", "import cudamem as cm" + LEAVING)
+        assert (done.returncode, done.stdout) == (0, "finished\n")
+        assert "dropped at exit: 2 never ran." in done.stderr
+        assert "Traceback" not in done.stderr
 
     def test_a_failure_that_is_still_held_at_exit_is_reported(self):
         script = """

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from cudamem.driver.errors import CudaError
-from cudamem.runtime import dispatch, futures, hostcalls, watcher
+from cudamem.runtime import dispatch, futures, hostcalls, shutdown, watcher
 from cudamem.runtime.event import Event
 from cudamem.runtime.stream import Stream
 
@@ -42,10 +42,15 @@ class _Call(Generic[T]):
 
     def queue(self, stream: Stream, **options: bool) -> Future[T]:
         future = self.future
+        shutdown.not_begun[self.token] = future.drop
+        if shutdown.too_late():
+            shutdown.drop(self.token)
+            return future
         dispatch.handlers[self.token] = self.report
         try:
             self.mark.watch(stream, self.token, **options)
         except BaseException:
+            shutdown.not_begun.pop(self.token, None)
             dispatch.handlers.pop(self.token, None)
             raise
         return future
@@ -53,10 +58,16 @@ class _Call(Generic[T]):
     def report(self, error: CudaError | None) -> None:
         if error is None:
             self.mark.reached()
-        dispatch.submit(self.mark.lane, partial(self.finish, error))
+        dispatch.submit(self.mark.lane, self.token, partial(self.finish, error))
+
+    def begin(self) -> bool:
+        """Return whether the function may run: it has been neither dropped nor cancelled."""
+        if shutdown.not_begun.pop(self.token, None) is None:
+            return False
+        return self.future.set_running_or_notify_cancel()
 
     def finish(self, error: CudaError | None) -> None:
-        if not self.future.set_running_or_notify_cancel():
+        if not self.begin():
             return
         if error is None:
             self.settle(*_attempt(partial(self.mark.call_in_context, self.function)))
@@ -82,14 +93,15 @@ class _HostCall(_Call[T]):
         super().__init__(function)
         self.running = threading.Lock()
         self.outcome: list[tuple[Any, BaseException | None]] = []
-        self.begun = False
 
     def run(self) -> None:
-        self.begun = True
+        dispatch.due.add(self.token)  # until `finish` has run
+        dispatch.running[threading.get_ident()] = self.token
         self.mark.reached()
         with contextlib.suppress(RuntimeError):  # its owner has set a result
-            if self.future.set_running_or_notify_cancel():
+            if self.begin():
                 self.outcome.append(_attempt(self.function))
+        del dispatch.running[threading.get_ident()]
 
     def abandon(self) -> None:
         """See that the function does not begin from now on, and has ended if it began."""
@@ -102,7 +114,7 @@ class _HostCall(_Call[T]):
         if self.outcome:
             _explain(self.outcome[0][1])
             self.settle(*self.outcome.pop())
-        elif error is not None and not self.begun:  # the driver skips it after a device error
+        elif error is not None:  # the driver skips it after a device error
             super().finish(error)
 
 
@@ -136,6 +148,7 @@ def launch_host_function(stream: Stream, function: Callable[[], T], spin: bool) 
         return call.queue(stream, host_call=True, spin=spin)
     except BaseException:
         call.abandon()
+        dispatch.due.discard(call.token)
         raise
 
 

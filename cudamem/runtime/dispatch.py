@@ -6,10 +6,8 @@ except that a job that waits for another steps out of its lane. A worker never s
 without leaving another free, so a job that blocks delays only its own lane.
 """
 
-import atexit
 import contextlib
 import itertools
-import os
 import threading
 import time
 import traceback
@@ -23,17 +21,22 @@ from cudamem.runtime import futures, hostcalls, watcher
 from cudamem.runtime.threads import relax_thread
 
 _MOST_IDLE = 4
-_GRACE_SECONDS = 2.0  # at exit, for the callbacks whose work has finished
+_STOP_SECONDS = 2.0  # for the idle threads to leave the driver
 
 tokens = itertools.count(1)
 # What the leader does when a token is reported, with the error if any. It must not block.
 handlers: dict[int, Callable[[CudaError | None], None]] = {}
+due: set[int] = set()  # the tokens of the callbacks that could begin or have, until they end
+running: dict[int, int] = {}  # the token of the callback that a thread is in, by its ident
+looks = 0  # how many looks for finished work have ended
+exiting = False  # the main thread has ended
+closing = False  # only callbacks may still ask for callbacks
 
 
 @dataclass
 class _Lane:
     key: int
-    jobs: deque[Callable[[], None]] = field(default_factory=deque)
+    jobs: deque[tuple[int, Callable[[], None]]] = field(default_factory=deque)
 
 
 class _Turn(threading.local):
@@ -48,9 +51,7 @@ _runnable: deque[_Lane] = deque()
 _threads: set[threading.Thread] = set()
 _idle: set[threading.Thread] = set()
 _turn = _Turn()
-_process = os.getpid()
-_closing = False
-_closed = False  # the last look for finished work has been taken
+_stopped = False
 
 
 def start_thread(name: str, target: Callable[[], None], group: set[threading.Thread]) -> None:
@@ -72,7 +73,12 @@ def start_thread(name: str, target: Callable[[], None], group: set[threading.Thr
 
 
 def _ensure_idle_worker() -> None:
-    start_thread("cudamem-completion", _work, _idle)
+    try:
+        start_thread("cudamem-completion", _work, _idle)
+    except RuntimeError:
+        # Python 3.12 starts no threads at exit. A callback then makes do with those there are.
+        if not (exiting and threading.get_ident() in running):
+            raise
 
 
 def _refuse_if_unable() -> None:
@@ -82,7 +88,7 @@ def _refuse_if_unable() -> None:
             800,
             "CUDA_ERROR_NOT_PERMITTED",
         )
-    if _closing:
+    if _stopped or (closing and threading.get_ident() not in running):
         futures.refuse_at_exit()
 
 
@@ -103,25 +109,34 @@ def before_waiting() -> None:
         watcher.poke(interrupt=True)
 
 
-def submit(key: int, job: Callable[[], None]) -> None:
+def submit(key: int, token: int, job: Callable[[], None]) -> None:
     """Run `job` after those submitted before with the same key. For handlers."""
+    due.add(token)
     with _state:
         if key not in _lanes:
             _lanes[key] = _Lane(key)
             _runnable.append(_lanes[key])
-        _lanes[key].jobs.append(job)
+        _lanes[key].jobs.append((token, job))
 
 
 def _look() -> None:
-    global _closed
-    last = _closing
-    if last:
-        watcher.poke(interrupt=True)
-    found = watcher.wait()
-    for token, error in found:
+    global looks
+    for token, error in watcher.wait():
         if (handler := handlers.pop(token, None)) is not None:
             handler(error)
-    _closed = last and not found
+    looks += 1
+
+
+def look_now() -> None:
+    """Have the leader end its look for finished work, or take one if every worker is busy."""
+    leading = _lead.acquire(blocking=False)
+    try:
+        watcher.poke(interrupt=True)
+        if leading:
+            _look()
+    finally:
+        if leading:
+            _lead.release()
 
 
 def _run_next_job() -> None:
@@ -132,13 +147,18 @@ def _run_next_job() -> None:
             del _lanes[lane.key]
             _turn.lane = None
             return
+    token, job = lane.jobs.popleft()
+    running[threading.get_ident()] = token
     try:
-        lane.jobs.popleft()()
+        job()
     except BaseException as error:  # as from a future's own callbacks
         try:
             futures.report(error)
         except Warning:  # warnings are errors, and this thread has nobody to raise them to
             traceback.print_exception(error)
+    finally:
+        del job, running[threading.get_ident()]
+        due.discard(token)
 
 
 def _work() -> None:
@@ -146,9 +166,9 @@ def _work() -> None:
     relax_thread()
     while True:
         with _lead:
-            while not (_runnable or _closed):
+            while not (_runnable or _stopped):
                 _look()
-            if not _runnable:
+            if _stopped:
                 break
             _turn.lane = _runnable.popleft()
             _idle.discard(me)
@@ -164,16 +184,14 @@ def _work() -> None:
     _threads.discard(me)
 
 
-@atexit.register
-def _close() -> None:
+def stop() -> None:
+    """End the threads that are in no callback, and let every stream pass its host functions."""
     # The driver is about to be unloaded, so nobody may go on polling it, or keep it waiting.
-    global _closing
-    if os.getpid() != _process:
-        return
-    _closing = True
+    global _stopped
+    _stopped = True
     hostcalls.close()
     watcher.poke(interrupt=True)
-    deadline = time.monotonic() + _GRACE_SECONDS
-    while time.monotonic() < deadline and (alive := [t for t in _threads.copy() if t.is_alive()]):
-        alive[0].join(deadline - time.monotonic())
-    futures.report_unretrieved()
+    deadline = time.monotonic() + _STOP_SECONDS
+    for thread in _threads.copy():
+        if thread.is_alive() and thread.ident not in running:
+            thread.join(deadline - time.monotonic())

@@ -1,12 +1,13 @@
 """The future of a callback, which neither loses an exception nor waits for what cannot come."""
 
+import contextlib
 import os
 import threading
 import traceback
 import warnings
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar
 
 from cudamem.driver.loader import driver_version
@@ -46,6 +47,7 @@ class Completion(Future[T]):
     def __init__(self, before_waiting: Callable[[], None]) -> None:
         super().__init__()
         self._unseen: BaseException | None = None
+        self._dropped = False
         self._process = os.getpid()
         self._before_waiting = before_waiting
         self._waiters = _Waiters(before_waiting)
@@ -57,12 +59,24 @@ class Completion(Future[T]):
             _failed[id(self)] = self
         self.set_exception(error)
 
+    def drop(self) -> bool:
+        """Fail the future of a callback that will never run. False if its owner was there first."""
+        if self.cancelled():
+            return self.set_running_or_notify_cancel()  # which wakes `concurrent.futures.wait`
+        with contextlib.suppress(InvalidStateError):
+            self._dropped = True
+            self.set_exception(RuntimeError("the callback was dropped: the interpreter is exiting"))
+            return True
+        return False
+
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Wait for the callback, and return what it raised, or None."""
         if not self.done():
             driver_version()  # raises in a forked child, which has no thread to finish this
             self._before_waiting()
         error = super().exception(timeout)
+        if self._dropped:
+            self._before_waiting()  # ends a daemon thread in silence
         self._unseen = None
         return error
 

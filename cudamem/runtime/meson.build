@@ -31,5 +31,6 @@ py.install_sources(
   'host.py',
   'options.py',
   'properties.py',
+  'shutdown.py',
   subdir: 'cudamem/runtime',
 )
