@@ -285,6 +285,29 @@ def test_record_covers_exit_handlers_and_survives_a_failure(script, tmp_path, na
     assert rows == [(op, size, "cupy") for size in (1000, 2000) for op in ("alloc", "free")]
 
 
+def test_record_without_its_file_does_not_replace_the_script(script, tmp_path):
+    path = script("print('ran')", {"config.yaml": "epochs: 3"})
+    source = path.read_text()
+    done = cudamem_run("--record", path, tmp_path / "config.yaml")
+    assert (done.returncode, done.stdout, path.read_text()) == (1, "", source)
+    assert "only another trace" in done.stderr and "script.py" in done.stderr
+
+
+@pytest.mark.parametrize("program", ["script.py", "folder", "-m absent", "-m torch.absent"])
+def test_a_program_that_cannot_start_leaves_an_earlier_trace(script, tmp_path, program):
+    earlier = "op,id,nbytes\nalloc,0,8\n"
+    script("def f(:", {"trace.csv": earlier, "folder/notes.txt": ""})
+    command = program.split() if " " in program else [tmp_path / program]
+    done = cudamem_run("--record", tmp_path / "trace.csv", *command, PYTHONPATH=tmp_path)
+    assert (done.returncode, (tmp_path / "trace.csv").read_text()) == (1, earlier)
+
+
+def test_a_run_that_allocates_nothing_replaces_an_earlier_trace(script, tmp_path):
+    path = script("raise SystemExit(0)", {"trace.csv": "op,id,nbytes\nalloc,0,8\n"})
+    assert outcome(cudamem_run("--record", tmp_path / "trace.csv", path)) == (0, "", "")
+    assert list(read_trace(tmp_path / "trace.csv")) == []
+
+
 def test_report_shows_each_pool_that_was_used(script):
     source = """
         import cupy, cudamem as cm

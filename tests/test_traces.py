@@ -160,6 +160,75 @@ class TestReading:
         except ValueError as error:  # calling it ambiguous is as good
             assert "512.000" in str(error)
 
+    @pytest.mark.parametrize(
+        ("text", "cause"),
+        [
+            ("op;id;nbytes\nalloc;0;512,000", "512,000.* thousands"),
+            ('op,id,nbytes\nalloc,0,"512,000"', "512,000.* thousands"),
+            ("op;id;nbytes;seconds\nalloc;0;512,000;0,25", "512,000.* thousands"),
+            ("op;id;nbytes;reserved\nalloc;0;8;512,000", "reserved '512,000'"),
+            ("op;id;nbytes;seconds\nalloc;0;1,500;\nalloc;1;8;0,25", "1,500.* thousands"),
+            ("op,id,nbytes,seconds\nalloc,0,1.500,0.25", "1.500.* thousands"),
+            ("op;id;nbytes\nalloc;0;0,512", "whole number"),
+            ("op;id;nbytes\nalloc;0;1.234.0", "whole number"),
+            ("op;id;nbytes;seconds\nalloc;0;8;1,234", "seconds '1,234'"),
+            ("op;id;nbytes;seconds\nalloc;0;1.234.567;1.234", "seconds '1.234'"),
+            ("op,id,nbytes,seconds\nalloc,0,8,1_5", "seconds must be"),
+            ("op,id,nbytes,,\nalloc,0,1,234,", "1 or 1,234"),
+            ("op,id,nbytes,owner\nalloc,0,1,234,", "1 or 1,234"),
+            ("op,id,nbytes\nalloc,0," + "9" * 400, "too large"),
+        ],
+        ids=range(14),
+    )
+    def test_a_number_that_could_be_misread_is_refused(self, path, text, cause):
+        path.write_text(text)
+        with pytest.raises(ValueError, match=rf"trace\.csv, line 2: .*{cause}"):
+            events(path)
+
+    @pytest.mark.parametrize(
+        ("rows", "nbytes", "seconds"),
+        [
+            ("alloc;0;512,000;0.5", 512_000, 0.5),
+            ("alloc;0;512.000;0,5", 512_000, 0.5),
+            ("alloc;0;512.000;1,234\nalloc;1;1.234.567;2", 512_000, 1.234),
+            ("alloc;0;512,000;1,234.5\nalloc;1;4,096;2", 512_000, 1234.5),
+            ("alloc;0;4096,000;1,42E-04", 4096, 0.000142),
+            ("alloc;0;512\u2019000;1.234", 512_000, 1.234),
+        ],
+    )
+    def test_the_files_other_numbers_settle_a_separator(self, path, rows, nbytes, seconds):
+        path.write_text(f"op;id;nbytes;seconds\n{rows}\n", "utf-8")
+        first, *_ = read_trace(path)
+        assert (first.nbytes, first.seconds) == (nbytes, seconds)
+
+    @pytest.mark.parametrize(
+        ("text", "cause"),
+        [
+            ("op,id,nbytes,nbytes\nalloc,0,8,512\n", "two columns"),
+            ('op,id,nbytes,owner\nalloc,0,8,"a\nalloc,1,9,b\n', "quotation mark"),
+        ],
+    )
+    def test_no_column_or_row_hides_another(self, path, text, cause):
+        path.write_text(text)
+        with pytest.raises(ValueError, match=cause):
+            events(path)
+
+    def test_a_recording_cut_anywhere_gives_its_whole_rows(self, path):
+        path.write_text(VERSION_1)
+        rows = list(read_trace(path))
+        for end in range(VERSION_1.index("\n"), len(VERSION_1)):
+            path.write_text(VERSION_1[:end])
+            assert list(read_trace(path)) == rows[: VERSION_1[: end + 1].count("\n") - 1]
+
+    def test_a_gzipped_recording_cut_anywhere_gives_its_whole_rows(self, path):
+        path.write_text(VERSION_1)
+        rows = list(read_trace(path))
+        members = [gzip.compress(line.encode(), 0) for line in VERSION_1.splitlines(keepends=True)]
+        for count, member in enumerate(members[1:]):
+            for end in range(len(member)):
+                path.write_bytes(b"".join(members[: count + 1]) + member[:end])
+                assert list(read_trace(path)) in (rows[:count], rows[: count + 1])
+
     def test_an_id_can_be_used_again_once_freed(self, path):
         path.write_text("op,id,nbytes\nalloc,0x7f00,1\nfree,0x7f00,0\nalloc,0x7f00,2\n")
         assert [nbytes for _, _, nbytes in events(path)] == [1, 1, 2]

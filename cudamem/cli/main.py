@@ -23,8 +23,8 @@ def _add_run_options(command: argparse.ArgumentParser) -> None:
     option(
         "--record",
         metavar="FILE",
-        help="save a trace of device 0's pool; this loads the driver first, so set "
-        "CUDA_VISIBLE_DEVICES outside the program",
+        help="save a trace of device 0's pool, as .csv or .csv.gz; this loads the driver first, "
+        "so set CUDA_VISIBLE_DEVICES outside the program",
     )
     option("--report", action="store_true", help="print each pool's statistics at exit")
     option("-m", dest="is_module", action="store_true", help="run a module, as python -m does")

@@ -112,17 +112,32 @@ def _report() -> None:
     print("\n".join(sorted(reports)) or "cudamem: no pool was used", file=sys.stderr)
 
 
-def _record(path: str) -> None:
-    recording = contextlib.ExitStack()
-    recording.enter_context(get_pool(0).record(path))
+def _recorded(program: Callable[[], None], path: str) -> Callable[[], None]:
+    """Record from now until exit. Return `program`, made to tell the recording if it fails."""
+    recording = get_pool(0).record(path)
+    recording.__enter__()
+    failed = True
+
+    def run() -> None:
+        nonlocal failed
+        try:
+            program()
+            failed = False
+        except SystemExit as ending:
+            failed = ending.code not in (None, 0)
+            raise
 
     def finish() -> None:
         try:
-            recording.close()
+            if failed:  # with no allocation, that leaves an earlier trace as it was
+                recording.__exit__(SystemExit, SystemExit(1), None)
+            else:
+                recording.__exit__(None, None, None)
         except OSError as error:
             print(f"cudamem: {error}", file=sys.stderr)
 
     _at_exit(finish)
+    return run
 
 
 def _run_file(path: str, source: bytes) -> None:
@@ -207,7 +222,7 @@ def prepare(
         if not registry.is_present(name):
             raise ModuleNotFoundError(f"{name} is not installed", name=name)
     if record is not None:
-        _record(record)
+        program = _recorded(program, record)
     if report:
         _at_exit(_report)
     sys.argv[:] = ["-m" if is_module else target, *arguments]

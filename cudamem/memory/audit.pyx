@@ -1,12 +1,14 @@
 """Watching a pool: who owns what, the rows of a trace, and the invariant checker."""
 
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
-from posix.unistd cimport write
+from posix.unistd cimport ftruncate, lseek, write
 
-from libc.errno cimport EINTR, errno
-from libc.stdint cimport uint64_t
-from libc.stdio cimport snprintf
+from libc.errno cimport EINTR, EINVAL, errno
+from libc.stdint cimport uint32_t, uint64_t
+from libc.stdio cimport SEEK_CUR, snprintf
 from libc.string cimport strcpy
+from libcpp.atomic cimport atomic
+from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 from cudamem.memory.blocks cimport (
@@ -25,10 +27,19 @@ import re
 
 cdef enum:
     MAX_NAME = 64
+    MAX_ROW = 256
+    # Rows are written at once, so that a process that is killed loses none. To bound the cost,
+    # a long burst of them gets one write in each interval.
+    BURST_WRITES = 4096
+    WRITE_INTERVAL_US = 1000
+    GZIP_HEAD = 15  # a member's header, and that of one stored block
+    MAX_STORED = 65535
 
 cdef char _names[MAX_OWNERS][MAX_NAME + 1]
 cdef dict _numbers = {}
 owner_names = []
+cdef atomic[long] _next_write_us  # for all pools together
+cdef uint32_t _crc_table[256]
 
 
 cdef int owner_number(object name) except -1:
@@ -54,9 +65,48 @@ cdef double seconds() noexcept nogil:
     return now.tv_sec + now.tv_nsec * 1e-9
 
 
+cdef void _fill_crc_table() noexcept:
+    cdef uint32_t byte, crc
+    for byte in range(256):
+        crc = byte
+        for _ in range(8):
+            crc = (crc >> 1) ^ (0xEDB88320U if crc & 1 else 0U)
+        _crc_table[byte] = crc
+
+
+cdef void _seal_gzip_member(string* member) noexcept nogil:
+    """Complete a member whose rows are stored as they are, which takes no zlib (RFC 1951, 1952)."""
+    cdef uint32_t size = member.size() - GZIP_HEAD, crc = 0xFFFFFFFFU
+    cdef size_t at
+    for at in range(GZIP_HEAD, member.size()):
+        crc = _crc_table[<unsigned char>(crc ^ member[0][at])] ^ (crc >> 8)
+    cdef uint32_t lengths = size | ~size << 16
+    cdef uint64_t trailer = <uint64_t>size << 32 | <uint32_t>~crc
+    for at in range(4):
+        member[0][GZIP_HEAD - 4 + at] = <char>(lengths >> 8 * at)
+    for at in range(8):
+        member.push_back(<char>(trailer >> 8 * at))
+
+
+cdef void begin_trace(Arena* arena, const char* heading, bint gzipped) noexcept nogil:
+    """Put `heading` before the first rows. A gzipped trace keeps a member's head in its buffer."""
+    arena.trace_rows.clear()
+    if gzipped:
+        arena.trace_rows.append(<const char*>b"\x1f\x8b\x08\0\0\0\0\0\0\xff\x01\0\0\0\0", GZIP_HEAD)
+    arena.trace_rows.append(heading)
+    _next_write_us.store(0)
+
+
 cdef void flush_trace(Arena* arena) noexcept nogil:
+    """Write the buffered rows. The first write replaces what the file held."""
     cdef size_t done = 0
     cdef ssize_t count
+    cdef bint gzipped = not arena.trace_rows.empty() and arena.trace_rows[0] == 0x1F
+    if gzipped:
+        _seal_gzip_member(&arena.trace_rows)
+    if lseek(arena.trace_fd, 0, SEEK_CUR) == 0:
+        if ftruncate(arena.trace_fd, 0) < 0 and errno != EINVAL:  # which a device gives
+            arena.trace_errno = errno
     while done < arena.trace_rows.size() and not arena.trace_errno:
         count = write(arena.trace_fd, arena.trace_rows.data() + done,
                       arena.trace_rows.size() - done)
@@ -64,13 +114,21 @@ cdef void flush_trace(Arena* arena) noexcept nogil:
             done += count
         elif errno != EINTR:
             arena.trace_errno = errno
-    arena.trace_rows.clear()
+    arena.trace_rows.resize(GZIP_HEAD if gzipped else 0)
+
+
+cdef bint _claim_write(long now_us) noexcept nogil:
+    cdef long due = max(_next_write_us.load(), now_us - BURST_WRITES * WRITE_INTERVAL_US)
+    if due <= now_us:
+        _next_write_us.store(due + WRITE_INTERVAL_US)
+    return due <= now_us
 
 
 cdef void _add_row(Arena* arena, Block* block, bint allocated) noexcept nogil:
-    cdef char[256] row
+    cdef char[MAX_ROW] row
+    cdef double now = seconds()
     # Whole numbers only: the C library would write a decimal comma in some locales.
-    cdef unsigned long micros = <unsigned long>((seconds() - arena.trace_start) * 1e6)
+    cdef unsigned long micros = <unsigned long>((now - arena.trace_start) * 1e6)
     cdef const char* op = "alloc"
     if not allocated:
         op = "free"
@@ -79,7 +137,7 @@ cdef void _add_row(Arena* arena, Block* block, bint allocated) noexcept nogil:
              _names[block.owner], micros // 1000000, micros % 1000000,
              <unsigned long>arena.reserved, arena.trace_version)
     arena.trace_rows.append(<const char*>row)
-    if arena.trace_rows.size() > 1 << 16:
+    if _claim_write(<long>(now * 1e6)) or arena.trace_rows.size() + MAX_ROW > MAX_STORED:
         flush_trace(arena)
 
 
@@ -180,4 +238,5 @@ cdef const char* find_fault(Arena* arena) noexcept nogil:
     return NULL
 
 
+_fill_crc_table()
 owner_number("cudamem")

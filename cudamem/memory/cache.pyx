@@ -11,7 +11,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.loader cimport check, forked, require_driver, warn
 from cudamem.memory.arena cimport allocate
-from cudamem.memory.audit cimport find_fault, flush_trace, owner_names, seconds
+from cudamem.memory.audit cimport begin_trace, find_fault, flush_trace, owner_names, seconds
 from cudamem.memory.blocks cimport MAX_OWNERS, UNLIMITED
 from cudamem.memory.reclaim cimport (
     accept_returned,
@@ -252,13 +252,13 @@ cdef class Pool:
         """Return a context manager that saves each allocation and free in it as a CSV trace."""
         if not self._open:
             self.refuse()
-        return import_module("cudamem.memory.trace").recording(self, path)
+        return import_module("cudamem.memory.recording").recording(self, path)
 
     @property
     def _recording(self):
         return self._arena != NULL and self._arena.trace_fd >= 0
 
-    def _start_trace(self, int descriptor, int trace_version):
+    def _start_trace(self, int descriptor, int trace_version, const char* heading, bint gzipped):
         cdef Arena* arena = self._arena
         self.lock_open()
         cdef bint taken = arena.trace_fd >= 0
@@ -268,15 +268,17 @@ cdef class Pool:
             arena.trace_errno = 0
             arena.trace_after = arena.total_allocations
             arena.trace_start = seconds()
+            begin_trace(arena, heading, gzipped)
             arena.observed = True
         arena.lock.unlock()
         if taken:
             raise RuntimeError("this pool is already recording")
 
-    def _stop_trace(self):
+    def _stop_trace(self, bint even_if_empty):
         cdef Arena* arena = self._arena
         self.lock()
-        flush_trace(arena)
+        if even_if_empty or arena.total_allocations > arena.trace_after:
+            flush_trace(arena)
         arena.trace_fd = -1
         arena.observed = arena.auditing
         arena.lock.unlock()

@@ -24,7 +24,9 @@ py.install_sources(
   '__init__.py',
   'access.py',
   'enums.py',
+  'recording.py',
   'stats.py',
   'trace.py',
+  'trace_numbers.py',
   subdir: 'cudamem/memory',
 )
