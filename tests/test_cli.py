@@ -2,6 +2,7 @@
 
 import gzip
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -227,6 +228,43 @@ class TestPlot:
     def test_a_bad_output_is_named(self, complaint, trace, tmp_path):
         assert "nowhere" in complaint("plot", trace, "-o", tmp_path / "nowhere" / "a.png")
         assert "docx" in complaint("plot", trace, "-o", tmp_path / "a.docx")
+
+    @pytest.mark.parametrize(
+        "owner", [lambda n: f"owner {n}", lambda n: "x" * 20_000 * (n == 0)], ids=["many", "long"]
+    )
+    def test_memory_is_linear_whatever_the_owners(self, tmp_path, owner):
+        rows = "".join(f"alloc,{n},8,{owner(n)}\n" for n in range(3000))
+        (tmp_path / "wide.csv").write_text("op,id,nbytes,owner\n" + rows)
+        tracemalloc.start()
+        try:
+            used = history(str(tmp_path / "wide.csv")).used
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        assert sum(curve[-1] for curve in used.values()) == 8 * 3000
+        assert peak < 8 * MIB
+
+    @pytest.mark.parametrize("name", ["a.png", "a.svg", "a.svgz", "a.pdf", "a.eps", "a.JPG"])
+    def test_replaces_only_a_picture_of_the_same_kind(self, call, complaint, trace, name):
+        output = trace.with_name(name)
+        for content in (b"my notes", b"GIF89a"):
+            output.write_bytes(content)
+            assert name in complaint("plot", trace, "-o", output)
+            assert output.read_bytes() == content
+        output.write_bytes(b"")
+        for _ in range(2):
+            assert call("plot", trace, "-o", output) == f"Wrote {output}\n"
+
+    def test_never_replaces_its_input(self, complaint, trace):
+        content = trace.read_bytes()
+        trace.with_name("run.png").symlink_to(trace)
+        assert "replace the trace" in complaint("plot", trace)
+        assert "replace the trace" in complaint("plot", trace.rename(trace.with_name("odd.png")))
+        assert trace.with_name("odd.png").read_bytes() == content
+
+    def test_a_device_keeps_its_name(self, call, trace, tmp_path):
+        (tmp_path / "null").symlink_to("/dev/null")
+        assert call("plot", trace, "-o", tmp_path / "null") == f"Wrote {tmp_path / 'null'}\n"
 
     def test_without_matplotlib_names_the_extra(self, complaint, trace, monkeypatch):
         monkeypatch.setitem(sys.modules, "matplotlib", None)

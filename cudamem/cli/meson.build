@@ -3,6 +3,7 @@ py.install_sources(
   'demo.py',
   'info.py',
   'main.py',
+  'pictures.py',
   'plot.py',
   'run.py',
   subdir: 'cudamem/cli',
