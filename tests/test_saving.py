@@ -240,6 +240,12 @@ class TestReplacing:
         assert open_descriptors() == before
         assert_untouched(path)
 
+    def test_a_file_system_without_unnamed_files(self, path, monkeypatch):
+        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # as an old kernel reads the flag
+        cm.save(path, sample(3))
+        assert_same(np.load(path), sample(3))
+        assert os.listdir(path.parent) == [path.name]
+
     def test_short_writes_are_continued(self, path, monkeypatch):
         write = os.write
         with monkeypatch.context() as patch:
@@ -264,3 +270,8 @@ class TestReplacing:
         )
         assert run_python("-c", script).returncode == -signal.SIGKILL
         assert path.read_bytes() == b"old"
+        try:
+            os.close(os.open(path.parent, os.O_WRONLY | os.O_TMPFILE))
+        except OSError:
+            pytest.skip("this file system has no unnamed files")
+        assert_untouched(path)

@@ -40,8 +40,19 @@ def _replaceable(path: str) -> os.stat_result | None:
     return old
 
 
+def _open_unnamed(folder: str, mode: int) -> int | None:
+    """Return a file that a killed process does not leave behind, where the system has those."""
+    if os.path.isdir("/proc/self/fd"):  # through which it gets its name
+        with suppress(OSError):
+            return os.open(folder, os.O_WRONLY | os.O_TMPFILE, mode)
+    return None
+
+
 def _write(path: str, pieces: Iterable[memoryview], old: os.stat_result | None) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
+    mode = 0o600 if old else 0o666
+    descriptor = unnamed = _open_unnamed(os.path.dirname(path), mode)
+    if descriptor is None:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
         if old:
             # Not everyone may do these, nor does every file system keep them.
@@ -55,6 +66,8 @@ def _write(path: str, pieces: Iterable[memoryview], old: os.stat_result | None) 
             while done < len(piece):
                 done += os.write(descriptor, piece[done:])
         os.fsync(descriptor)
+        if unnamed is not None:  # only when given a descriptor does os.link follow the link
+            os.link(f"/proc/self/fd/{unnamed}", path, src_dir_fd=unnamed)
     finally:
         os.close(descriptor)
 
