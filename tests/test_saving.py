@@ -117,6 +117,37 @@ class TestSafetensors:
             cm.save(path, {"x": buf})
 
 
+class TestNames:
+    @pytest.mark.parametrize("value", [sample(3), {"x": sample(3)}], ids=["array", "dict"])
+    @pytest.mark.parametrize(
+        "end", ["npz", "NPZ", "pt", "pth", "h5", "pkl", "npy.gz", "safetensors.zst", "json", "gguf"]
+    )
+    def test_one_that_promises_another_format_is_refused(self, path, end, value):
+        path = path.rename(path.with_name(f"x.{end}"))
+        with pytest.raises(ValueError, match=f"x.{end}: the name promises"):
+            cm.save(path, value)
+        assert_untouched(path)
+
+    def test_our_two_formats_are_not_confused(self, tmp_path):
+        with pytest.raises(ValueError, match=r"end the name in \.safetensors"):
+            cm.save(tmp_path / "x.npy", {"x": sample(3)})
+        with pytest.raises(ValueError, match=r"end the name in \.npy"):
+            cm.save(tmp_path / "x.safetensors", sample(3))
+        assert os.listdir(tmp_path) == []
+
+    def test_the_name_behind_a_link_counts(self, tmp_path):
+        (tmp_path / "latest").symlink_to("x.npz")
+        with pytest.raises(ValueError, match="x.npz: the name promises"):
+            cm.save(tmp_path / "latest", {})
+
+    @pytest.mark.parametrize("name", ["npz", "x.bin", "x.ckpt-1", "x.npz.tmp", "lr0.001"])
+    def test_a_neutral_one_takes_either(self, tmp_path, name):
+        cm.save(tmp_path / name, sample(3))
+        assert_same(np.load(tmp_path / name), sample(3))
+        cm.save(tmp_path / name, {"x": sample(3)})
+        assert list(cm.load(tmp_path / name)) == ["x"]
+
+
 class TestChunks:
     @given(st.lists(st.tuples(st.sampled_from(list(PLACES)), st.integers(0, 40)), max_size=6))
     def test_any_mix_of_sizes(self, monkeypatch, mix):

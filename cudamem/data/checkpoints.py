@@ -17,8 +17,9 @@ from cudamem.data.formats.arrays import host_view, native_dtype, on_gpu, untrack
 from cudamem.data.formats.atomic import write_atomically
 from cudamem.data.formats.catalog import Catalog
 from cudamem.data.formats.contents import Array, contents
-from cudamem.data.formats.files import File, Stored, read_as
+from cudamem.data.formats.files import File, Stored, read_as, type_name
 from cudamem.data.formats.paths import PathLike, absolute
+from cudamem.data.formats.suffixes import require_suffix_suits
 from cudamem.data.outputs import Output, OutputName
 from cudamem.driver.errors import OutOfMemoryError
 from cudamem.memory.pool import MemPool, get_pool
@@ -231,12 +232,14 @@ def _read(places: _Places, buffers: _Buffers, advance: _Progress) -> None:
 def save(
     path: PathLike, buffer_or_dict: object, *, metadata: Mapping[str, str] | None = None
 ) -> None:
-    """Write one array as .npy, or a dict of them as safetensors, whatever `path` ends in.
+    """Write one array as .npy, or a dict of them as safetensors.
 
+    `path` may end in anything but the suffix of another format, such as .npz or .pt.
     Arrays are cudamem buffers, other libraries' GPU arrays, or host arrays. `metadata` is text for
     a safetensors header. The file is replaced atomically, and is on the disk on return.
     """
     path = absolute(path)
+    require_suffix_suits(path, "safetensors" if isinstance(buffer_or_dict, Mapping) else "npy")
     if isinstance(buffer_or_dict, Mapping):
         named = {}
         for name, source in buffer_or_dict.items():

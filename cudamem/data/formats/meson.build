@@ -3,6 +3,6 @@ py.extension_module('arrays', 'arrays.pyx', subdir: 'cudamem/data/formats', kwar
 py.install_sources(
   '__init__.py', 'arrays.pyi', 'atomic.py', 'catalog.py', 'contents.py',
   'files.py', 'llmc.py', 'megatron.py', 'npy.py', 'parts.py', 'paths.py',
-  'safetensors.py', 'sniff.py',
+  'safetensors.py', 'sniff.py', 'suffixes.py',
   subdir: 'cudamem/data/formats',
 )
