@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -278,6 +279,32 @@ class TestOut:
             path = write_safetensors(tmp_path / "a", dict.fromkeys(stored, data))
             loaded = cm.load(path, out={"embed": buf, "head": buf[:]})
             assert_tensors(loaded, {"embed": data, "head": data})
+
+    @pytest.mark.parametrize("sharded", [False, True])
+    def test_tied_weights_that_differ_are_refused(self, tmp_path, sharded, monkeypatch):
+        monkeypatch.setattr(catalog, "MAX_KEPT_OPEN", 0)
+        data = random_bytes(3 * MIB)
+        tensors = {"other": sample(4), "embed": data, "twin": data, "head": data.copy()}
+        tensors["head"][-1] ^= 1
+        write_sharded(tmp_path, [{n: a} for n, a in tensors.items()] if sharded else [tensors])
+        out = blank(tensors)
+        out["twin"] = out["head"] = out["embed"]
+        with pytest.raises(ValueError, match=r"out\['twin'\] and out\['head'\] .* differ"):
+            cm.load(tmp_path, out=out)
+        assert not any(buf.to_host().any() for buf in out.values())
+
+    def test_tied_weights_are_compared_in_little_memory(self, tmp_path):
+        data = random_bytes(16 * MIB)
+        path = write_safetensors(tmp_path / "a", {"embed": data, "head": data})
+        buf = cm.DeviceBuffer(data.nbytes)
+        tracemalloc.start()
+        try:
+            cm.load(path, out={"embed": buf, "head": buf})
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        assert peak < 4 * MIB
+        assert_same(buf.to_host(), data)
 
     def test_arrays_that_partly_overlap_are_refused(self, tmp_path):
         path = write_safetensors(tmp_path / "a", {"a": sample(4), "b": sample(4)})

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from cudamem.runtime.device import _DeviceLike
     from cudamem.runtime.stream import Stream, _StreamLike
 
+_COMPARED_BYTES = 2**20
+
 # The key None is the one array of a .npy file.
 _Places: TypeAlias = dict[str | None, tuple[File, Stored]]
 _Buffers: TypeAlias = dict[str | None, DeviceBuffer]
@@ -147,6 +149,7 @@ def _span(buf: DeviceBuffer) -> tuple[int, int]:
 def _check_targets(places: _Places, buffers: _Buffers) -> None:
     """Raise unless each given buffer suits its array. Of tied ones, only the last stays to read."""
     spans: dict[tuple[int, int], str | None] = {}
+    tied = []
     for name, buf in buffers.items():
         if name not in places:
             continue
@@ -165,11 +168,27 @@ def _check_targets(places: _Places, buffers: _Buffers) -> None:
         if buf.nbytes:
             span = _span(buf)
             if span in spans:
-                del places[spans[span]]
+                tied.append((spans[span], name))
             spans[span] = name
     for low, high in pairwise(sorted(spans)):
         if high[0] < low[1]:
             raise ValueError(f"{_label(spans[low])} and {_label(spans[high])} overlap in memory")
+    for first, second in tied:
+        if not _same_bytes(*places.pop(first), *places[second]):
+            raise ValueError(
+                f"{_label(first)} and {_label(second)} are the same memory, but their tensors in "
+                f"{places[second][0].path} differ; untie them, or leave one out"
+            )
+
+
+def _same_bytes(file: File, stored: Stored, other_file: File, other: Stored) -> bool:
+    with file.opened(), other_file.opened():
+        for start in range(0, stored.nbytes, _COMPARED_BYTES):
+            count = min(_COMPARED_BYTES, stored.nbytes - start)
+            piece = file.read(stored.offset + start, count, "a tied tensor")
+            if piece != other_file.read(other.offset + start, count, "a tied tensor"):
+                return False
+    return True
 
 
 @contextmanager
