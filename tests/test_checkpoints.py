@@ -77,6 +77,39 @@ class TestNpy:
         assert cm.load(write_npy(tmp_path / "a", data), out=out) is out
         assert_same(out.to_host(), data)
 
+    @pytest.mark.parametrize(
+        ("saved", "wanted"),
+        [
+            *[("bfloat16", other) for other in ("float16", "int16", "uint16", "S2", "u1,u1")],
+            *[("float8_e4m3fn", other) for other in ("uint8", "int8", "bool", "float8_e5m2")],
+            *[("float8_e5m2", other) for other in ("uint8", "float8_e4m3fn", "float8_e5m2fnuz")],
+            ("int4", "int8"),
+            ("V4", "float32"),
+        ],
+    )
+    def test_opaque_bytes_are_not_taken_for_another_type(self, tmp_path, saved, wanted):
+        path = write_npy(tmp_path / "a", sample(4, saved))
+        with pytest.raises(TypeError, match="/a has .*nothing is cast"):
+            cm.load(path, out=cm.DeviceBuffer(4, wanted))
+        with pytest.raises(ValueError, match="/a: .*nothing is cast"):
+            cm.data.Rows(path, dtype=wanted)
+
+    @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float8_e5m2fnuz", "int4"])
+    def test_out_names_the_narrow_type_that_numpy_saved(self, tmp_path, dtype):
+        data = sample(4, dtype)
+        out = cm.load(write_npy(tmp_path / "a", data), out=cm.DeviceBuffer(4, dtype))
+        assert_same(out.to_host(), data)
+
+    def test_the_one_fp8_that_numpy_records_needs_no_out(self, tmp_path):
+        data = sample(4, "float8_e5m2")
+        assert_same(cm.load(write_npy(tmp_path / "a", data)).to_host(), data)
+
+    def test_byte_swapped_bfloat16_is_refused(self, tmp_path):
+        path = write_npy(tmp_path / "a", sample(4, "bfloat16"))
+        path.write_bytes(path.read_bytes().replace(b"<V2", b">V2"))
+        with pytest.raises(ValueError, match="/a: .*byte-swapped"):
+            cm.load(path, out=cm.DeviceBuffer(4, "bfloat16"))
+
     def test_an_llmc_shard_is_one_array(self, tmp_path):
         tokens = sample(9, "uint16")
         assert_same(cm.load(write_llmc(tmp_path / "a.bin", tokens)).to_host(), tokens)

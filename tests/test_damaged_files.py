@@ -25,6 +25,7 @@ from file_support import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import run_script
 
 import cudamem as cm
 from cudamem.data import Rows, Tokens
@@ -161,7 +162,7 @@ class TestNamedCauses:
         [
             (struct.pack("<Q", 100_000_001) + b'{"weight":{"dtype"', "limit of 100 MB"),
             (struct.pack("<Q", 2**64 - 1) + b'{"weight":{"dtype"', "limit of 100 MB"),
-            (b"\x93NUMPY\2\0" + struct.pack("<I", 100_000_001), "limit of 10 MB"),
+            (b"\x93NUMPY\2\0" + struct.pack("<I", 100_000_001), "limit of 1 MB"),
             (b'{"weight_map": {' + b" " * 300, "limit of 100 MB"),
         ],
         ids=["safetensors", "absurd", "npy", "index"],
@@ -191,6 +192,10 @@ class TestNamedCauses:
         npy_with(path, f"{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}}}")
         with refused(cause):
             cm.load(path)
+
+    def test_a_header_from_python_2(self, path):
+        npy_with(path, "{'descr': '<i8', 'fortran_order': False, 'shape': (2L, 4L), }")
+        assert cm.load(path).shape == (2, 4)
 
     def test_a_future_npy(self, path):
         with refused("version 4.0"):
@@ -241,6 +246,69 @@ class TestNamedCauses:
             index.write(bytes([value]))
         with refused(cause):
             Tokens(path, 4)
+
+
+def npy_bytes(text):
+    return b"\x93NUMPY\2\0" + struct.pack("<I", len(text)) + text
+
+
+def safetensors_bytes(text):
+    return struct.pack("<Q", len(text)) + text
+
+
+def numbered(member, count):
+    return b",".join(member % n for n in range(count))
+
+
+HUGE = {
+    "npy of 9.8 MB": lambda: npy_bytes(b"[" + b"0," * 4_900_000 + b"]"),
+    "npy of small items": lambda: npy_bytes(b"[" + b"0," * 490_000 + b"]"),
+    "npy just within": lambda: npy_bytes(b"[" + b"0," * 99_000 + b"]"),
+    "npy with a syntax error": lambda: npy_bytes(b"[" + b"'abcdefg'," * 90_000 + b"] ]"),
+    "npy with an f-string": lambda: npy_bytes(b"f'" + b"{a}" * 330_000 + b"'"),
+    "safetensors of lists": lambda: safetensors_bytes(b'{"weights_":[' + b"[]," * 10**7 + b"0]}"),
+    "safetensors of dicts": lambda: safetensors_bytes(b'{"weights_":[' + b"{}," * 10**7 + b"0]}"),
+    "index of lists": lambda: b'{"weight_map":[' + b"[]," * 10**7 + b"0]}",
+    "index of shards": lambda: (
+        b'{"weight_map":{' + b",".join(b'"%d":"%d"' % (n, n) for n in range(200_000)) + b"}}"
+    ),
+}
+
+
+class TestHeaderLimits:
+    @pytest.mark.parametrize("kind", HUGE)
+    def test_a_refusal_takes_little_memory_and_time(self, path, kind):
+        path.write_bytes(HUGE[kind]())
+        script = f"""
+            import resource, time
+            cm.load
+            used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (used + 2**28,) * 2)
+            resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 5,) * 2)
+            try:
+                cm.load({str(path)!r})
+            except ValueError as error:
+                print(error)
+        """
+        message = run_script(script)
+        assert message.startswith(str(path)) and "MemoryError" not in message
+        assert "limit" in message or "damaged" in message
+
+    def test_a_wide_table_is_within_them(self, path):
+        data = np.zeros(2, [(f"column_{n}", "u1") for n in range(30_000)])
+        assert Rows(write_npy(path, data, (2, 0))).dtype == data.dtype
+
+    def test_a_large_index_is_within_them(self, path):
+        write_safetensors(path.with_name("a"), {"t7": TOKENS})
+        path.write_bytes(b'{"weight_map":{' + numbered(b'"t%d":"a"', 500_000) + b"}}")
+        assert_same(cm.load(path, names="t7")["t7"].to_host(), TOKENS)
+
+    def test_what_could_not_be_loaded_is_not_saved(self, path):
+        with pytest.raises(ValueError, match="limit"):
+            cm.save(path, np.zeros(1, [(f"c{n}", "u1") for n in range(40_000)]))
+        with pytest.raises(ValueError, match="limit"):
+            cm.save(path, {}, metadata={"notes": "," * 3_000_000})
+        assert not path.exists()
 
 
 # Replace a few bytes with a few others, often ones that keep the text well formed.

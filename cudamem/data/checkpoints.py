@@ -157,7 +157,7 @@ def _check_targets(places: _Places, buffers: _Buffers) -> None:
         dtype = read_as(stored.dtype, buf.dtype)
         if dtype is None:
             raise TypeError(
-                f"{_label(name)} is {buf.dtype}, but {file.path} has {stored.dtype}; "
+                f"{_label(name)} is {buf.dtype}, but {file.path} has {type_name(stored.dtype)}; "
                 "nothing is cast"
             )
         if buf.shape != stored.shape:

@@ -50,8 +50,20 @@ def read_as(stored: np.dtype[Any], wanted: np.dtype[Any]) -> np.dtype[Any] | Non
     """Return `wanted` in the byte order of `stored`, or None if they are different types."""
     if native_dtype(stored) == native_dtype(wanted):
         return stored
-    opaque = stored.type is np.void and stored.names is None  # how np.save writes bfloat16 and fp8
-    return wanted if opaque and stored.itemsize == wanted.itemsize else None
+    # np.save records bfloat16 and its kin as opaque bytes. Other types it would have named.
+    opaque = stored.type is np.void and stored.names is None
+    unnamed = wanted.kind == "V" and wanted.type is not np.void
+    return wanted if opaque and unnamed and stored.itemsize == wanted.itemsize else None
+
+
+def type_name(stored: np.dtype[Any]) -> str:
+    """Return what a message calls the items of a file."""
+    hint = {"|V1": "fp8 other than float8_e5m2", "|V2": "bfloat16"}.get(stored.str)
+    return (
+        f"{stored} (which is how np.save records {hint})"
+        if hint and not stored.names
+        else str(stored)
+    )
 
 
 def require_regular(path: str, mode: int) -> None:
@@ -142,6 +154,15 @@ class File:
                 raise self.error(f"the file was cut short while {what} was being read")
             data += more
         return data
+
+    def peek(self, offset: int, nbytes: int) -> bytes:
+        """Return as many of these bytes as the file has."""
+        nbytes = min(nbytes, self.size - offset)
+        return self.read(offset, nbytes, "a sample") if nbytes > 0 else b""
+
+    def tail(self, nbytes: int) -> bytes:
+        """Return the file's last `nbytes` bytes, or all of a shorter file."""
+        return self.peek(max(0, self.size - nbytes), nbytes)
 
     def check_layout(self, stored: Stored, what: str) -> None:
         """Raise unless a buffer can have this dtype and shape."""

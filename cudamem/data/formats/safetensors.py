@@ -13,6 +13,10 @@ from cudamem.data.formats.arrays import native_dtype
 from cudamem.data.formats.files import File, Stored
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+# Parsing takes up to 100 bytes for each comma, colon and opening bracket. A tensor has about 12 in
+# a header, and 2 in an index.
+MAX_PUNCTUATION = 3_000_000
+_TOO_MANY = "over the limit of about 250,000 tensors in a file, or 1,500,000 in an index"
 _LENGTH = struct.Struct("<Q")
 _METADATA = "__metadata__"
 _DTYPES = {
@@ -44,11 +48,17 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
+def _too_many_values(text: bytes) -> bool:
+    return sum(map(text.count, b",:[{")) > MAX_PUNCTUATION
+
+
 def read_json(file: File, offset: int, length: int, what: str) -> dict[str, Any]:
     """Return the JSON object that is `what`, refusing names that appear twice."""
     if length > MAX_HEADER_BYTES:
         raise file.error(f"{what} claims {length} bytes, over the limit of 100 MB")
     text = file.read(offset, length, what)
+    if _too_many_values(text):
+        raise file.error(f"{what} is damaged, or {_TOO_MANY}")
     try:
         value = json.loads(text.decode(), object_pairs_hook=_unique)
     except (ValueError, RecursionError) as error:
@@ -143,4 +153,6 @@ def make_header(
     text += b" " * (-len(text) % _LENGTH.size)
     if len(text) > MAX_HEADER_BYTES:
         raise ValueError(f"the header would take {len(text)} bytes, over the limit of 100 MB")
+    if _too_many_values(text):
+        raise ValueError(f"the header would be {_TOO_MANY}; save several files")
     return _LENGTH.pack(len(text)) + text, order
