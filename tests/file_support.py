@@ -10,6 +10,7 @@ from support import random_bytes
 RECORD = np.dtype([("id", ">i4"), ("at", "<f8", (2,)), ("inner", [("n", ">u2"), ("tag", "S3")])])
 LLMC = {"uint16": (20240520, 1), "uint32": (20240801, 7)}
 MEGATRON = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint16": 8}
+MEGATRON |= {"uint32": 9, "uint64": 10}
 
 
 def sample(shape, dtype="float32", seed=0):
@@ -41,12 +42,14 @@ def write_llmc(path, tokens):
     return path
 
 
-def write_megatron(prefix, tokens, sequences=3, multimodal=False):
+def write_megatron(prefix, tokens, sequences=3, multimodal=False, fairseq=False):
     lengths = np.array([len(piece) for piece in np.array_split(tokens, sequences)], "<i4")
     offsets = (np.cumsum(lengths) - lengths).astype("<i8") * tokens.itemsize
     boundaries = np.arange(sequences + 1, dtype="<i8")
     header = struct.pack("<QBQQ", 1, MEGATRON[tokens.dtype.name], sequences, len(boundaries))
     body = lengths.tobytes() + offsets.tobytes() + boundaries.tobytes()
+    if fairseq:  # which has no documents
+        header, body = header[:-8], body[: -boundaries.nbytes]
     with open(f"{prefix}.idx", "wb") as file:
         file.write(b"MMIDIDX\0\0" + header + body + bytes(sequences * multimodal))
     tokens.tofile(f"{prefix}.bin")

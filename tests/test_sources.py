@@ -3,6 +3,7 @@
 import array
 import os
 import pickle
+import struct
 
 import ml_dtypes
 import numpy as np
@@ -17,6 +18,7 @@ from file_support import (
     write_megatron,
     write_npy,
 )
+from support import run_script
 
 import cudamem as cm
 from cudamem.data.sources import Rows, Tokens, restore
@@ -163,6 +165,114 @@ class TestPaths:
         assert caught.value.filename == path
 
 
+class TestEachRowOnce:
+    @pytest.fixture(autouse=True)
+    def _shards(self, _in_a_folder):
+        for number, version in enumerate(["v1", "v2"]):
+            os.makedirs(f"data/{version}")
+            np.save(f"data/{version}/a.npy", [number])
+
+    @pytest.mark.parametrize("pattern", ["data/**/*.npy", "data/*/a.npy", "data/**", "**/**/a*"])
+    @pytest.mark.parametrize(
+        "link",
+        [
+            lambda: os.symlink("v2", "data/latest"),
+            lambda: os.symlink("../v2/a.npy", "data/v1/a0.npy"),
+            lambda: os.link("data/v1/a.npy", "data/v2/a2.npy"),
+            lambda: os.symlink("..", "data/v1/up"),
+        ],
+        ids=["folder", "file", "hard", "loop"],
+    )
+    def test_a_link_adds_no_rows_and_moves_none(self, link, pattern):
+        link()
+        assert read_column(Rows(pattern)).tolist() == [0, 1]
+
+    def test_loops_end(self, tmp_path):
+        np.save("outside.npy", [9])
+        for link, target in {
+            "v1/b": "../v2",
+            "v2/b": "../v1",
+            "c": ".",
+            "d": "..",
+            "e": "e",
+        }.items():
+            os.symlink(target, f"data/{link}")
+        script = f"""
+            import resource, time
+            resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 5,) * 2)
+            print(len(cm.data.Rows("{tmp_path}/data/**/*.npy")))
+        """
+        assert run_script(script) == "2\n"
+
+    def test_a_link_to_elsewhere_is_followed(self):
+        os.rename("data/v2", "elsewhere")
+        os.symlink("../elsewhere", "data/v2")
+        os.symlink("v2", "data/v3")
+        assert read_column(Rows("data/**/*.npy")).tolist() == [0, 1]
+
+    def test_links_to_one_blob_may_be_equal_shards(self):
+        for name in ("1.npy", "2.npy"):
+            os.symlink("data/v1/a.npy", name)
+        with pytest.raises(ValueError, match="1.npy and .*2.npy are links to one file"):
+            Rows("*.npy")
+        assert len(Rows(["1.npy", "2.npy"])) == 2
+
+    def test_a_dangling_link_is_not_skipped(self):
+        os.symlink("gone", "data/v1/b.npy")
+        with pytest.raises(FileNotFoundError, match="b.npy"):
+            Rows("data/**/*.npy")
+
+    def test_a_folder_that_cannot_be_listed_is_not_skipped(self, monkeypatch):
+        def scandir(path, real=os.scandir):
+            if str(path).rstrip("/").endswith("v2"):
+                raise PermissionError(13, "Permission denied", path)
+            return real(path)
+
+        with monkeypatch.context() as patch, pytest.raises(PermissionError, match="v2"):
+            patch.setattr(os, "scandir", scandir)
+            Rows("data/*/*.npy")
+
+    def test_what_is_listed_twice_is_read_twice(self):
+        assert read_column(Rows(["data/*/a.npy"] * 2 + ["data/v1/a.npy"])).tolist() == [
+            0,
+            1,
+        ] * 2 + [0]
+        write_megatron("m", sample(5, "uint16"))
+        assert len(Rows(["m", "m.bin", "m"])) == 15
+
+    def test_a_linked_megatron_pair(self):
+        write_megatron("a", sample(5, "uint16"))
+        write_megatron("b", sample(5, "uint16"))
+        os.remove("b.bin")
+        os.link("a.bin", "b.bin")
+        assert len(Rows("?.*")) == len(Rows("*.idx")) == 5
+
+    @pytest.mark.parametrize("read", [Rows, cm.load])
+    @pytest.mark.parametrize("first", [sample(4), sample(0), np.zeros((2, 2), order="F")])
+    @pytest.mark.parametrize(
+        ("append", "cause"),
+        [(np.save, "several arrays"), (lambda file, a: a.tofile(file), "16 bytes after")],
+    )
+    def test_more_than_one_array_in_a_file(self, read, first, append, cause):
+        with open("a.npy", "wb") as file:
+            np.save(file, first)
+            append(file, sample(4))
+        with pytest.raises(ValueError, match=f"a.npy: .*{cause}"):
+            read("a.npy")
+
+    @pytest.mark.parametrize("kind", "US")
+    @pytest.mark.parametrize("names", [["data/v1/a.npy"], [["no.bin"]], ["data/*/a*"], ["raw"]])
+    def test_an_array_of_paths_is_not_data(self, names, kind):
+        sample(4).tofile("raw")
+        for read in (Rows, lambda a: Tokens([a], 2), lambda a: cm.data.Loader(a, 1)):
+            with pytest.raises(TypeError, match="names of files.*tolist"):
+                read(np.array(names, kind))
+
+    def test_other_strings_are(self):
+        labels = np.array(["data", "cat", ""])
+        assert_same(read_column(Rows(labels)), labels)
+
+
 class TestRowsOfArrays:
     @pytest.mark.parametrize("cut", [np.s_[:], np.s_[::-2], np.s_[:, 1], np.s_[:, ::2]])
     def test_any_strides_in_place(self, cut):
@@ -258,6 +368,45 @@ class TestTokens:
         tokens = sample(23, dtype)
         write_megatron("a.1", tokens, multimodal=multimodal)
         assert_windows(Tokens(paths, 4), [tokens], 4)
+
+    @pytest.mark.parametrize("fairseq", [False, True])
+    @pytest.mark.parametrize("sequences", [1, 2, 23])
+    @pytest.mark.parametrize("dtype", ["uint16", "int32", "uint32", "uint64"])
+    def test_the_types_and_header_of_fairseq(self, dtype, sequences, fairseq):
+        tokens = sample(23, dtype)
+        tokens[0] = min(np.iinfo(dtype).max, 2**40)
+        assert_windows(
+            Tokens(write_megatron("a", tokens, sequences, fairseq=fairseq), 4), [tokens], 4
+        )
+
+    def legacy(self, tokens, documents):
+        header = [1, 4, 4, 2, 2] + [len(documents)] * bool(documents)
+        words = [*header, 0, 1, 2, 0, 3, len(tokens), 3, len(tokens) - 3, *documents]
+        with open("a.idx", "wb") as file:
+            file.write(b"TNTIDX\0\0" + struct.pack(f"<{len(words)}q", *words))
+        tokens.tofile("a.bin")
+
+    def test_the_legacy_index_of_megatron(self):
+        tokens = sample(23, "int32")
+        self.legacy(tokens, [0, 2])
+        assert_windows(Tokens("a", 4), [tokens], 4)
+
+    def test_fairseq_tokens_that_are_not_stored_as_they_are(self):
+        self.legacy(sample(23, "int32") + 1, [])
+        with pytest.raises(ValueError, match="a.idx: .*stored plus one"):
+            Tokens("a", 4, dtype="int32")
+        with open("a.idx", "wb") as file:
+            file.write(b"HUFFIDX\0\0" + bytes(24))
+        with pytest.raises(ValueError, match="a.idx: .*Huffman"):
+            Tokens("a", 4, dtype="int32")
+
+    @pytest.mark.parametrize(
+        "start",
+        [b"\x1f\x8b\x08\0", b"PK\3\4", b"\x93NUMPY", b"\x88\xd8\x34\1", b"some plain text, " * 4],
+    )
+    def test_an_index_outweighs_the_first_tokens(self, start):
+        tokens = np.frombuffer(start.ljust(80), "uint16")
+        assert_windows(Tokens(write_megatron("a", tokens), 4), [tokens], 4)
 
     def test_an_index_of_another_tool_is_never_read_as_tokens(self, tmp_path):
         tokens = sample(23, "uint16")

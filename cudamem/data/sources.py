@@ -24,7 +24,7 @@ class _Parts(Source):
         if dtype is not None:
             native_dtype(dtype)  # which also teaches NumPy the name "bfloat16"
         self._stated = None if dtype is None else np.dtype(dtype)
-        parts = self._parts = open_parts(given, self._stated)
+        parts = self._parts = open_parts(given, self._stated, isinstance(self, Tokens))
         self._origins = [part.origin for part in parts]
         return [part for part in parts if part.shape != BLANK] or parts
 
@@ -92,8 +92,8 @@ class Tokens(_Parts):
     """Windows of `length` tokens as int64 (inputs, targets), the targets shifted by one.
 
     `paths` is a path, a glob, an integer array, or a list of those. It reads .npy files, llm.c
-    shards, Megatron's .bin with its .idx, and flat files, which need a `dtype`. Windows step by
-    `length` and stay within a shard, so one of n tokens gives (n - 1) // length of them.
+    shards, a .bin with its Megatron or fairseq .idx, and flat files, which need a `dtype`. Windows
+    step by `length` and stay within a shard, so one of n tokens gives (n - 1) // length of them.
     """
 
     def __init__(

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,13 @@ from numpy.typing import NDArray
 
 from cudamem.data.formats import llmc, megatron, npy
 from cudamem.data.formats.arrays import host_view, native_dtype, on_gpu
-from cudamem.data.formats.files import File, Identity, Stored, read_as
-from cudamem.data.formats.paths import is_glob, matches
+from cudamem.data.formats.files import File, Identity, Stored, read_as, type_name
+from cudamem.data.formats.paths import distinct, is_glob, matches
 from cudamem.data.formats.sniff import Format, sniff
+from cudamem.data.formats.text import Text, holds_characters, text_kind
 
 BLANK = (0,)  # the shape of np.array([]), whose dtype means nothing
+_PATH_LIKE = re.compile(r"\.(npy|bin|idx)\Z|\A[\w./-]+/\*")
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,21 +49,23 @@ class Part:
                     raise self.error("the file has been replaced since its header was read")
 
 
-def open_parts(given: object, dtype: np.dtype[Any] | None) -> list[Part]:
-    """Return the parts that `given` names. `dtype` is that of raw ones, and checks the rest."""
-    items: list[object] = []
-    for item in given if isinstance(given, (list, tuple)) else [given]:
-        items += _find(item) if isinstance(item, (str, os.PathLike)) else [item]
+def open_parts(given: object, dtype: np.dtype[Any] | None, tokens: bool = False) -> list[Part]:
+    """Return the parts that `given` names. `dtype` is that of raw ones, and checks the rest.
+
+    As `tokens`, the bytes of any text will do; as rows, not those of a table.
+    """
+    items = given if isinstance(given, (list, tuple)) else [given]
     if not items:
         raise ValueError("the list of files or arrays is empty")
-    paths = {item for item in items if isinstance(item, str)}
+    found = [_find(item) if isinstance(item, (str, os.PathLike)) else [] for item in items]
+    every = {path for paths in found for path in paths}
     parts = []
-    for number, item in enumerate(items):
-        if not isinstance(item, str):
+    for number, (item, paths) in enumerate(zip(items, found, strict=True)):
+        if not paths:
             name = "the array" if len(items) == 1 else f"the array at position {number}"
             parts.append(_array_part(item, name, dtype))
-        elif not megatron.is_repeat(item, paths):
-            parts.append(_file_part(megatron.data_path(item), dtype))
+        data = (megatron.data_path(path) for path in paths if not megatron.is_repeat(path, every))
+        parts += [_file_part(path, dtype, tokens) for path in distinct(data)]
     return parts
 
 
@@ -68,7 +73,7 @@ def _find(pattern: str | os.PathLike[str]) -> list[str]:
     text = os.fsdecode(pattern)
     found = matches(text)
     if not found or os.path.isdir(found[0]):  # Megatron names a pair by its common prefix
-        found = matches(text + ".idx") or found
+        found = [megatron.data_path(path) for path in matches(text + ".idx")] or found
     if not found:
         cause = "no file matches" if is_glob(text) else os.strerror(errno.ENOENT)
         raise FileNotFoundError(errno.ENOENT, cause, text)
@@ -83,7 +88,7 @@ def _agreed(
     if shape == BLANK:
         return dtype
     if (agreed := read_as(stored, dtype)) is None:
-        raise ValueError(f"{name}: it holds {stored}, not {dtype}; nothing is cast")
+        raise ValueError(f"{name}: it holds {type_name(stored)}, not {dtype}; nothing is cast")
     return agreed
 
 
@@ -96,7 +101,15 @@ def _count(name: str, nbytes: int, dtype: np.dtype[Any]) -> int:
     return nbytes // dtype.itemsize
 
 
-def _contents(file: File, dtype: np.dtype[Any] | None) -> Stored:
+def _contents(file: File, dtype: np.dtype[Any] | None, tokens: bool) -> Stored:
+    unindexed = None
+    if (path := megatron.index_path(file.path)) is not None:
+        with File(path) as index:
+            try:
+                return megatron.read_index(index, file)  # whatever its first tokens look like
+            except ValueError as error:
+                if dtype is None or index.head.startswith(megatron.MAGICS):
+                    unindexed = error
     found = sniff(file)
     if found is Format.NPY:
         return npy.read_header(file)
@@ -106,22 +119,37 @@ def _contents(file: File, dtype: np.dtype[Any] | None) -> Stored:
         raise file.error(f"this is {found.value}, which cudamem.load reads")
     if found is Format.MEGATRON:
         raise file.error(f"this is {found.value}, but not a PREFIX.idx with PREFIX.bin beside it")
-    if (path := megatron.index_path(file.path)) is not None:
-        with File(path) as index:
-            if dtype is None or index.head.startswith(megatron.MAGIC):
-                return megatron.read_index(index, file)
+    if unindexed is not None:
+        raise unindexed
+    if (text := text_kind(file)) is not None:
+        bytewise = text is Text.PLAIN or (tokens and text is not Text.WIDE)
+        if dtype is None or not (bytewise and holds_characters(dtype)):
+            raise file.error(
+                f"this is {text.value}; parse or tokenize it, and save the array as .npy"
+            )
     if dtype is None:
         raise file.error("it has no header that gives its type; if it is raw data, pass a dtype")
     return Stored(dtype, (_count(file.path, file.size, dtype),), 0)
 
 
-def _file_part(path: str, dtype: np.dtype[Any] | None) -> Part:
+def _file_part(path: str, dtype: np.dtype[Any] | None, tokens: bool) -> Part:
     with File(path) as file:
-        stored = _contents(file, dtype)
+        stored = _contents(file, dtype, tokens)
         stored = stored._replace(dtype=_agreed(path, stored.dtype, stored.shape, dtype))
         array = file.map(stored) if stored.fortran else None
     where = path, stored.offset, file.identity, file.head[: stored.offset]
     return Part(path, path, stored.dtype, stored.shape, array, *where)
+
+
+def _names_files(array: NDArray[Any]) -> bool:
+    """Return whether `array` is paths, as from np.sort or np.array_split of a list of them."""
+    if array.dtype.kind not in "SU":
+        return False
+    names = [os.path.expanduser(os.fsdecode(item).partition("\0")[0]) for item in array.flat[:16]]
+    return any(
+        _PATH_LIKE.search(name) or os.path.isfile(name) or os.path.isfile(name + ".idx")
+        for name in names
+    )
 
 
 def _array_part(source: object, name: str, dtype: np.dtype[Any] | None) -> Part:
@@ -135,6 +163,11 @@ def _array_part(source: object, name: str, dtype: np.dtype[Any] | None) -> Part:
             "np.asarray makes an array of other things"
         )
     native_dtype(array.dtype)
+    if _names_files(array):
+        raise TypeError(
+            f"{name} holds the names of files; to read those files, pass a list of str, as from "
+            ".tolist(), or for the names themselves, a view as uint8"
+        )
     filename = source.filename if isinstance(source, np.memmap) else None
     path = None if filename is None else os.path.abspath(filename)
     name = path or name
