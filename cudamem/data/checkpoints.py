@@ -97,7 +97,7 @@ def _choose(
     catalog: Catalog, names: str | Iterable[str] | None, out: Mapping[str, Any] | None
 ) -> list[str | None]:
     if names is None:
-        names = catalog.shard_of if out is None else out
+        names = catalog.names() if out is None else out
     chosen: list[str | None] = [names] if isinstance(names, str) else list(dict.fromkeys(names))
     for name in chosen:
         if not isinstance(name, str):

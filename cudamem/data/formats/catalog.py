@@ -1,24 +1,21 @@
 """Finding the arrays of a checkpoint: one file, a folder of safetensors files, or their index."""
 
-import errno
 import os
 import re
 from collections.abc import Iterable
 from contextlib import ExitStack
-from fnmatch import fnmatchcase
-from pathlib import PurePosixPath
 
-from cudamem.data.formats import llmc, npy, safetensors
+from cudamem.data.formats import folders, llmc, npy, safetensors
 from cudamem.data.formats.files import File, Stored
-from cudamem.data.formats.paths import natural
 from cudamem.data.formats.safetensors import Header
 from cudamem.data.formats.sniff import Format, sniff
+from cudamem.data.formats.text import Text, text_kind
 from cudamem.runtime.host import descriptors_are_scarce
 
 # An open file can be replaced meanwhile and still be read. Beyond these, descriptors matter more.
 MAX_KEPT_OPEN = 32
+MAX_SHARDS = 100_000  # as many as five digits can number
 _JSON = re.compile(rb"\s*\{[^\0]*\Z")
-_NUMBERED = re.compile(r"(.*-)([0-9]+)(-of-([0-9]{1,9})\.safetensors)")
 
 
 class Catalog(ExitStack):
@@ -39,6 +36,11 @@ class Catalog(ExitStack):
         except BaseException:
             self.close()
             raise
+
+    def names(self) -> list[str]:
+        """Return the name of every tensor. This opens all shards, as an index can omit some."""
+        self._list_shards(dict.fromkeys(self.shard_of.values()))
+        return list(self.shard_of)
 
     def tensor(self, name: str) -> tuple[File, Stored]:
         """Return where a tensor of `shard_of` is. Read it within `file.opened()`."""
@@ -66,64 +68,60 @@ class Catalog(ExitStack):
         elif found is Format.SAFETENSORS:
             header = self._headers[file.path] = Header(file)
             self.shard_of = dict.fromkeys(header.entries, file.path)
-        elif _JSON.match(file.head):
-            self._list_index(file)
+        elif (text := text_kind(file)) is not Text.JSON_LINES and _JSON.match(file.head):
+            self.path, self.shard_of = file.path, _read_index(file)
+        elif text is not None:
+            raise file.error(f"this is {text.value}; parse it, and save the array as .npy")
         else:
             raise file.error(
                 f"this is {found.value if file.size else 'empty'}, not .npy, safetensors or an "
                 "index of those; cudamem.data reads raw data (given a dtype) and tokens"
             )
 
-    def _list_index(self, file: File) -> None:
-        self.path = file.path
-        shards = safetensors.read_json(file, 0, file.size, "the index").get("weight_map")
-        if not isinstance(shards, dict) or not all(type(s) is str for s in shards.values()):
-            raise file.error("this JSON is not an index: it needs a weight_map of names to files")
-        # Judged by name alone, since in Hugging Face's cache every file is a link to elsewhere.
-        paths = {}
-        for shard in dict.fromkeys(shards.values()):
-            name = PurePosixPath(shard)
-            if name.is_absolute() or ".." in name.parts or not (name.parts and shard.isprintable()):
-                raise file.error(f"the shard {shard!r} is not a file within the index's folder")
-            paths[shard] = os.path.join(os.path.dirname(file.path), name)
-        self.shard_of = {name: paths[shard] for name, shard in shards.items()}
-
     def _list_folder(self) -> None:
-        folder = self.path
-        names = sorted((name for name in os.listdir(folder) if name[0] != "."), key=natural)
-        indexes = [name for name in names if fnmatchcase(name, "*.safetensors.index*.json")]
-        if len(indexes) > 1:
-            raise ValueError(f"{folder}: it has several indexes ({', '.join(indexes)}); name one")
-        if indexes:
-            with File(os.path.join(folder, indexes[0])) as file:
+        folder = os.path.join(self.path, "")
+
+        def shards_of(index: str) -> set[str]:
+            with File(folder + index) as file:
                 sniff(file)  # for its advice on a Git LFS pointer
-                self._list_index(file)
-            return
-        shards = [name for name in names if name.endswith(".safetensors")]
-        if not shards:
-            raise FileNotFoundError(errno.ENOENT, "no .safetensors file or index in folder", folder)
-        _require_all_numbers(folder, shards)
-        for shard in shards:
-            path = os.path.join(folder, shard)
+                self.shard_of = _read_index(file)
+            return {path.removeprefix(folder) for path in self.shard_of.values()}
+
+        chosen = folders.choose(self.path, shards_of)
+        if isinstance(chosen, str):
+            self.path = folder + chosen
+        else:
+            self.shard_of = {}
+            self._list_shards(folder + name for name in chosen)
+
+    def _list_shards(self, paths: Iterable[str]) -> None:
+        for path in paths:
             for name in self._header(path).entries:
                 if (other := self.shard_of.setdefault(name, path)) != path:
+                    self.tensor(name)  # an index may be wrong about the other
                     raise ValueError(f"{path}: tensor {name!r} is also in {other}; name one file")
+
+
+def _read_index(file: File) -> dict[str, str]:
+    """Return the path of each tensor's file."""
+    shards = safetensors.read_json(file, 0, file.size, "the JSON index").get("weight_map")
+    if not isinstance(shards, dict) or not all(type(s) is str for s in shards.values()):
+        raise file.error("this JSON is not an index: it needs a weight_map of names to files")
+    names = dict.fromkeys(shards.values())
+    if len(names) > MAX_SHARDS:
+        raise file.error(f"it lists {len(names)} shards, over the limit of {MAX_SHARDS}")
+    # Judged by name alone, since in Hugging Face's cache every file is a link to elsewhere.
+    paths = {}
+    for shard in names:
+        parts = [part for part in shard.split("/") if part not in ("", ".")]
+        if shard.startswith("/") or ".." in parts or not (parts and shard.isprintable()):
+            raise file.error(f"the shard {shard!r} is not a file within the index's folder")
+        paths[shard] = os.path.join(os.path.dirname(file.path), *parts)
+    return {name: paths[shard] for name, shard in shards.items()}
 
 
 def _format(file: File) -> Format:
     found = sniff(file)
     # Nothing here is raw data, so a faint likeness will do. The parser then names the damage.
-    if found is Format.RAW and file.head[8:9] == b"{" and not _JSON.match(file.head):
-        return Format.SAFETENSORS
-    return found
-
-
-def _require_all_numbers(folder: str, shards: Iterable[str]) -> None:
-    """Raise if "model-00001-of-00003.safetensors" lacks a sibling, as after a broken download."""
-    counts: dict[tuple[str, str, int], int] = {}
-    for match in filter(None, map(_NUMBERED.fullmatch, shards)):
-        series = (match[1], match[3], int(match[4]))
-        counts[series] = counts.get(series, 0) + 1
-    for (prefix, suffix, total), count in counts.items():
-        if count < total:
-            raise ValueError(f"{folder}: it has only {count} of the files {prefix}*{suffix}")
+    faint = found is Format.RAW and file.head[8:9] == b"{" and not _JSON.match(file.head)
+    return Format.SAFETENSORS if faint and text_kind(file) is None else found
