@@ -157,6 +157,7 @@ CUresult cuStreamBeginCapture_v2(CUstream handle, CUstreamCaptureMode mode) {
     auto capture = std::make_shared<Capture>();
     capture->mode = mode;
     capture->graph = create_graph();
+    capture->id = find_graph(capture->graph).number;
     captures.insert(capture.get());
     join(stream, capture);
   });

@@ -19,6 +19,7 @@ struct Graph {
     CUgraphNode node = new_handle<CUgraphNode>();
   };
 
+  uint64_t number = 0;  // in the process's sequence of graphs
   std::vector<Step> steps;
   size_t branches = 1;
   std::vector<std::shared_ptr<Reference>> references;
@@ -29,7 +30,7 @@ struct Graph {
 using Progress = std::map<size_t, size_t>;
 
 struct Capture {
-  uint64_t id = new_id();
+  uint64_t id;  // its graph's number
   uint64_t thread = this_thread().id;
   CUstreamCaptureMode mode;
   CUgraph graph;

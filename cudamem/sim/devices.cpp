@@ -91,6 +91,12 @@ CUresult cuInit(unsigned flags) {
                                [](auto text) { return parse_integer(text, 0, kMaxDevices); });
     settings.vmm = setting("CUDAMEM_SIM_VMM", "1", "0 or 1",
                            [](auto text) { return parse_integer(text, 0, 1); });
+    settings.peers = setting("CUDAMEM_SIM_PEERS", "1", "0 or 1",
+                             [](auto text) { return parse_integer(text, 0, 1); });
+    if (*variable("CUDAMEM_SIM_PAGE_CACHE", "")) {
+      settings.page_cache =
+          setting("CUDAMEM_SIM_PAGE_CACHE", "", "a size such as 8GiB", parse_size);
+    }
     require(settings.devices > 0, CUDA_ERROR_NO_DEVICE);
     settings.initialised = true;
   });
@@ -148,6 +154,6 @@ CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
     require(can);
     check_device(device);
     check_device(peer);
-    *can = device != peer;
+    *can = settings.peers && device != peer;
   });
 }

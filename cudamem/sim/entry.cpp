@@ -191,6 +191,8 @@ const Entry functions[] = {
     ROW(cuStreamGetCaptureInfo, _v2, 11030, kInit),
     ROW(cuStreamGetCaptureInfo, _v3, 12030, kInit),
     ROW(cuThreadExchangeStreamCaptureMode, , 10010, kInit),
+    ROW(cuGraphCreate, , 10000, kInit),
+    ROW(cuGraphDebugDotPrint, , 11030, kInit),
     ROW(cuGraphGetNodes, , 10000, kInit),
     ROW(cuGraphInstantiateWithFlags, , 11040, kContext),
     ROW(cuGraphLaunch, , 10000, kContext),

@@ -1,5 +1,6 @@
 // Graphs, their launches, and the user objects that they keep alive.
 #include <algorithm>
+#include <fstream>
 #include <utility>
 
 #include "capture.hpp"
@@ -25,6 +26,7 @@ struct Executable {
 auto& objects = *new std::map<CUuserObject, UserObject>;
 auto& graphs = *new std::map<CUgraph, Graph>;
 auto& executables = *new std::map<CUgraphExec, Executable>;
+uint64_t last_number = 0;
 
 Executable& find_executable(CUgraphExec handle) {
   Executable& executable = find(executables, handle, "executable graph", CUDA_ERROR_INVALID_VALUE);
@@ -91,7 +93,7 @@ struct Reference {
 
 CUgraph create_graph() {
   auto handle = new_handle<CUgraph>();
-  graphs[handle];
+  graphs[handle].number = ++last_number;
   ++live.graphs;
   return handle;
 }
@@ -112,6 +114,25 @@ void destroy_executables(Context& context) {
 }  // namespace sim
 
 using namespace sim;
+
+CUresult cuGraphCreate(CUgraph* out, unsigned flags) {
+  return call(__func__, [&] {
+    require(out && flags == 0);
+    *out = create_graph();
+    find_graph(*out).capturing = false;
+  });
+}
+
+// Only the graph's number is described.
+CUresult cuGraphDebugDotPrint(CUgraph handle, const char* path, unsigned) {
+  return call(__func__, [&] {
+    const std::string number = std::to_string(find_graph(handle).number);
+    require(path);
+    std::ofstream file(path);
+    file << "digraph dot {\nlabel=\"graph_" + number + "\"\n}\n" << std::flush;
+    require(file.good(), CUDA_ERROR_OPERATING_SYSTEM);
+  });
+}
 
 CUresult cuGraphDestroy(CUgraph handle) {
   return call(__func__, [&] {
@@ -141,6 +162,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* out, CUgraph handle, unsigned 
     const Graph& graph = find_graph(handle);
     require(!graph.capturing, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     Executable executable{current_context(), graph, {}, {}};
+    executable.graph.number = ++last_number;
     for (size_t branch = 1; branch < graph.branches; ++branch) {
       executable.branches.emplace_back(executable.context, CU_STREAM_NON_BLOCKING);
     }

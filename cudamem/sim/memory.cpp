@@ -219,7 +219,8 @@ using namespace sim;
 
 CUresult cuMemGetInfo_v2(size_t* free, size_t* total) {
   return call(__func__, [&] {
-    if (free) *free = free_bytes(current_context().device);
+    size_t unused = free_bytes(current_context().device);
+    if (free) *free = unused - std::min(unused, settings.page_cache);
     if (total) *total = settings.memory;
   });
 }

@@ -126,6 +126,8 @@ struct Settings {
   size_t memory = 0;
   int devices = 0;
   bool vmm = false;
+  bool peers = false;
+  size_t page_cache = 0;  // can be allocated, but is not reported as free
 };
 
 inline Settings settings;
