@@ -1,4 +1,4 @@
-"""Numba-CUDA's memory manager, by `install` or `NUMBA_CUDA_MEMORY_MANAGER=cudamem.adapters.numba`.
+"""Numba's memory manager, by `install` or `NUMBA_CUDA_MEMORY_MANAGER=cudamem.adapters.numba`.
 
 Numba names no stream and drops arrays while kernels run, so a block is reused only after all work
 that preceded its free. Each is a whole slab, as IPC handles need. Pinned, mapped and managed
@@ -7,7 +7,6 @@ arrays stay with Numba's own code.
 
 from typing import Any
 
-from cuda.bindings.driver import CUresult
 from numba.cuda.cudadrv import driver
 
 from cudamem.adapters.client import SLABS, UNKNOWN_STREAMS, client
@@ -16,6 +15,14 @@ from cudamem.driver.errors import OutOfMemoryError
 from cudamem.memory.pool import MemPool
 from cudamem.runtime.device import Device
 
+# Numba-CUDA calls the driver through cuda-python, and Numba's built-in target through ctypes.
+if getattr(driver, "USE_NV_BINDING", True):
+    from cuda.bindings.driver import CUdeviceptr as _Address
+    from cuda.bindings.driver import CUresult as _Status
+else:
+    from numba.cuda.cudadrv import enums as _Status
+    from numba.cuda.cudadrv.drvapi import cu_device_ptr as _Address
+
 _client = client("numba", UNKNOWN_STREAMS | SLABS)
 _former: type | None = None
 
@@ -23,6 +30,7 @@ _former: type | None = None
 class _Pointer(Memory, driver.MemoryPointer):  # type: ignore[misc]
     """Freed with its last view, by being the allocation: a finalizer costs more than the rest."""
 
+    address_type = _Address
     is_managed = False
     refct = 1
     _owner = None
@@ -62,7 +70,7 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
         try:
             return self._lender.lend(size)
         except OutOfMemoryError as error:
-            raise driver.CudaAPIError(CUresult.CUDA_ERROR_OUT_OF_MEMORY, str(error)) from error
+            raise driver.CudaAPIError(_Status.CUDA_ERROR_OUT_OF_MEMORY, str(error)) from error
 
     def get_memory_info(self) -> Any:
         """Return the bytes left to allocate, with the pool's cache and limit, and the device's."""

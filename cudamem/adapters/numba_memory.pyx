@@ -6,10 +6,6 @@ from libc.stdint cimport uint64_t
 
 from cudamem.adapters.client cimport Allocation, Client
 
-from importlib import import_module
-
-cdef object _address_type = None
-
 
 @cython.no_gc_clear
 cdef class Memory(Allocation):
@@ -20,12 +16,9 @@ cdef class Memory(Allocation):
 
     @property
     def device_pointer(self):
-        """The address, as cuda-python's type."""
-        global _address_type
+        """The address, as the subclass's `address_type`."""
         if self._address is None:
-            if _address_type is None:
-                _address_type = import_module("cuda.bindings.driver").CUdeviceptr
-            self._address = _address_type(self.ptr)
+            self._address = self.address_type(self.ptr)
         return self._address
 
     @property
