@@ -153,9 +153,9 @@ class TestSafetensors:
         assert float(cm.load(path)["x"].to_host()[0]) == value
 
     def test_a_packed_dtype_can_be_skipped(self, tmp_path):
-        header = {"packed": entry("F4", [4], 0, 2), "x": entry("U8", [1], 2, 3)}
-        path = write_header(tmp_path / "a", header, b"abc")
-        with pytest.raises(ValueError, match="/a: tensor 'packed' has the dtype 'F4'.*names="):
+        header = {"packed": entry("F6_E2M3", [4], 0, 3), "x": entry("U8", [1], 3, 4)}
+        path = write_header(tmp_path / "a", header, b"aabc")
+        with pytest.raises(ValueError, match="/a: tensor 'packed' has the dtype 'F6_E2M3'.*names="):
             cm.load(path)
         assert cm.load(path, names="x")["x"].to_host().tobytes() == b"c"
 

@@ -64,6 +64,8 @@ def test_a_cubin_from_a_file(module, tmp_path):
     buf = cm.DeviceBuffer.full(1024, 1, "float32")
     cm.Module.from_file(path).function("add").launch(WIDE, buf, buf, 0.5)
     assert values(buf) == {1.5}
+    with pytest.raises(TypeError, match="float"):
+        cm.Module.from_file(path).function("add").launch(WIDE, buf, buf, 2)
 
 
 def test_launches_and_replays_on_many_streams_take_turns(module):

@@ -210,11 +210,13 @@ class TestContexts:
             pickle.dumps(device)
         assert current_context() == cuda.context
 
-    def test_a_borrowed_context_lives_as_long_as_what_was_made_in_it(self, cuda, pool):
+    @pytest.mark.parametrize("again", [False, True])
+    def test_a_borrowed_context_lives_as_long_as_what_was_made_in_it(self, cuda, pool, again):
         owner = OtherContext(cuda)
-        alive = weakref.ref(owner)
+        alive, earlier = weakref.ref(owner), again and cm.Device.borrow(owner.handle)
         buf = pool.allocate(MIB, cm.Stream(cm.Device.borrow(owner.handle, owner)))
-        del owner
+        buf.stream.device.synchronize()  # which rules out a capture that it was never told of
+        del owner, earlier
         buf.memset(1)
         assert alive() is not None
         del buf

@@ -336,7 +336,7 @@ def test_every_legal_tensor_is_imported_at_its_byte_offset(fields):
         ({"version": (2, 0)}, "DLPack 2"),
         ({"lanes": 4}, "vector"),
         ({"code": 3}, "code 3"),
-        ({"code": 17, "bits": 4}, "code 17"),
+        ({"code": 17, "bits": 4}, "packs its float4"),
         ({"ndim": -1}, "malformed"),
         ({"shape": (2, -3)}, "negative"),
         ({"shape": (2**40, 2**40)}, "too large"),

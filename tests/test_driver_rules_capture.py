@@ -1,6 +1,7 @@
 """The driver's rules for stream capture and graphs."""
 
 import ctypes
+import re
 import threading
 from ctypes import byref, c_int, c_uint64
 from types import SimpleNamespace
@@ -233,3 +234,35 @@ class TestCapture:
             assert not destroyed.is_set()
         cuda.synchronize(t.stream)
         assert destroyed.wait(30)
+
+
+@pytest.mark.parametrize("blocking", [False, True])
+@pytest.mark.parametrize("mode", [GLOBAL, THREAD_LOCAL, RELAXED])
+def test_a_relaxed_free_waits_for_every_stream_and_spares_a_capture(cuda, own, mode, blocking):
+    capturing, busy, target = own.stream(blocking), own.stream(), own.memory(8)
+
+    def free_something():
+        cuda.make_current()
+        cuda.call("cuThreadExchangeStreamCaptureMode", byref(c_int(RELAXED)))
+        cuda.free(cuda.alloc(1))
+        return cuda.status("cuStreamQuery", busy)
+
+    with cuda.hold(busy) as release, cuda.capture(capturing, mode) as graph:
+        cuda.memset(target, 1, 8, capturing)
+        threading.Timer(0.05, release).start()
+        assert on_new_thread(free_something) == Status.SUCCESS
+    graph.destroy()
+
+
+def test_graphs_are_numbered_in_sequence_and_a_capture_takes_a_number(cuda, own, tmp_path):
+    def number():
+        made = cuda.create("cuGraphCreate", 0)
+        cuda.call("cuGraphDebugDotPrint", made, bytes(tmp_path / "graph"), 0)
+        cuda.call("cuGraphDestroy", made)
+        return int(re.search(r"graph_(\d+)", (tmp_path / "graph").read_text())[1])
+
+    stream, first = own.stream(), number()
+    assert number() == first + 1
+    with cuda.capture(stream) as graph:
+        assert number() == first + 3
+    graph.destroy()

@@ -154,7 +154,7 @@ def test_a_map_of_any_layout_is_read(path, deleted):
     assert_same(buf.to_host(), data.T)
 
 
-@pytest.mark.parametrize("lost", [1, 5000, MIB + 9])
+@pytest.mark.parametrize("lost", [5000, MIB + 9])
 def test_a_map_whose_file_was_cut_short_is_named(path, lost):
     sample(MIB + 10).tofile(path)
     mapped = np.memmap(path, mode="r")

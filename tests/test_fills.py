@@ -1,5 +1,7 @@
 """Setting every item or byte of a buffer."""
 
+import datetime
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -50,7 +52,11 @@ def test_full_takes_its_dtype_from_the_value(value):
         ("complex64", 2),
         (ml_dtypes.bfloat16, 1.5),
         (ml_dtypes.float8_e4m3fn, -3),
+        (ml_dtypes.float4_e2m1fn, 5.9),
         ("M8[D]", "2024-02-29"),
+        ("M8[ns]", datetime.datetime(2200, 1, 1)),
+        ("M8[s]", "NaT"),
+        ("m8[ms]", np.timedelta64(2, "s")),
         ("S5", b"ab"),
         (PACKED, (7, (1.0, 2.0, 3.0), b"xyz")),
     ],
@@ -84,6 +90,20 @@ def test_a_value_is_converted_as_numpy_would(dtype, value):
         ("i4,f4", (1, 2, 3)),
         ("i4,f4", (1.5, 2)),
         ("S2,f4", (b"abc", 2)),
+        ("M8[ns]", "3000-01-01"),
+        ("M8[ns]", np.datetime64("3000-01-01")),
+        ("M8[ns]", datetime.datetime(3000, 1, 1)),
+        ("M8[D]", "2024-02-29T12"),
+        ("m8[ns]", np.timedelta64(10**6, "D")),
+        ("m8[s]", np.timedelta64(1500, "ms")),
+        ("M8[ns],f4", (np.datetime64("3000-01-01"), 1)),
+        ("V2", b"abc"),
+        ("complex64", 1e60j),
+        (ml_dtypes.float4_e2m1fn, 100.0),
+        (ml_dtypes.float4_e2m1fn, float("nan")),
+        (ml_dtypes.float6_e3m2fn, float("inf")),
+        (ml_dtypes.float8_e4m3fn, float("inf")),
+        (ml_dtypes.float8_e8m0fnu, -1.0),
     ],
     ids=str,
 )

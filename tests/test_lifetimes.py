@@ -367,6 +367,14 @@ def test_only_the_sole_holder_of_an_allocation_can_detach_it(cuda, scope):
     cuda.free(buf.detach())
 
 
+def through_dlpack(stream, pool):
+    producer = Producer.over(pool.allocate(8))
+    try:
+        return cm.asbuffer(producer, stream=stream)
+    finally:
+        producer.drop_unconsumed()
+
+
 FALLIBLE = {
     "plain": lambda **where: cm.DeviceBuffer(SIZE, **where),
     "zeros": lambda **where: cm.DeviceBuffer.zeros(SIZE, **where),
@@ -377,7 +385,7 @@ FALLIBLE = {
     "to_host": lambda **where: cm.DeviceBuffer(SIZE, **where).to_host(pinned=True),
     "unpooled": lambda stream, pool: cm.DeviceBuffer.unpooled(SIZE, stream=stream),
     "interface": lambda stream, pool: cm.asbuffer(Foreign.over(pool.allocate(8)), stream=stream),
-    "dlpack": lambda stream, pool: cm.asbuffer(Producer.over(pool.allocate(8)), stream=stream),
+    "dlpack": through_dlpack,
     "mapped": lambda **_: cm.PinnedHostBuffer(SIZE, mapped=True),
     "write-combined": lambda **_: cm.PinnedHostBuffer(SIZE, mapped=True, write_combined=True),
     "register": lambda **_: cm.PinnedHostBuffer.register(whole_pages(SIZE), mapped=True),

@@ -260,7 +260,7 @@ class TestForms:
 )
 def test_a_bad_argument_is_named(options, error, message):
     with pytest.raises(error, match=message):
-        Loader(**{"source": numbered(4), "batch_size": 2, **options})
+        iter(Loader(**{"source": numbered(4), "batch_size": 2, **options}))
 
 
 def test_numpy_integers_and_the_largest_values_are_accepted():

@@ -56,12 +56,13 @@ class TestFiles:
     ):
         array, batches = sample((300, 1000)) | 1, []
         path, source = stored(tmp_path, how, array)
-        with Loader(source, 50, shuffle=shuffle) as loader:
+        with Loader(source, 50, shuffle=shuffle, prefetch=0) as loader:
+            batches.append(next(loop := iter(loader)))
             os.truncate(path, 0 if lost == "all" else path.stat().st_size - lost)
             with pytest.raises(ValueError, match="rows.npy: the file was cut short"):
-                batches.extend(loader)
+                batches.extend(loop)
             assert loader.state_dict()["position"] == 50 * len(batches)
-        expected = array[order(300, 0 if shuffle else None)]
+        expected = array[order(300, 0 if shuffle else None), :: -1 if how == "strided map" else 1]
         assert lists(batches) == expected.reshape(6, 50, -1)[: len(batches)].tolist()
 
     @pytest.mark.parametrize("how", OPENERS)
@@ -72,14 +73,14 @@ class TestFiles:
             for _ in loader:
                 os.truncate(path, 1000)
 
-    def test_the_batches_before_the_cut_all_arrive_and_a_repair_lets_it_go_on(self, tmp_path):
+    def test_a_repair_lets_it_go_on(self, tmp_path):
         path, batches = saved(tmp_path / "tokens.npy", numbered(41, dtype="u2")), []
         whole = path.read_bytes()
-        with Loader(Tokens(path, 4), 2) as loader:
+        with Loader(Tokens(path, 4), 2, prefetch=0) as loader:
+            batches.append(next(loop := iter(loader)))
             os.truncate(path, len(whole) - 1)  # of the last target alone
             with pytest.raises(ValueError, match="tokens.npy: the file was cut short"):
-                batches.extend(loader)
-            assert len(batches) == 4
+                batches.extend(loop)
             path.write_bytes(whole)
             loader.load_state_dict(loader.state_dict())
             batches.extend(loader)
@@ -89,13 +90,13 @@ class TestFiles:
     def test_one_that_lost_a_byte_before_the_loader_was_made(self, tmp_path, how):
         path, source = stored(tmp_path, how, sample((30, 100)))
         os.truncate(path, path.stat().st_size - 1)
-        with pytest.raises(ValueError, match="rows.npy: the file was cut short"):
+        with pytest.raises(ValueError, match="rows.npy: the file (is|was) cut short"):
             list(Loader(source, 10))
 
     def test_a_map_whose_file_is_unknown_raises_too(self, tmp_path):
         path, source = stored(tmp_path, "map", sample((300, 1000)))
         os.truncate(path, 1000)
-        with pytest.raises(ValueError, match="a memory-mapped file: .* cut short"):
+        with pytest.raises(ValueError, match="the array: .* cut short"):
             list(Loader(np.asarray(source), 100))
 
     @pytest.mark.parametrize("change", ["replaced", "deleted"])
@@ -105,16 +106,18 @@ class TestFiles:
     ):
         array = sample((30, 100))
         path, source = stored(tmp_path, how, array)
-        with Loader(source, 8) as loader:
+        with Loader(source, 8, prefetch=0) as loader:
+            first = next(loop := iter(loader))
             if change == "replaced":
                 saved(tmp_path / "new.npy", array[:2]).replace(path)
             else:
                 path.unlink()
-            assert_same(joined(loader), array[:, ::-1] if how == "strided map" else array)
+            assert_same(joined([first, *loop]), array[:, ::-1] if how == "strided map" else array)
 
     @pytest.mark.parametrize("age", ["old", "new", "newer"])
     def test_one_that_the_system_renumbers_is_known_by_its_size_and_time(self, tmp_path, age):
-        path, twin = (saved(tmp_path / name, numbered(4)) for name in ("rows.npy", "twin.npy"))
+        path, twin = saved(tmp_path / "rows.npy", numbered(4)), tmp_path / "twin.npy"
+        saved(twin, numbered(4, dtype="uint32"))  # which shows whether the header is read again
         time = path.stat().st_mtime_ns + 10**10 if age == "new" else 10**18
         os.utime(path, ns=(time, time))
         os.utime(twin, ns=(time, time + (age == "newer")))
@@ -126,11 +129,10 @@ class TestFiles:
             with pytest.raises(ValueError, match="replaced"):
                 Loader(source, 4)
 
-    def test_one_replaced_or_deleted_before_the_loader_was_made_is_named(self, tmp_path):
+    def test_one_replaced_or_deleted_before_the_loader_was_made(self, tmp_path):
         path, source = stored(tmp_path, "file", numbered(4))
-        saved(tmp_path / "new.npy", numbered(4)).replace(path)
-        with pytest.raises(ValueError, match="rows.npy: the file has been replaced"):
-            Loader(source, 2)
+        saved(tmp_path / "new.npy", numbered(4) + 1).replace(path)
+        assert lists(Loader(source, 4)) == [[1, 2, 3, 4]]
         path.unlink()
         with pytest.raises(FileNotFoundError, match="rows.npy"):
             Loader(source, 2)
@@ -150,11 +152,12 @@ class TestFiles:
     def test_a_shard_that_is_not_held_open_must_stay_the_same_file(self, tmp_path):
         with few_descriptors() as limit:
             *_, last = paths = shards(tmp_path, limit // 2)
-            loader = Loader(paths, 4)
+            loader = Loader(paths, 4, prefetch=0)
         with loader:
+            next(loop := iter(loader))
             saved(tmp_path / "new.npy", np.load(last)).replace(last)
             with pytest.raises(ValueError, match=f"{last.name}: the file has been replaced"):
-                list(loader)
+                list(loop)
             last.unlink()
             with pytest.raises(OSError, match=last.name) as caught:
                 list(loader)

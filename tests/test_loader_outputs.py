@@ -94,10 +94,12 @@ class TestStandIns:
     @pytest.mark.parametrize(
         ("output", "dtype"), [("torch", PACKED), ("jax", "M8[s]"), ("cupy", "float8_e5m2")]
     )
-    def test_a_dtype_that_the_library_lacks_is_named(self, monkeypatch, batches_of, output, dtype):
+    def test_a_dtype_that_the_library_lacks(self, monkeypatch, output, dtype):
         monkeypatch.setitem(sys.modules, output, StandIn(0))
+        rows = np.zeros(2, dtype)
         with pytest.raises(TypeError, match=f"{output} has no dtype"):
-            list(batches_of(np.zeros(2, dtype), 1, output))
+            Loader(rows, 1, output=output)
+        assert next(prefetch([rows], output=output)) is rows
 
     def test_a_library_that_is_missing_or_has_no_gpu_is_named(self, monkeypatch, batches_of):
         cpu_only = types.SimpleNamespace(cuda=types.SimpleNamespace(is_available=lambda: False))

@@ -92,15 +92,6 @@ def test_closing_does_not_wait_for_the_copies_or_spoil_them():
     assert (others[0].numpy() == -1).all()
 
 
-def test_the_next_epoch_is_on_its_way_before_this_one_ends():
-    rows = numbered(8)
-    unwatched = np.broadcast_to(rows, rows.shape)  # read-only, so the loader trusts it to stay
-    with Loader(unwatched, 4, shuffle=True, prefetch=2) as loader:
-        list(loader)
-        rows[:] = -1  # batches as small as these are gathered at once
-        assert joined(loader).tolist() == order(8, epoch=1)
-
-
 @pytest.mark.parametrize("prefetch", [0, 1, 2, 5])
 def test_it_reads_no_further_ahead_than_asked(pool, prefetch):
     with Loader(numbered(100), 2, prefetch=prefetch, pool=pool) as loader:

@@ -10,6 +10,7 @@ from kernel_support import HEADER, ONE, empty_kernel, entry, require_nvrtc
 from support import KIB
 
 import cudamem as cm
+from cudamem.kernels.names import parameter_kinds
 
 PTX = HEADER + ".visible .global .align 4 .u32 counts[2] = {5, 6};\n" + entry("one", "u64", "f32")
 OVERLOADED = HEADER + entry("_Z4pickPf", "u64") + entry("_Z4pickPi", "u64") + entry("_ZN1a1bEv")
@@ -256,3 +257,16 @@ class TestQuestions:
             kernel.launch(cm.LaunchConfig(64, 128, cluster=64))
         with pytest.raises(TypeError):
             kernel.max_active_clusters(None)
+
+
+@pytest.mark.parametrize(
+    ("symbol", "kinds"),
+    [
+        ("_Z3addIfEvPT_PKS0_S0_", ["integer", "integer", "float"]),
+        ("_Z4stepPd4Step", ["integer", "untyped"]),
+        ("_Z1kSt4pairIifEyd", ["untyped", "integer", "float"]),
+        ("plain", ["untyped", "untyped"]),
+    ],
+)
+def test_a_mangled_name_gives_the_kinds_of_the_parameters(symbol, kinds):
+    assert parameter_kinds(symbol, len(kinds)) == kinds

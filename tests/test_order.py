@@ -147,6 +147,12 @@ class TestRanks:
             ({"RANK": "2", "WORLD_SIZE": "3"}, {"rank": 0}, (0, 3)),
             ({"RANK": "2", "WORLD_SIZE": "3"}, {"world_size": 1}, (0, 1)),
             ({"RANK": "junk"}, {"rank": 1, "world_size": 2}, (1, 2)),
+            ({"SLURM_PROCID": "0", "SLURM_NTASKS": "1"}, {}, (0, 1)),
+            ({"SLURM_NTASKS": "2"}, {"world_size": 1}, (0, 1)),
+            ({"SLURM_NTASKS": "2", "RANK": "1", "WORLD_SIZE": "8"}, {}, (1, 8)),
+            ({"SLURM_PROCID": "1", "SLURM_NTASKS": "2"}, {}, "rank=.*world_size=1"),
+            ({"OMPI_COMM_WORLD_SIZE": "2"}, {}, "rank=.*world_size=1"),
+            ({"PMI_SIZE": "2"}, {}, "rank=.*world_size=1"),
             ({"RANK": "1"}, {}, "RANK and WORLD_SIZE"),
             ({"WORLD_SIZE": "2"}, {}, "RANK and WORLD_SIZE"),
             ({"RANK": "-1", "WORLD_SIZE": "2"}, {}, "RANK and WORLD_SIZE"),
@@ -158,7 +164,7 @@ class TestRanks:
             monkeypatch.setenv(name, value)
         if isinstance(expected, str):
             with pytest.raises(ValueError, match=expected):
-                Loader(numbered(4), 1, **given)
+                iter(Loader(numbered(4), 1, **given))
         else:
             loader = Loader(numbered(4), 1, **given)
             assert (loader.rank, loader.world_size) == expected
@@ -172,6 +178,18 @@ class TestRanks:
         monkeypatch.setenv("WORLD_SIZE", "2")
         loader = Loader(numbered(4), 1)
         assert (loader.rank, loader.world_size) == expected
+
+    def test_ranks_are_settled_at_the_first_loop(self, monkeypatch):
+        monkeypatch.setenv("SLURM_PROCID", "1")
+        monkeypatch.setenv("SLURM_NTASKS", "2")
+        loader = Loader(numbered(4), 1)
+        assert "not yet known" in repr(loader)
+        group = types.SimpleNamespace(is_available=lambda: True, is_initialized=lambda: True)
+        group.get_rank, group.get_world_size = lambda: 1, lambda: 2
+        monkeypatch.setitem(sys.modules, "torch.distributed", group)
+        assert (len(loader), lists(loader)) == (2, [[1], [3]])
+        group.is_initialized = lambda: False
+        assert lists(loader) == [[1], [3]]
 
 
 def shuffled(**options):

@@ -113,7 +113,7 @@ def test_a_batch_that_is_wiped_just_after_its_upload_is_never_delivered(pool, mo
         return buf
 
     wiping = SimpleNamespace(from_host=upload, from_host_async=upload)
-    for module in ("pipeline", "prefetching"):
+    for module in ("pipeline", "producer"):
         monkeypatch.setattr(f"cudamem.data.{module}.DeviceBuffer", wiping)
     wipes.append(1)
     with cm.data.Loader(rows, 1, pool=pool) as loader:

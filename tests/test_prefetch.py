@@ -14,7 +14,7 @@ from loader_support import copy_stream, eventually, joined, lists, numbered
 from support import MIB, run_script
 
 import cudamem as cm
-from cudamem.data import prefetch, prefetching
+from cudamem.data import prefetch, producer
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -138,7 +138,7 @@ def test_a_new_loop_waits_until_the_last_ones_thread_has_left_the_iterable(monke
                 freed.wait()
             return next(self.numbers)
 
-    monkeypatch.setattr(prefetching, "_PATIENCE", 0)
+    monkeypatch.setattr(producer, "_PATIENCE", 0)
     inside, freed, batches = threading.Event(), threading.Event(), prefetch(OneIterator())
     for _ in batches:
         inside.wait()
@@ -170,7 +170,7 @@ def test_a_new_loop_begins_although_an_older_one_waits_for_its_iterable(monkeypa
         def __iter__(self):
             return iter(lambda: asked.release() or feed.get(), None)
 
-    monkeypatch.setattr(prefetching, "_PATIENCE", 0.01)
+    monkeypatch.setattr(producer, "_PATIENCE", 0.01)
     feed, asked = queue.SimpleQueue(), threading.Semaphore(0)
     feed.put(1)
     with prefetch(Fed()) as batches:
@@ -229,7 +229,7 @@ def test_next_goes_past_any_number_of_the_iterators_errors():
 def test_a_batch_that_a_sleep_has_wiped_is_refused(pool):
     with prefetch(Counted(), pool=pool) as batches:
         assert lists([next(batches)]) == [[0]]
-        assert eventually(lambda: batches._own._ready.qsize() == 2)
+        assert eventually(lambda: len(batches._own.producer._ready) == 2)
         pool.sleep(keep=False)
         pool.wake()
         with pytest.raises(RuntimeError, match="keep=False"):
@@ -300,7 +300,7 @@ def test_close_from_another_thread_wakes_a_waiting_loop(monkeypatch, pool):
         freed.wait()
         yield numbered(2)
 
-    monkeypatch.setattr(prefetching, "_PATIENCE", 0)
+    monkeypatch.setattr(producer, "_PATIENCE", 0)
     freed, batches = threading.Event(), prefetch(stuck(), pool=pool)
     closer = threading.Thread(target=batches.close)
     try:

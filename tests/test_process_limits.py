@@ -196,3 +196,25 @@ def test_shards_are_read_with_few_descriptors_to_spare():
         print(sum(int(tensor.to_host().sum()) for tensor in cm.load("model").values()))
     """
     assert run(source) == f"{6 * 780}\n{3 * 780}\n"
+
+
+def test_page_cache_that_the_driver_does_not_count_as_free_can_be_had():
+    script = "print(cm.Device().memory_info()[0] < 2**31, cm.DeviceBuffer(2**32).nbytes)"
+    sizes = {"CUDAMEM_SIM_MEMORY": "8GiB", "CUDAMEM_SIM_PAGE_CACHE": "7GiB"}
+    assert run_script(script, **sizes) == f"True {2**32}\n"
+
+
+def test_many_pools_do_not_use_up_the_addresses():
+    script = "print(len([cm.MemPool().allocate(2**21) for _ in range(1200)]))"
+    assert run_script(script, CUDAMEM_SIM_MEMORY="80GiB") == "1200\n"
+
+
+def test_more_fortran_shards_than_descriptors():
+    source = """
+        for number in range(1100):
+            np.save(f"{number:04}.npy", np.full((2, 3), number, order="F"))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        [batch] = cm.data.Loader("*.npy", 2200)
+        print(batch.to_host()[::2, 2].tolist() == list(range(1100)))
+    """
+    assert run(source) == "True\n"

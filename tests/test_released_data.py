@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored still opens, whole. It wrote the files in released/; never edit them."""
+"""What release 0.1.0 stored still opens, whole. It wrote released/; never edit those files."""
 
 import json
 import pickle

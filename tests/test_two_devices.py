@@ -12,6 +12,7 @@ from buffer_support import held_briefly
 from support import MIB, random_bytes, run_script
 
 import cudamem as cm
+from cudamem.adapters.client import client
 
 SCENARIOS = []
 
@@ -233,6 +234,36 @@ def another_devices_stream_can_be_recorded():
         buf[:4].memset(2)
     peer.synchronize()
     assert buf[:4].to_host().tolist() == [2] * 4
+
+
+@scenario
+def a_library_that_asks_for_no_peer_access_has_it():
+    made = client("cupy").allocate(8 * MIB, device=0)
+    assert (cm.get_pool(0).access(1), is_open(1)) == (cm.Access.READ_WRITE, False)
+    assert peer_can_write(cm.DeviceBuffer.from_ptr(made.ptr, 8 * MIB))
+
+
+@scenario
+def exported_memory_is_open_to_peers_unless_the_user_chose():
+    for chosen, expected in [(None, True), ("read", False), ("none", False)]:
+        pool = cm.MemPool(0)
+        if chosen:
+            pool.set_access(1, chosen)
+        buf = pool.allocate(8 * MIB)
+        assert buf.__cuda_array_interface__ and peer_can_write(buf) == expected
+
+
+@pytest.mark.sim
+def test_a_library_gets_slabs_where_devices_cannot_be_peers():
+    script = """
+        import ctypes, rawcuda
+        from cudamem.adapters.client import client
+        made, cuda = client("cupy").allocate(2**26, device=0), rawcuda.driver()
+        size = ctypes.c_size_t()
+        cuda.call("cuMemGetAddressRange", 0, ctypes.byref(size), made.ptr)
+        print(size.value >= 2**26)
+    """
+    assert run_script(script, CUDAMEM_SIM_DEVICES=2, CUDAMEM_SIM_PEERS=0) == "True\n"
 
 
 @pytest.mark.sim

@@ -23,6 +23,7 @@ class Allocation:
 
 @final
 class Client:
+    peers: set[tuple[int, int]] | None
     def __init__(self, *args: object, **kwargs: object) -> None: ...
     @property
     def address(self) -> int: ...

@@ -32,12 +32,15 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.loader cimport check, require_driver, warn
 from cudamem.memory.audit cimport owner_number
+from cudamem.memory.blocks cimport PAGES, SLABS as SLAB_BACKING, Backing
+from cudamem.memory.peers cimport open_to_peers
 from cudamem.memory.pool cimport MemPool, lending_pool, pool_watchers
-from cudamem.runtime.device cimport find_device, notice_resets
+from cudamem.runtime.device cimport find_device, notice_libraries, notice_resets
 from cudamem.runtime.handles cimport parse_handle
 from cudamem.runtime.registry cimport wary
 
 from cudamem.driver.loader import device_count
+from cudamem.memory.access import Access
 from cudamem.runtime.options import parse_size
 
 LASTING_STREAMS = CUDAMEM_LASTING_STREAMS
@@ -93,8 +96,9 @@ cdef class Client:
         self._rebind()
 
     def bind(self):
-        """Load the driver and find each device's pool. It opens no context."""
+        """Load the driver and find each device's pool. It opens no context, except for `peers`."""
         cdef MemPool pool
+        notice_libraries()
         pools = []
         for ordinal in range(device_count()):
             pool = self.chosen.get(ordinal)
@@ -103,8 +107,11 @@ cdef class Client:
                 pool = lending_pool(find_device(ordinal))
             pools.append(pool)
         for ordinal, pool in reversed(list(enumerate(pools))):
-            account_bind(self.account, ordinal, pool._arena, pool._backing)
+            account_bind(self.account, ordinal, pool._arena, _backing_for(self, pool))
         self.pools = pools
+        for ordinal, peer in list(self.peers or ()):
+            if pools[ordinal].access(peer) != Access.READ_WRITE:
+                pools[ordinal].set_access(peer, Access.READ_WRITE)
 
     def _rebind(self):
         if self.pools is not None:
@@ -146,6 +153,13 @@ cdef class Client:
             nbytes = parse_size(nbytes, "nbytes")
         self.lend(allocation, nbytes, device, _stream(stream))
         return allocation
+
+
+cdef Backing _backing_for(Client client, MemPool pool) except *:
+    """A device that has no grant cannot even copy from pages with cudaMemcpy, as CuPy does."""
+    if client.peers is not None or client.account.flags & CUDAMEM_SLABS or pool._backing != PAGES:
+        return pool._backing
+    return PAGES if open_to_peers(pool) else SLAB_BACKING
 
 
 def client(owner, unsigned flags=0):

@@ -20,8 +20,8 @@ _Prepare = ctypes.CFUNCTYPE(
 _client = client("torch", LASTING_STREAMS)
 _lock = threading.Lock()
 _library: ctypes.CDLL | None = None
-# PyTorch asks once for each (device, peer), so a later pool must be given the same access.
-_peers: set[tuple[int, int]] = set()
+# PyTorch says which devices need each other's memory, once for each pair.
+_client.peers = _peers = set[tuple[int, int]]()
 
 
 def _bind() -> None:
@@ -77,8 +77,6 @@ def install(pool: MemPool | None) -> None:
         if _library is None:
             _replace_allocator()
         _client.use(pool)
-        for device, peer in tuple(_peers):
-            _client.pool(device).set_access(peer, "read_write")
 
 
 def uninstall() -> None:

@@ -27,7 +27,6 @@ cdef enum Source:
 cdef class Watcher:
     cdef Stream stream  # None in one that stands for every stream of a context
     cdef Timeline* timeline
-    cdef bint consumer
 
 
 cdef class Buffer:
@@ -58,7 +57,8 @@ cdef class Buffer:
     cdef bint _born_written  # that work includes its first contents, and is not in the ledger
     cdef bint _touched  # it may be in the ledger
     cdef bint _addressed  # `ptr` has been read
-    cdef bint _escaped  # it may be in use on streams that we were never told of
+    cdef bint _escaped  # it was exported, so it may be in use on streams that we were never told of
+    cdef bint _imported  # from another library, which goes on using it in the same way
     cdef int _host_flags  # for managed memory, the attach flag that it was made with
     cdef uint64_t _device_ptr
     cdef Context* _pinned_in  # for host memory from no pool
@@ -76,7 +76,9 @@ cdef int reopen_or_refuse(Buffer buf) except -1
 cdef Buffer view_on(Buffer buf, Stream stream)
 cdef void publish(Buffer buf) noexcept
 cdef void guard_owner(Buffer root, Ticket) noexcept
-cdef int watch(Buffer root, Stream stream, bint consumer) except -1
+cdef int watch(Buffer root, Stream stream) except -1
+cdef int note_export(Buffer root) except -1
+cdef void find_library_work(Buffer root, Tickets* tickets) noexcept
 cdef void find_watched_work(Buffer root, Tickets* tickets) noexcept
 cdef void find_other_work(Buffer root, Tickets* tickets) noexcept
 cdef void find_users(Buffer root, Tickets* tickets, bint freeing) noexcept

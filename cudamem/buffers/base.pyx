@@ -15,10 +15,12 @@ from cudamem.buffers.shapes cimport indexed, reshaped, retyped, why_not_viewable
 from cudamem.driver.cuda cimport CUDA_ERROR_CONTEXT_IS_DESTROYED
 from cudamem.driver.loader cimport fail, forked
 from cudamem.memory.arena cimport Request, free_after, free_after_all
+from cudamem.memory.blocks cimport PAGES
+from cudamem.memory.peers cimport open_to_peers
 from cudamem.memory.pool cimport default_pool
 from cudamem.runtime.capture cimport add_running_captures
 from cudamem.runtime.deferred cimport defer
-from cudamem.runtime.device cimport DeviceState, find_device, notice_resets
+from cudamem.runtime.device cimport DeviceState, find_device, notice_libraries, notice_resets
 from cudamem.runtime.stream cimport (
     LEGACY,
     OWNED,
@@ -181,14 +183,14 @@ cdef Buffer view_on(Buffer buf, Stream stream):
         stream_acquire(stream)
         _leave_stream(view)
         view._stream = stream
-        watch(view._base, stream, False)
+        watch(view._base, stream)
     return view
 
 
 @cython.final
 @cython.no_gc_clear
 cdef class Watcher:
-    """A stream that may use a buffer until it is freed; a `consumer` got it through DLPack."""
+    """A stream that may use a buffer until it is freed."""
 
     def __dealloc__(self):
         if self.timeline != NULL and not forked:
@@ -197,16 +199,14 @@ cdef class Watcher:
                 stream_release(self.stream)
 
 
-cdef int watch(Buffer root, Stream stream, bint consumer) except -1:
+cdef int watch(Buffer root, Stream stream) except -1:
     cdef Watcher watcher = Watcher.__new__(Watcher), other
     watcher.timeline = stream_timeline(stream)
     watcher.stream = stream
-    watcher.consumer = consumer
     stream_acquire(stream)
     cdef tuple watchers = root._watchers or ()
     for other in watchers:
         if other.timeline == watcher.timeline:
-            other.consumer = other.consumer or consumer
             return 0
     root._watchers = watchers + (watcher,)
     if len(watchers) >= MAX_WATCHERS:
@@ -237,6 +237,28 @@ cdef int _stop_watching_oldest(Buffer root) except -1:
 cdef void _add_all_work(Context* context, Tickets* tickets) noexcept:
     tickets_add(tickets, ticket_now(context.anywhere))
     add_running_captures(context, NULL, 0, tickets)
+
+
+cdef int note_export(Buffer root) except -1:
+    """Another library is getting the memory, and may use it on any stream of any device."""
+    if not root._escaped:
+        notice_libraries()
+        if (root._source == DEVICE_POOL and root._pool._settled_peers is not None
+                and root._block.backing == PAGES):
+            open_to_peers(root._pool)
+        root._escaped = True
+    return 0
+
+
+cdef void find_library_work(Buffer root, Tickets* tickets) noexcept:
+    """Add tickets for all that other libraries may have queued on the memory, for the host."""
+    cdef Watcher watcher
+    if not (root._escaped or root._imported):
+        return
+    tickets_add(tickets, ticket_now(root._home.context.anywhere))
+    for watcher in root._watchers or ():
+        if watcher.timeline.context != root._home.context:
+            tickets_add(tickets, ticket_now(watcher.timeline.context.anywhere))
 
 
 cdef void find_watched_work(Buffer root, Tickets* tickets) noexcept:

@@ -4,6 +4,7 @@ from cudamem.buffers.base cimport (
     PINNED_POOL,
     allocate_beside,
     drop_hold,
+    find_library_work,
     range_of,
     require_open,
     root_of,
@@ -18,7 +19,6 @@ from cudamem.buffers.operation cimport (
     begin,
     choose_stream,
     end,
-    follow_consumers,
     host_access,
     refuse_capture,
     refuse_write,
@@ -99,7 +99,7 @@ cdef int _prepare_blocking(Operation* op, Buffer buf, object stream) except -1:
     if is_captured(op.timeline):
         refuse_capture("a blocking copy")
     if stream is None:
-        follow_consumers(op, buf)
+        find_library_work(root_of(buf), &op.awaited)
     return 0
 
 
@@ -124,6 +124,7 @@ cdef int _copy_pinned(Buffer buf, Buffer pin, bint upload, object stream, bint b
         use(&op, pin, not upload, False)
         if blocking:
             _prepare_blocking(&op, buf, stream)
+            _prepare_blocking(&op, pin, stream)
         if buf._nbytes:
             status = _run_pinned(&op, &copy, <char*>pin._ptr, blocking)
     finally:
@@ -294,6 +295,8 @@ cdef int _copy_array(Buffer buf, object array, bint upload, object stream, bint 
     _check_match(buf, host.item, None if host.flat else host.shape(), host.layout.nbytes)
     if host.readonly and not upload:
         refuse_write()
+    if not upload and host.repeats_items():
+        raise ValueError("several items of the destination share one place, as in a broadcast")
     if host.item.has_fields and not upload and _hides_fields(array):
         raise ValueError("the destination is a view of some fields, and whole records would "
                          "overwrite the others; assign to_host() to it instead")
@@ -306,7 +309,7 @@ cdef int _copy_array(Buffer buf, object array, bint upload, object stream, bint 
 cdef int _copy_on(
     Stream stream, Buffer target, Buffer source, bint wait, Buffer exported=None
 ) except -1:
-    """`exported` is one of the two, if the copy must also follow its DLPack consumers."""
+    """`exported` is one of the two, if the copy must also follow other libraries' work on it."""
     cdef Operation op
     cdef CUresult status = CUDA_SUCCESS
     cdef Context* to
@@ -315,8 +318,8 @@ cdef int _copy_on(
     try:
         use(&op, target, True, False)
         use(&op, source, False, False)
-        if exported is not None:
-            follow_consumers(&op, exported)
+        if exported is not None and not is_captured(op.timeline):
+            find_library_work(root_of(exported), &op.awaited)
         to, origin = target._stream._device.context, source._stream._device.context
         if target._nbytes and target._ptr != source._ptr:
             with nogil:
@@ -339,10 +342,11 @@ cdef int _copy_device(Buffer buf, Buffer other, bint into_buf, object stream, bi
     # Between devices, a stream of either will do.
     chosen = choose_stream(
         other if chosen is not None and chosen._device is other._stream._device else buf, chosen)
+    cdef Buffer exported = buf if wait and stream is None else None
     if target._ptr == source._ptr or not _overlaps(buf, range_of(other, False)):
-        return _copy_on(chosen, target, source, wait)
+        return _copy_on(chosen, target, source, wait, exported)
     spare = _spare_for(buf, chosen)
-    _copy_on(chosen, spare, source, False)
+    _copy_on(chosen, spare, source, False, exported)
     return _copy_on(chosen, target, spare, wait)
 
 

@@ -21,7 +21,7 @@ from cudamem.buffers.copies cimport copy_any, copy_host, upload_to_new
 from cudamem.buffers.dlpack cimport dlpack_device, export_dlpack, finish_import, import_dlpack
 from cudamem.buffers.fills cimport fill_bytes, fill_items
 from cudamem.buffers.host cimport HostSide, host_side, require_host_array
-from cudamem.buffers.interface cimport device_of_pointer, export_interface, import_gpu_array
+from cudamem.buffers.interface cimport export_interface, import_gpu_array
 from cudamem.buffers.items cimport BYTE, ItemType, item_bytes, item_type
 from cudamem.buffers.operation cimport choose_stream
 from cudamem.buffers.pinned cimport new_pinned
@@ -30,6 +30,7 @@ from cudamem.memory.blocks cimport Backing
 from cudamem.memory.pool cimport MemPool, default_pool, hooks
 from cudamem.runtime.device cimport DeviceState, only_device, resolve_device
 from cudamem.runtime.handles cimport parse_handle
+from cudamem.runtime.queries cimport device_of_pointer
 from cudamem.runtime.registry cimport context_is_alive, wary
 from cudamem.runtime.stream cimport Stream, default_stream, reopened, resolve_stream
 
@@ -301,7 +302,7 @@ cdef class DeviceBuffer(Buffer):
         require_open(self)
         chosen = resolve_stream(stream, self._stream._device)
         require_open(self)
-        watch(root_of(self), chosen, False)
+        watch(root_of(self), chosen)
 
     def close(self, stream=None):
         """Let go of the memory, after `record_stream(stream)` if one is given. It never waits."""

@@ -18,6 +18,7 @@ from libc.stdlib cimport free, malloc
 from cudamem.buffers.base cimport (
     BORROWED,
     drop_hold,
+    note_export,
     publish,
     range_of,
     require_open,
@@ -26,15 +27,18 @@ from cudamem.buffers.base cimport (
     settle_on,
     watch,
 )
-from cudamem.buffers.items cimport ItemType, is_c_order, item_type_of_dlpack
-from cudamem.buffers.operation cimport hand_over, host_access
+from cudamem.buffers.items cimport ItemType, is_c_order, is_padded, item_type_of_dlpack
+from cudamem.buffers.operation cimport await_libraries, hand_over, host_access
 from cudamem.driver.cuda cimport CU_STREAM_LEGACY, CU_STREAM_PER_THREAD
 from cudamem.driver.loader cimport check, forked
 from cudamem.runtime.device cimport DeviceState, resolve_device
-from cudamem.runtime.stream cimport BARE, default_stream, resolve_stream
-from cudamem.runtime.timeline cimport FOREIGN, OURS, enter, fence, leave, ticket_now
+from cudamem.runtime.queries cimport device_of_range
+from cudamem.runtime.stream cimport default_stream, resolve_stream
+from cudamem.runtime.timeline cimport OURS, enter, fence, leave, ticket_now
 
 import numpy as np
+
+from cudamem.buffers.tensors import plain
 
 
 cdef extern from *:
@@ -53,6 +57,7 @@ cdef enum:
     MINOR = 1
     READ_ONLY = 1
     IS_COPIED = 2
+    IS_PADDED = 4  # items of under 8 bits take a byte each
 
 cdef struct Tensor:
     void* data
@@ -134,8 +139,8 @@ cdef void _describe(Tensor* tensor, Buffer buf, int64_t* space) noexcept:
     tensor.device_id = 0 if buf._on_host else buf._stream._device.context.ordinal
     tensor.ndim = 1 if buf._shape is None else len(buf._shape)
     tensor.code = buf._item.dlpack_code
-    tensor.bits = 8 * buf._item.size
-    tensor.lanes = 1
+    tensor.bits = buf._item.dlpack_bits
+    tensor.lanes = buf._item.dlpack_lanes
     tensor.shape = space
     tensor.strides = space + tensor.ndim
     tensor.byte_offset = 0
@@ -160,6 +165,7 @@ cdef object _capsule(Buffer buf, bint versioned, bint copied):
         managed.major, managed.minor = MAJOR, MINOR
         managed.context, managed.deleter = <void*>root, _delete_versioned
         managed.flags = (READ_ONLY if buf._readonly else 0) | (IS_COPIED if copied else 0)
+        managed.flags |= IS_PADDED if is_padded(buf._item) else 0
     else:
         legacy.context, legacy.deleter = <void*>root, _delete_legacy
     _describe(&managed.tensor if versioned else &legacy.tensor, buf, <int64_t*>(managed + 1))
@@ -181,8 +187,7 @@ cdef int _prepare_consumer(Buffer buf, object stream) except -1:
         if root._pool is not None and root._pool._arena.asleep:
             root._pool.refuse()
         publish(buf)
-        root._escaped = True
-        return 0
+        return note_export(root)
     elif type(stream) is int and stream == 0:
         raise ValueError("DLPack does not allow stream 0; the legacy default stream is 1")
     else:
@@ -190,19 +195,16 @@ cdef int _prepare_consumer(Buffer buf, object stream) except -1:
     hand_over(buf, consumer, not buf._readonly)
     require_open(buf)
     if consumer is not root._stream or root._source == BORROWED or buf._stream is not consumer:
-        watch(root, consumer, True)
-    # JAX names one stream and computes on another. Freeing fences a bare one's context anyway.
-    if consumer._tenure == BARE and consumer._timeline != NULL and (
-            consumer._timeline.reach.load() == FOREIGN):
-        root._escaped = True
-    return 0
+        watch(root, consumer)
+    # The consumer names one stream, but tells us nothing when it goes on to others.
+    return note_export(root)
 
 
 cdef object export_dlpack(Buffer buf, stream, max_version, dl_device, copy):
     require_open(buf)
     cdef bint versioned = max_version is not None and max_version[0] >= MAJOR
     cdef bint copied = copy is not None and copy
-    if buf._item.dlpack_code < 0:
+    if buf._item.dlpack_code < 0 or (is_padded(buf._item) and not versioned):
         raise BufferError(f"DLPack has no type for {buf._item.dtype}; export a view as uint8")
     if dl_device is not None and tuple(dl_device) != dlpack_device(buf):
         if tuple(dl_device) != (DL_CPU, 0) or not (copied or copy is None):
@@ -217,6 +219,7 @@ cdef object export_dlpack(Buffer buf, stream, max_version, dl_device, copy):
     if not buf._on_host:
         _prepare_consumer(buf, stream)
     elif stream is None or stream == -1:
+        await_libraries(buf)
         host_access(range_of(buf, not buf._readonly))
     else:
         raise BufferError("pinned memory is exported as CPU memory, which takes no stream")
@@ -259,9 +262,12 @@ cdef class Loan:
             raise ValueError("this is not a DLPack capsule, or it has been consumed already")
 
         cdef Tensor* tensor = self.tensor
-        if tensor.lanes != 1 or not 0 <= tensor.ndim <= 64 or (tensor.ndim and not tensor.shape):
-            raise BufferError("the DLPack tensor has vector items, or a malformed shape")
-        self.item = item_type_of_dlpack(tensor.code, tensor.bits)
+        if not 0 <= tensor.ndim <= 64 or (tensor.ndim and not tensor.shape):
+            raise BufferError("the DLPack tensor has a malformed shape")
+        self.item = item_type_of_dlpack(tensor.code, tensor.bits, tensor.lanes)
+        if is_padded(self.item) and not (self.versioned and self.versioned.flags & IS_PADDED):
+            raise BufferError(f"this tensor packs its {self.item.dtype} items across bytes, "
+                              "which no NumPy dtype does; view it as uint8")
         self.shape = tuple([tensor.shape[axis] for axis in range(tensor.ndim)])
         if tensor.strides != NULL:
             self.strides = tuple([tensor.strides[axis] for axis in range(tensor.ndim)])
@@ -356,6 +362,7 @@ cdef int import_dlpack(Buffer target, object source, object stream, bint strict)
     if PyCapsule_CheckExact(source):
         capsule = source
     elif hasattr(source, "__dlpack__") and hasattr(source, "__dlpack_device__"):
+        source = plain(source)
         kind, ordinal = source.__dlpack_device__()
         _require_gpu(kind)
         chosen = stream_on(ordinal, stream, strict)
@@ -368,7 +375,11 @@ cdef int import_dlpack(Buffer target, object source, object stream, bint strict)
     set_layout(target, loan.shape, loan.item)
     if loan.strides is not None and not is_c_order(loan.shape, loan.strides, 1):
         raise ValueError(_NOT_CONTIGUOUS)
+    if target._nbytes and device_of_range(loan.address, target._nbytes) < 0:
+        raise ValueError(f"the DLPack tensor names {target._nbytes} bytes at {loan.address:#x}, "
+                         "which no GPU can reach")
     target._ptr = loan.address
+    target._imported = True
     target._readonly = loan.readonly if loan.versioned != NULL else _says_read_only(source)
     if chosen is None:
         chosen = stream_on(loan.tensor.device_id, stream, strict)
@@ -378,6 +389,7 @@ cdef int import_dlpack(Buffer target, object source, object stream, bint strict)
 
 cdef object cpu_array(object source):
     """A NumPy view of another library's host tensor. NumPy's own importer lacks bfloat16."""
+    source = plain(source)
     try:
         capsule = source.__dlpack__(max_version=(MAJOR, MINOR))
     except TypeError:

@@ -4,7 +4,7 @@ cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport uint64_t
 
-from cudamem.buffers.base cimport Buffer, require_open
+from cudamem.buffers.base cimport Buffer, find_library_work, require_open, root_of
 from cudamem.buffers.device cimport DeviceBuffer
 from cudamem.buffers.host cimport HostSide, host_side
 from cudamem.buffers.operation cimport (
@@ -12,7 +12,6 @@ from cudamem.buffers.operation cimport (
     begin,
     choose_stream,
     end,
-    follow_consumers,
     refuse_capture,
     use,
     wait_for_conflicts,
@@ -23,9 +22,7 @@ from cudamem.runtime.stream cimport Stream
 from cudamem.runtime.timeline cimport enter, is_captured, leave
 from cudamem.transfer.conveyor cimport Copy
 from cudamem.transfer.extents cimport Extent, FileUpload, upload_awhile
-from cudamem.transfer.reading cimport CUT_SHORT, guard_maps, reading_error
-
-import mmap
+from cudamem.transfer.reading cimport guard_maps, reading_error
 
 import numpy as np
 
@@ -46,7 +43,7 @@ cdef class Claim:
         use(&self.op, buf, True, False)
         if is_captured(self.op.timeline):
             refuse_capture("reading a file")
-        follow_consumers(&self.op, buf)
+        find_library_work(root_of(buf), &self.op.awaited)
         if not self.op.awaited.empty():
             with nogil:
                 status = wait_for_conflicts(&self.op)
@@ -123,18 +120,6 @@ def read_file(path, int descriptor, extents, *, stored=None, progress=None):
         _upload(path, descriptor, host, stream, group, progress)
 
 
-def require_whole_map(path, array):
-    """Raise if `array` views a np.memmap whose file has become too short for it.
-
-    Reading does not show every cut, since what is lost from the last page reads as zeros.
-    """
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
-        if array.base.size() < array.offset + array.nbytes:
-            raise reading_error(CUT_SHORT, path)
-
-
 def read_mapped(path, array, DeviceBuffer buf not None):
     """Fill `buf` from any view of the memory map of a file, which may be cut short meanwhile."""
     cdef HostSide host = host_side(array)
@@ -143,4 +128,3 @@ def read_mapped(path, array, DeviceBuffer buf not None):
         raise ValueError(f"cannot read {host.layout.nbytes} bytes into {buf._nbytes}")
     guard_maps()
     _upload(path, -1, host, stream, [(0, buf)], None)
-    require_whole_map(path, array)

@@ -17,8 +17,10 @@ cdef class HostSide:
 
     cdef object shape(self)
     cdef Range range(self, bint write) noexcept
+    cdef bint repeats_items(self) noexcept
 
 
+cdef bint is_gpu_array(object source) except -1
 cdef object host_array(object source)
 cdef object require_host_array(object source)
 cdef HostSide host_side(object array)

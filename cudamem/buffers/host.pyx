@@ -5,7 +5,7 @@ from cpython.buffer cimport PyObject_CheckBuffer
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 
 from cudamem.buffers.base cimport Buffer
-from cudamem.buffers.dlpack cimport cpu_array
+from cudamem.buffers.dlpack cimport DL_CUDA, DL_CUDA_MANAGED, cpu_array
 from cudamem.buffers.items cimport item_type
 from cudamem.transfer.layout cimport convert_byte_order, describe
 
@@ -29,6 +29,15 @@ cdef extern from "numpy/ndarraytypes.h":
 cdef object _ndarray = np.ndarray
 
 
+cdef bint is_gpu_array(object source) except -1:
+    if isinstance(source, Buffer):
+        return not (<Buffer>source)._on_host
+    # DLPack first: PyTorch's array interface raises for fp8, and for tensors that require grad.
+    if hasattr(source, "__dlpack_device__"):
+        return source.__dlpack_device__()[0] in (DL_CUDA, DL_CUDA_MANAGED)
+    return hasattr(source, "__cuda_array_interface__")
+
+
 cdef object host_array(object source):
     """`source` as a NumPy array that shares its memory, or None if it is not host memory."""
     if type(source) is _ndarray:
@@ -41,10 +50,10 @@ cdef object host_array(object source):
         array = np.asarray(source)
         array.flags.writeable = False  # it is a copy
         return array
-    if isinstance(source, Buffer):
-        return source.numpy() if (<Buffer>source)._on_host else None
-    if hasattr(source, "__cuda_array_interface__"):
+    if is_gpu_array(source):
         return None
+    if isinstance(source, Buffer):
+        return source.numpy()
     if hasattr(source, "__dlpack__"):
         try:
             return cpu_array(source)
@@ -64,7 +73,7 @@ cdef object require_host_array(object source):
         return array
     if isinstance(source, (list, tuple, range, int, float, complex)):
         return np.asarray(source)
-    if isinstance(source, Buffer) or hasattr(source, "__cuda_array_interface__"):
+    if is_gpu_array(source):
         raise TypeError(f"this {type(source).__name__} is on a GPU already; use cudamem.asbuffer")
     if hasattr(source, "__array__"):
         return np.asarray(source)
@@ -83,6 +92,21 @@ cdef class HostSide:
 
     cdef Range range(self, bint write) noexcept:
         return Range(self.layout.low, self.layout.high, write)
+
+    cdef bint repeats_items(self) noexcept:
+        """Whether several items are in one place, as in a broadcast or in sliding windows."""
+        cdef PyArrayObject* fields = <PyArrayObject*>self.array
+        cdef int axis, other, ndim = PyArray_NDIM(fields)
+        cdef Py_ssize_t* lengths = PyArray_DIMS(fields)
+        cdef Py_ssize_t* steps = PyArray_STRIDES(fields)
+        for axis in range(ndim if self.layout.nbytes else 0):
+            if lengths[axis] > 1 and steps[axis] == 0:
+                return True
+            for other in range(ndim if lengths[axis] > 1 else 0):
+                if (other != axis and lengths[other] > 1 and steps[other] % steps[axis] == 0
+                        and abs(steps[other] // steps[axis]) < lengths[axis]):
+                    return True
+        return False
 
 
 cdef HostSide host_side(object array):

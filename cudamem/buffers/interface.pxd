@@ -6,5 +6,4 @@ from cudamem.runtime.timeline cimport Context
 
 cdef dict export_interface(Buffer buf, Stream stream, uint64_t address)
 cdef bint import_gpu_array(Buffer target, object source, object stream, bint strict) except -1
-cdef int device_of_pointer(uint64_t address) except -2
 cdef uint64_t address_in(Context*, uint64_t address) except? 0

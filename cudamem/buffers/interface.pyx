@@ -2,7 +2,7 @@
 
 from libc.stdint cimport uintptr_t
 
-from cudamem.buffers.base cimport require_open, root_of, set_layout, shape_of
+from cudamem.buffers.base cimport note_export, range_of, require_open, root_of, set_layout, shape_of
 from cudamem.buffers.dlpack cimport (
     DL_CUDA,
     DL_CUDA_MANAGED,
@@ -11,19 +11,19 @@ from cudamem.buffers.dlpack cimport (
     stream_on,
 )
 from cudamem.buffers.items cimport is_c_order, item_type
+from cudamem.buffers.ledger cimport find_conflicts
 from cudamem.buffers.operation cimport hand_over
 from cudamem.driver.cuda cimport (
-    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
     CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
-    CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
     CUDA_SUCCESS,
     CUpointer_attribute,
     CUresult,
 )
-from cudamem.driver.loader cimport check, cu, require_driver
+from cudamem.driver.loader cimport check, cu
 from cudamem.runtime.handles cimport parse_handle
+from cudamem.runtime.queries cimport device_of_range
 from cudamem.runtime.stream cimport resolve_stream
-from cudamem.runtime.timeline cimport enter, leave
+from cudamem.runtime.timeline cimport Ticket, Tickets, enter, known_finished, leave, tickets_clear
 
 from collections.abc import Mapping
 
@@ -31,9 +31,23 @@ import numpy as np
 
 from cudamem.buffers.dlpack import _NOT_CONTIGUOUS
 from cudamem.buffers.items import is_native
+from cudamem.buffers.tensors import current_stream, is_tensor
 from cudamem.runtime.options import parse_integer
 
 cdef object _MISSING = object()
+
+
+cdef inline bint _may_be_in_use(Buffer buf) noexcept:
+    cdef Buffer root = root_of(buf)
+    cdef Tickets tickets
+    if root._born and not known_finished(Ticket(root._home, root._born)):
+        return True
+    if root._touched:
+        find_conflicts(range_of(buf, True), NULL, &tickets)
+    if tickets.empty():
+        return False
+    tickets_clear(&tickets)
+    return True
 
 
 cdef dict export_interface(Buffer buf, Stream stream, uint64_t address):
@@ -44,7 +58,13 @@ cdef dict export_interface(Buffer buf, Stream stream, uint64_t address):
     """
     hand_over(buf, stream, True)
     require_open(buf)
+    # PyTorch ignores the stream that the interface names.
+    if _may_be_in_use(buf) and (
+            handle := current_stream(stream._device.context.ordinal)) is not None:
+        hand_over(buf, resolve_stream(handle, stream._device), True)
+        require_open(buf)
     if buf._interface is None:
+        note_export(root_of(buf))
         buf._interface = {
             "shape": shape_of(buf),
             "typestr": buf._item.typestr,
@@ -53,25 +73,11 @@ cdef dict export_interface(Buffer buf, Stream stream, uint64_t address):
             "stream": <uintptr_t>stream._handle,
             "version": 3,
         }
-        root_of(buf)._escaped = True
     cdef dict interface = buf._interface.copy()
     if buf._item.has_fields:
         # NumPy's own answer, which has a fallback for fields that are out of order.
         interface["descr"] = np.empty(0, buf._item.dtype).__array_interface__["descr"]
     return interface
-
-
-cdef int device_of_pointer(uint64_t address) except -2:
-    """The ordinal of the device that `address` belongs to; -1 if the driver does not know it."""
-    cdef unsigned kind = 0
-    cdef int ordinal = 0
-    cdef CUpointer_attribute[2] asked = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-                                         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL]
-    cdef void* answers[2]
-    answers[0], answers[1] = &kind, &ordinal
-    require_driver()
-    check(cu.cuPointerGetAttributes(2, asked, answers, address), "looking up an address")
-    return ordinal if kind else -1
 
 
 cdef uint64_t address_in(Context* context, uint64_t address) except? 0:
@@ -147,8 +153,8 @@ cdef int _import(Buffer target, source, interface, stream, bint strict) except -
     if target._nbytes == 0:
         ordinal = resolve_stream(0 if stream is None else stream, None)._device.context.ordinal
     else:
-        ordinal = device_of_pointer(target._ptr)
-        if ordinal < 0 or device_of_pointer(target._ptr + target._nbytes - 1) != ordinal:
+        ordinal = device_of_range(target._ptr, target._nbytes)
+        if ordinal < 0:
             raise ValueError(f"the __cuda_array_interface__ of this {type(source).__name__} names "
                              f"{target._nbytes} bytes at {target._ptr:#x}, which no GPU can reach")
     cdef Stream chosen = stream_on(ordinal, stream, strict)
@@ -160,6 +166,7 @@ cdef int _import(Buffer target, source, interface, stream, bint strict) except -
             origin.synchronize()
         else:
             chosen.wait(origin)
+    target._imported = True
     return finish_import(target, chosen, source)
 
 
@@ -174,7 +181,7 @@ cdef bint import_gpu_array(Buffer target, object source, object stream, bint str
             import_dlpack(target, source, stream, strict)
             return True
         except BufferError:  # as for a structured dtype
-            if not hasattr(source, "__cuda_array_interface__"):
+            if is_tensor(source) or not hasattr(source, "__cuda_array_interface__"):
                 raise
     interface = getattr(source, "__cuda_array_interface__", _MISSING)
     if interface is _MISSING:

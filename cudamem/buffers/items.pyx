@@ -8,24 +8,28 @@ from importlib import import_module
 
 import numpy as np
 
+from cudamem.buffers.values import check_fit, is_complex
 from cudamem.runtime.options import MAX_BYTES, parse_integer
 
 cdef enum:
     MAX_DIMS = 32
     MAX_REMEMBERED = 1024
 
-cdef dict _DLPACK_KINDS = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
-cdef dict _DLPACK_ML_TYPES = {
-    "bfloat16": 4, "float8_e3m4": 7, "float8_e4m3": 8, "float8_e4m3b11fnuz": 9, "float8_e4m3fn": 10,
-    "float8_e4m3fnuz": 11, "float8_e5m2": 12, "float8_e5m2fnuz": 13, "float8_e8m0fnu": 14,
+# Two values to a byte, as PyTorch and safetensors keep them. NumPy has no such type.
+PACKED_FP4 = np.dtype([("float4_e2m1fn_x2", np.uint8)])
+
+# By name: the code, the bits and the lanes.
+cdef dict _DLPACK_TYPES = {
+    **{f"int{bits}": (0, bits, 1) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (1, bits, 1) for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": (2, bits, 1) for bits in (16, 32, 64)},
+    **{f"complex{bits}": (5, bits, 1) for bits in (32, 64, 128)},
+    **{f"float8_{form}": (code, 8, 1) for code, form in enumerate(
+        ["e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"], 7)},
+    "bfloat16": (4, 16, 1), "bool": (6, 8, 1), "float6_e2m3fn": (15, 6, 1),
+    "float6_e3m2fn": (16, 6, 1), "float4_e2m1fn": (17, 4, 1), "float4_e2m1fn_x2": (17, 4, 2),
 }
-cdef dict _DLPACK_NAMES = {
-    (0, 8): "int8", (0, 16): "int16", (0, 32): "int32", (0, 64): "int64",
-    (1, 8): "uint8", (1, 16): "uint16", (1, 32): "uint32", (1, 64): "uint64",
-    (2, 16): "float16", (2, 32): "float32", (2, 64): "float64",
-    (5, 64): "complex64", (5, 128): "complex128", (6, 8): "bool",
-    **{(code, 16 if code == 4 else 8): name for name, code in _DLPACK_ML_TYPES.items()},
-}
+cdef dict _DLPACK_NAMES = {described: name for name, described in _DLPACK_TYPES.items()}
 cdef dict _known = {}
 cdef ItemType _latest = None  # the last that was found there, since a dtype is slow to hash
 cdef uint64_t _max_bytes = MAX_BYTES
@@ -39,6 +43,8 @@ cdef class ItemType:
 cdef object _as_dtype(object spec):
     if spec is None:
         raise TypeError("dtype must be a NumPy dtype, not None")
+    if isinstance(spec, str) and spec in PACKED_FP4.names:
+        return PACKED_FP4
     try:
         return np.dtype(spec)
     except SyntaxError:  # NumPy evaluates part of the text
@@ -60,15 +66,16 @@ cdef ItemType _describe(object spec):
     item.dtype = dtype = dtype if is_native(dtype) else dtype.newbyteorder("=")
     item.size = dtype.itemsize
     item.has_fields = dtype.names is not None
-    if dtype.type.__module__.startswith("ml_dtypes"):
-        # Their own type strings would pass some of them off as IEEE floats.
-        item.typestr = f"|V{item.size}"
-        item.dlpack_code = _DLPACK_ML_TYPES.get(dtype.name, -1)
-    else:
-        item.typestr = dtype.str
-        code = _DLPACK_KINDS.get(dtype.kind, -1)
-        item.dlpack_code = code if (code, 8 * item.size) in _DLPACK_NAMES else -1
+    # The type strings of ml_dtypes would pass some of them off as IEEE floats.
+    item.typestr = f"|V{item.size}" if dtype.type.__module__.startswith("ml_dtypes") else dtype.str
+    item.dlpack_code, item.dlpack_bits, item.dlpack_lanes = _DLPACK_TYPES.get(
+        dtype_name(dtype), (-1, 8, 1))
     return item
+
+
+def dtype_name(dtype):
+    """Return what PyTorch and ml_dtypes call `dtype`."""
+    return PACKED_FP4.names[0] if dtype == PACKED_FP4 else dtype.name
 
 
 def is_native(dtype):
@@ -91,16 +98,21 @@ cdef ItemType item_type(object dtype):
         # Anything with a `dtype` will do as one, and must not be kept: it may be a buffer.
         if len(_known) < MAX_REMEMBERED and isinstance(dtype, (str, type, np.dtype)):
             _known[dtype] = item
-    elif (<ItemType>item).dlpack_code >= 0:  # a record or a string can be resized in place
+    # A record or a string can be resized in place.
+    elif (<ItemType>item).dlpack_code >= 0 and not (<ItemType>item).has_fields:
         _latest = <ItemType>item
     return <ItemType>item
 
 
-cdef ItemType item_type_of_dlpack(int code, int bits):
-    name = _DLPACK_NAMES.get((code, bits))
+cdef ItemType item_type_of_dlpack(int code, int bits, int lanes):
+    name = _DLPACK_NAMES.get((code, bits, lanes))
     if name is None:
-        raise BufferError(f"DLPack type code {code} with {bits} bits has no NumPy dtype")
-    return item_type(name)
+        raise BufferError(f"DLPack type code {code} with {bits} bits has no NumPy dtype"
+                          if lanes == 1 else "the DLPack tensor has vector items")
+    try:
+        return item_type(name)
+    except TypeError:
+        raise BufferError(f"{name} needs a newer ml_dtypes") from None
 
 
 cdef tuple parse_shape(object shape, uint64_t itemsize, uint64_t* nbytes):
@@ -136,44 +148,16 @@ cdef bint is_c_order(tuple shape, object strides, uint64_t step) except -1:
     return True
 
 
-cdef bint _is_float(object dtype) except -1:
-    return dtype.kind in "fc" or "float" in dtype.name
-
-
-cdef int _check_fit(object stored, object value) except -1:
-    """Raise unless the array `stored` holds `value`, but for rounding."""
-    dtype = stored.dtype
-    if dtype.names is not None:
-        if isinstance(value, (np.void, np.ndarray)) and value.dtype.names and value.ndim == 0:
-            value = tuple(value[()])
-        for index, name in enumerate(dtype.names):
-            if stored.ndim == 0:  # arrays of records within records go by NumPy's own rules
-                _check_fit(stored[name], value[index] if isinstance(value, tuple) else value)
-        return 0
-    given = np.asarray(value)
-    if dtype.kind in "SU":
-        same = stored == given.astype(dtype.kind)
-    elif dtype.kind in "mM" or dtype.type is np.void:
-        return 0
-    elif given.dtype.kind in "SU" or value is None:
-        raise TypeError(f"cannot fill a buffer of {dtype} with {value!r}")
-    elif _is_float(dtype):
-        same = np.isfinite(stored) == np.isfinite(given.astype(complex))
-    else:
-        same = stored.astype(object) == given.astype(object)
-    if not np.all(same):
-        raise ValueError(f"{value!r} does not fit in {dtype}")
-    return 0
-
-
 cdef bytes item_bytes(ItemType item, object value):
     """`value` as one item. Floats round; anything else that would change is refused."""
     dtype = item.dtype
     if value is None or (isinstance(value, (str, bytes)) and dtype.kind in "biufc"):
         raise TypeError(f"cannot fill a buffer of {dtype} with {value!r}")
+    if dtype == PACKED_FP4:
+        raise TypeError("each item holds two fp4 values; use zero() or memset()")
     if dtype.names is None and np.ndim(value) != 0:
         raise ValueError("fill takes one value; to copy an array, use copy_from")
-    if dtype.kind != "c" and dtype.names is None and np.iscomplexobj(value):
+    if not is_complex(dtype) and dtype.names is None and np.iscomplexobj(value):
         raise TypeError(f"cannot fill a buffer of {dtype} with the complex number {value!r}")
     if not isinstance(value, (int, np.generic, np.ndarray)) and hasattr(value, "__index__"):
         with suppress(TypeError):  # another library's float has the method too
@@ -181,7 +165,7 @@ cdef bytes item_bytes(ItemType item, object value):
     holder = np.zeros((), dtype)
     with np.errstate(invalid="ignore", over="ignore"):
         holder[()] = value
-        _check_fit(holder, value)
+        check_fit(holder, value)
     return holder.tobytes()
 
 

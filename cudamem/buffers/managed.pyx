@@ -9,6 +9,7 @@ from cudamem.buffers.base cimport (
     Buffer,
     blank,
     close_buffer,
+    find_library_work,
     find_other_work,
     new_view,
     range_of,
@@ -323,9 +324,9 @@ cdef class ManagedBuffer(DeviceBuffer):
         return twin
 
     def wait(self):
-        """Wait for the queued work on this buffer, and for all on the streams that it knows.
+        """Wait for the queued work on this buffer, and for all on the streams that may use it.
 
-        Those are its own, and any that it was attached to, recorded on, or exported to by DLPack.
+        Those are its own, any that it was attached to or recorded on, and after an export, all.
         """
         cdef Buffer held = _held(self)
         cdef Tickets tickets
@@ -336,6 +337,7 @@ cdef class ManagedBuffer(DeviceBuffer):
         if not device.attribute(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS):
             device.synchronize()  # there the host faults while any kernel runs
         find_other_work(root_of(held), &tickets)
+        find_library_work(root_of(held), &tickets)
         find_conflicts(range_of(held, not held._readonly), NULL, &tickets)
         with nogil:
             status = tickets_wait(&tickets)
@@ -388,7 +390,7 @@ cdef class ManagedBuffer(DeviceBuffer):
             raise ValueError("memory cannot be attached to the default stream alone")
         _queue(held, chosen, NULL, mode)
         if mode == Attach.SINGLE:
-            watch(root_of(held), chosen, False)
+            watch(root_of(held), chosen)
 
     @property
     def read_mostly(self):

@@ -27,6 +27,8 @@ py.install_sources(
   'flags.py',
   'pickling.py',
   'pointers.py',
+  'tensors.py',
+  'values.py',
   subdir: 'cudamem/buffers',
 )
 

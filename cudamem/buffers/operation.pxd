@@ -77,9 +77,9 @@ cdef cppclass Operation:
 cdef Stream other_stream(Buffer buf, object stream)
 cdef int refuse_write() except -1
 cdef int refuse_capture(str what) except -1
-cdef void follow_consumers(Operation*, Buffer buf) noexcept
 cdef int hand_over(Buffer buf, Stream stream, bint write) except -1
 cdef int host_access(Range) except -1
+cdef int await_libraries(Buffer buf) except -1
 
 
 cdef inline Stream choose_stream(Buffer buf, object stream):

@@ -1,10 +1,10 @@
 """The less common steps of an operation. The rest, and how they fit together, is in the .pxd."""
 
-from cudamem.buffers.base cimport Watcher, publish, watch
+from cudamem.buffers.base cimport find_library_work, publish, watch
 from cudamem.buffers.ledger cimport find_inherited
 from cudamem.driver.cuda cimport CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
 from cudamem.driver.loader cimport check, require_driver
-from cudamem.runtime.stream cimport add_last_use, resolve_stream, stream_confirm
+from cudamem.runtime.stream cimport resolve_stream, stream_confirm
 from cudamem.runtime.threads cimport in_host_function
 from cudamem.runtime.timeline cimport held_back, is_captured, tickets_wait
 
@@ -35,16 +35,6 @@ cdef int refuse_capture(str what) except -1:
                     "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED")
 
 
-cdef void follow_consumers(Operation* op, Buffer buf) noexcept:
-    """Also wait for what has been queued so far on the streams that took `buf` through DLPack."""
-    cdef Watcher watcher
-    cdef tuple watchers = root_of(buf)._watchers
-    if watchers is not None:
-        for watcher in watchers:
-            if watcher.consumer and watcher.timeline != op.timeline:
-                add_last_use(watcher.stream, watcher.timeline, &op.awaited)
-
-
 cdef int hand_over(Buffer buf, Stream stream, bint write) except -1:
     """Order `stream` after the queued work on `buf`, for another library to go on from there."""
     cdef Operation op
@@ -54,7 +44,7 @@ cdef int hand_over(Buffer buf, Stream stream, bint write) except -1:
         use(&op, buf, False, False)
         publish(buf)
         if is_captured(op.timeline):  # the graph may get the address
-            watch(root_of(buf), stream, False)
+            watch(root_of(buf), stream)
             note_captured(op.timeline, range_of(buf, not buf._readonly), root_of(buf))
         if write and buf._nbytes:
             find_conflicts(range_of(buf, True), op.timeline, &op.awaited)
@@ -70,16 +60,28 @@ cdef int hand_over(Buffer buf, Stream stream, bint write) except -1:
 cdef int host_access(Range wanted) except -1:
     """Wait for the queued work that the host's own use of `wanted` must follow."""
     cdef Tickets tickets
-    cdef CUresult status
     require_driver()
     if in_host_function():  # on its own stream, what came before is over, and no more can start
         find_conflicts(wanted, held_back, &tickets)
         find_inherited(wanted, held_back, &tickets)
     else:
         find_conflicts(wanted, NULL, &tickets)
+    return _await(&tickets)
+
+
+cdef int await_libraries(Buffer buf) except -1:
+    """Wait for whatever other libraries may have queued on `buf`."""
+    cdef Tickets tickets
+    if not in_host_function():  # which cannot wait, and comes after the work on its own stream
+        find_library_work(root_of(buf), &tickets)
+    return _await(&tickets)
+
+
+cdef int _await(Tickets* tickets) except -1:
+    cdef CUresult status
     if tickets.empty():
         return 0
     with nogil:
-        status = tickets_wait(&tickets)
-        tickets_clear(&tickets)
-    return check(status, "waiting for queued copies")
+        status = tickets_wait(tickets)
+        tickets_clear(tickets)
+    return check(status, "waiting for queued work")

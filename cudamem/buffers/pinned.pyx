@@ -34,7 +34,7 @@ from cudamem.buffers.dlpack cimport dlpack_device, export_dlpack
 from cudamem.buffers.host cimport host_array, host_side, require_host_array
 from cudamem.buffers.interface cimport export_interface
 from cudamem.buffers.items cimport BYTE, item_type
-from cudamem.buffers.operation cimport host_access
+from cudamem.buffers.operation cimport await_libraries, host_access
 from cudamem.driver.cuda cimport (
     CU_MEMHOSTALLOC_DEVICEMAP,
     CU_MEMHOSTALLOC_PORTABLE,
@@ -97,7 +97,7 @@ cdef int _map(Buffer pin) except -1:
     pin._device_ptr = address
     pin._home = retain(device.context.legacy)
     # Kernels may use it from now on, on the default stream unless the user records another.
-    return watch(pin, default_stream(device), False)
+    return watch(pin, default_stream(device))
 
 
 cdef int _allocate(Buffer pin, object shape, ItemType item, int flags) except -1:
@@ -258,9 +258,10 @@ cdef class PinnedHostBuffer(Buffer):
         return root._device_ptr + (self._ptr - root._ptr) if self._nbytes else 0
 
     def wait(self):
-        """Wait for the queued copies that read or write this buffer."""
+        """Wait for the queued copies that read or write this buffer, and any library's kernels."""
         require_open(self)
         if self._nbytes:
+            await_libraries(self)
             host_access(range_of(self, True))
 
     def numpy(self):
@@ -280,7 +281,7 @@ cdef class PinnedHostBuffer(Buffer):
         """Keep the memory, once freed, from reuse until the work then on `stream` has finished."""
         chosen = resolve_stream(stream, None)
         require_open(self)
-        watch(root_of(self), chosen, False)
+        watch(root_of(self), chosen)
 
     def close(self, stream=None):
         """Let go of the memory, after `record_stream(stream)` if one is given. It never waits."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from difflib import get_close_matches
+from functools import partial
 from importlib import import_module
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -12,17 +14,18 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from cudamem.buffers.device import DeviceBuffer, asbuffer
 from cudamem.buffers.files import read_file, read_mapped
 from cudamem.buffers.items import is_native
+from cudamem.buffers.tensors import resolved, untracked
 from cudamem.data.formats import npy, safetensors
-from cudamem.data.formats.arrays import host_view, native_dtype, on_gpu, untracked
+from cudamem.data.formats.arrays import host_view, native_dtype, on_gpu
 from cudamem.data.formats.atomic import write_atomically
 from cudamem.data.formats.catalog import Catalog
 from cudamem.data.formats.contents import Array, contents
 from cudamem.data.formats.files import File, Stored, read_as, type_name
 from cudamem.data.formats.paths import PathLike, absolute
-from cudamem.data.formats.suffixes import require_suffix_suits
-from cudamem.data.outputs import Output, OutputName
+from cudamem.data.outputs import Output, OutputName, Upload
 from cudamem.driver.errors import OutOfMemoryError
-from cudamem.memory.pool import MemPool, get_pool
+from cudamem.memory.pool import MemPool
+from cudamem.runtime.suffixes import promised_format
 
 if TYPE_CHECKING:
     from cudamem.runtime.device import _DeviceLike
@@ -52,7 +55,7 @@ def load(
     `path` is a file, a folder of safetensors files, or their index. `names` chooses tensors.
     `out` is a GPU array to fill, or a dict of them whose keys are the default `names`; it is
     checked before anything is written, and its arrays are the ones returned. Other arrays are
-    new ones from `pool`, of the library `output`: "cudamem", "torch", "cupy" or "jax".
+    new ones of the library `output`: "cudamem", "torch", "cupy" or "jax".
     `progress` shows a tqdm bar.
     """
     with Catalog(absolute(path)) as catalog:
@@ -78,16 +81,7 @@ def load(
         wanted = {name: places[name][1] for name in places if name not in given}
         for dtype in {stored.dtype for stored in wanted.values()}:
             library.check(native_dtype(dtype))
-        made: _Buffers = {}
-        try:
-            with _bar(progress, places) as advance:
-                _allocate(made, wanted, library, pool)
-                _read(places, buffers | made, advance)
-            arrays = given | {name: library.deliver(buf) for name, buf in made.items()}
-        except BaseException:
-            for buf in made.values():  # or the traceback would keep a whole model on the GPU
-                buf.close()
-            raise
+        arrays = given | _fill(places, buffers, wanted, library, progress)
     if catalog.array is not None:
         return arrays[None]
     return out if out is not None and names is None else {name: arrays[name] for name in chosen}
@@ -205,17 +199,38 @@ def _bar(wanted: bool, places: _Places) -> Iterator[_Progress]:
         yield bar.update
 
 
-def _allocate(
-    made: _Buffers, wanted: dict[str | None, Stored], library: Output, pool: MemPool | None
-) -> None:
-    if not wanted:
-        return
-    stream = library.stream()
-    if len(wanted) > 1:
-        total = sum(stored.nbytes for stored in wanted.values())
-        _grow_once(pool or get_pool(stream.device), total, stream)
-    for name, stored in wanted.items():
-        made[name] = DeviceBuffer(stored.shape, stored.dtype, stream=stream, pool=pool)
+def _fill(
+    places: _Places,
+    buffers: _Buffers,
+    wanted: dict[str | None, Stored],
+    library: Output,
+    progress: bool,
+) -> dict[str | None, Any]:
+    """Read into the given `buffers` and into new arrays for `wanted`, which are returned."""
+    made: _Buffers = {}
+    arrays: dict[str | None, Any] = {}
+    uploads: dict[str | None, Upload] = {}
+    try:
+        with _bar(progress, places) as advance:
+            if len(wanted) > 1 and not library.allocates:
+                total = sum(stored.nbytes for stored in wanted.values())
+                _grow_once(library.pool(), total, library.stream())
+            for name, (dtype, shape, *_) in wanted.items():
+                stream = library.stream()
+                if library.allocates:
+                    arrays[name], address = library.empty(shape, native_dtype(dtype), stream)
+                    made[name] = DeviceBuffer.from_ptr(address, shape, dtype, stream=stream)
+                else:
+                    new = partial(DeviceBuffer, shape, dtype, stream=stream)
+                    uploads[name] = Upload(new, library.pool())
+                    made[name] = uploads[name].buf
+            _read(places, buffers | made, advance)
+        return arrays | {name: library.deliver(upload) for name, upload in uploads.items()}
+    except BaseException:  # whose traceback would keep a whole model on the GPU
+        for buf in made.values():
+            buf.close()
+        arrays.clear()
+        raise
 
 
 def _grow_once(pool: MemPool, nbytes: int, stream: Stream) -> None:
@@ -236,6 +251,7 @@ def _read(places: _Places, buffers: _Buffers, advance: _Progress) -> None:
         buf = buffers[name]
         if stored.fortran:
             read_mapped(file.path, file.map(stored), buf)
+            file.require_uncut(stored)
             if advance is not None:
                 advance(buf.nbytes)
         elif buf.nbytes:
@@ -258,7 +274,7 @@ def save(
     a safetensors header. The file is replaced atomically, and is on the disk on return.
     """
     path = absolute(path)
-    require_suffix_suits(path, "safetensors" if isinstance(buffer_or_dict, Mapping) else "npy")
+    _require_suitable_name(path, "safetensors" if isinstance(buffer_or_dict, Mapping) else "npy")
     if isinstance(buffer_or_dict, Mapping):
         named = {}
         for name, source in buffer_or_dict.items():
@@ -276,9 +292,19 @@ def save(
         write_atomically(path, chain([memoryview(header)], pieces))
 
 
+def _require_suitable_name(path: str, written: str) -> None:
+    for name in (path, os.path.realpath(path)):
+        if (promised := promised_format(name)) not in (None, written):
+            raise ValueError(
+                f"{name}: the name promises a .{promised} file, but save writes one array as .npy "
+                f"and a dict as safetensors; end the name in .{written}"
+            )
+
+
 def _readable(source: object) -> Array:
+    source = resolved(source)
     if on_gpu(source):
-        return asbuffer(untracked(source))
+        return asbuffer(source)
     array = host_view(source)
     if array is None:
         raise TypeError(f"{type(source).__name__} is not an array; np.asarray makes one")

@@ -1,5 +1,6 @@
 """What a source tells the loader: where each row of each of its outputs is stored."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudamem.data.formats.files import Identity
+from cudamem.data.formats.parts import Part
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +29,8 @@ class Shard:
     """Bytes in the file from one row to the next. A row itself is contiguous."""
     identity: Identity | None = None
     """The file's, when its header was read."""
+    movable: bool = False
+    """Whether the owner of `array` can free it, as a tensor can."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +49,16 @@ class Column:
 class Source:
     """Rows that a loader can read in any order. Several columns reach the user as a tuple."""
 
+    _parts: Sequence[Part] = ()
+
     # A subclass's __init__ assigns over this.
     @cached_property
     def _columns(self) -> tuple[Column, ...]:
         raise ValueError(f"this {type(self).__name__} was never initialised")
 
-    def _confirm(self) -> None:
-        """Raise if the columns no longer describe what is stored."""
+    def _reopened(self) -> "Source":
+        """Return a source of the same form over its parts as they are now, or raise."""
+        raise NotImplementedError
 
     def __len__(self) -> int:
         return sum(shard.rows for shard in self._columns[0].shards)

@@ -10,7 +10,7 @@ from posix.unistd cimport close
 from cpython.buffer cimport PyBuffer_FillInfo
 from libc.errno cimport errno
 
-from cudamem.transfer.reading cimport REPLACED, read_exactly, reading_error
+from cudamem.transfer.reading cimport CUT_SHORT, MODIFIED, REPLACED, read_exactly, reading_error
 
 import os
 import resource
@@ -24,10 +24,14 @@ cdef enum:
 cdef Py_ssize_t _kept_open = 0, _mapped = 0
 
 
+cdef inline bint _is_unmodified(File* file, struct_stat* found) noexcept nogil:
+    return (<uint64_t>found.st_size == file.first_size
+            and found.st_mtim.tv_sec * 1_000_000_000 + found.st_mtim.tv_nsec == file.modified_ns)
+
+
 cdef inline bint _is_same(File* file, struct_stat* found) noexcept nogil:
     return (found.st_dev == file.device and found.st_ino == file.inode) or (
-        file.identified and <uint64_t>found.st_size == file.first_size
-        and found.st_mtim.tv_sec * 1_000_000_000 + found.st_mtim.tv_nsec == file.modified_ns)
+        file.settled and _is_unmodified(file, found))
 
 
 cdef int _open(File* file, int* descriptor, struct_stat* found) noexcept nogil:
@@ -62,6 +66,17 @@ cdef bint has_shrunk(File* file) noexcept nogil:
             and <uint64_t>found.st_size < file.size)
 
 
+cdef int find_change(File* file) noexcept nogil:
+    """A reader's outcome, if the file has been written to. Deleting or replacing it is no harm."""
+    cdef struct_stat found
+    cdef bint held = file.descriptor >= 0
+    if (fstat(file.descriptor, &found) if held else stat(file.path, &found)) != 0:
+        return 0
+    if _is_unmodified(file, &found) or not (held or _is_same(file, &found)):
+        return 0
+    return CUT_SHORT if <uint64_t>found.st_size < file.first_size else MODIFIED
+
+
 cdef inline void _remember(File* file, struct_stat* found) noexcept nogil:
     file.device, file.inode, file.size = found.st_dev, found.st_ino, found.st_size
 
@@ -78,6 +93,7 @@ cdef class OpenFile:
             self.file.identified = True
             self.file.device, self.file.inode = identity.device, identity.inode
             self.file.first_size, self.file.modified_ns = identity.size, identity.modified_ns
+            self.file.settled = identity.settled
 
     def __dealloc__(self):
         global _kept_open, _mapped
@@ -112,25 +128,35 @@ cdef class OpenFile:
             os.posix_fadvise(self.file.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         return 0
 
-    cdef int map(self) except -1:
-        """Make the file this object's buffer, which stays empty if it cannot be mapped."""
+    cdef int map_from(self, int descriptor) noexcept:
+        """Make the file this object's buffer, which holds no descriptor. Gives errno or 0."""
         global _mapped
         cdef struct_stat found
-        cdef int descriptor, outcome
         cdef void* mapping = MAP_FAILED
+        cdef int error
+        with nogil:
+            if fstat(descriptor, &found) == 0:
+                mapping = mmap(NULL, found.st_size, PROT_READ, MAP_SHARED, descriptor, 0)
+            error = errno
+        if mapping == MAP_FAILED:
+            return error
+        self.mapping = mapping
+        _remember(&self.file, &found)
+        _mapped += 1
+        return 0
+
+    cdef int map(self) except -1:
+        """Map the file where that is only quicker. The buffer stays empty if it cannot be."""
+        cdef struct_stat found
+        cdef int descriptor, outcome
         if self.mapping != NULL or _mapped >= MAX_MAPPED:
             return 0
         with nogil:
             outcome = _open(&self.file, &descriptor, &found)
-            if outcome == 0:
-                mapping = mmap(NULL, found.st_size, PROT_READ, MAP_SHARED, descriptor, 0)
-                close(descriptor)
         if outcome:
             raise reading_error(outcome, os.fsdecode(self.path))
-        if mapping != MAP_FAILED:
-            self.mapping = mapping
-            _remember(&self.file, &found)
-            _mapped += 1
+        self.map_from(descriptor)
+        close(descriptor)
         return 0
 
     cdef void note_size(self) noexcept:
@@ -138,3 +164,11 @@ cdef class OpenFile:
         cdef struct_stat found
         if stat(self.file.path, &found) == 0:
             _remember(&self.file, &found)
+
+
+def map_whole(path, int descriptor):
+    """Return a read-only buffer of an open file. Unlike Python's mmap, it holds no descriptor."""
+    cdef OpenFile opened = OpenFile(path, None)
+    if error := opened.map_from(descriptor):
+        raise reading_error(error, path)
+    return opened

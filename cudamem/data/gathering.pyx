@@ -10,12 +10,13 @@ from libcpp.atomic cimport atomic
 from libcpp.vector cimport vector
 
 from cudamem.buffers.base cimport Buffer, new_view, require_open
+from cudamem.data.descriptors cimport FilePointer
 from cudamem.data.order cimport Order, row_at, set_order
-from cudamem.data.storage cimport Field, Part, Storage, check_map, part_at, read_rows
+from cudamem.data.storage cimport Field, Part, Storage, check_map, note_read, part_at, read_rows
 from cudamem.driver.loader cimport forked, require_driver
 from cudamem.memory.audit cimport seconds
 from cudamem.runtime.workers cimport Task, pause, thread_limit, workers
-from cudamem.transfer.reading cimport guard_maps, read_guarded, reading_error
+from cudamem.transfer.reading cimport guard_freed_memory, guard_maps, read_guarded, reading_error
 
 import os
 
@@ -47,6 +48,7 @@ cdef cppclass Job:
     atomic[uint64_t] finished
     atomic[int] outcome
     Part* culprit
+    atomic[FilePointer]* unchecked
 
 
 cdef struct Piece:
@@ -84,6 +86,7 @@ cdef void _read_piece(void* argument) noexcept nogil:
             following = row_at(order, position)
             _expect(field, following)
         piece.outcome = read_rows(piece.part, row, skip, nbytes, piece.share.target + offset)
+        note_read(piece.part, piece.job.unchecked)
         offset += nbytes
         if piece.outcome == 0:
             piece.outcome = check_map(piece.part, row, skip + nbytes, offset == piece.end or not (
@@ -158,7 +161,7 @@ cdef class Gathering:
         self.job = job = new Job()
         self.storage, self.targets = storage, []
         set_order(&job.order, storage.rows, seed is not None, seed or 0, epoch)
-        job.first = first
+        job.first, job.unchecked = first, &storage.unchecked
         for index in range(storage.fields.size()):
             field, target = &storage.fields[index], targets[index]
             if target is None or not target._on_host or not storage.rows or (
@@ -174,6 +177,8 @@ cdef class Gathering:
                 total += nbytes
         if storage.in_memory:
             guard_maps()
+        if storage.can_be_freed:
+            guard_freed_memory()
         job.task.run, job.task.argument = _work, job
         # The caller is off computing most of the time, so there is always one helper.
         cdef uint64_t helpers = max(thread_limit - 1, 1)

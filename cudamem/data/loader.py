@@ -4,20 +4,14 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
-import numpy as np
-from numpy.typing import NDArray
-
-from cudamem.buffers.files import require_whole_map
-from cudamem.data.columns import Column, Source
-from cudamem.data.formats.arrays import await_downloads
-from cudamem.data.nesting import map_leaves
+from cudamem.data.fields import Fields
 from cudamem.data.outputs import Output, OutputName
 from cudamem.data.pipeline import Pipeline
-from cudamem.data.sampling import Schedule, find_rank, parse_count
-from cudamem.data.sources import Rows
+from cudamem.data.sampling import Schedule, find_place, parse_count, parse_place
 from cudamem.memory.pool import MemPool
 
 if TYPE_CHECKING:
@@ -27,8 +21,6 @@ if TYPE_CHECKING:
     from cudamem.runtime.stream import _StreamLike
 
 STATE_VERSION = 1
-# Spread evenly, but in step with no row's length.
-_SAMPLED_AT = np.arange(1024) * (5**0.5 - 1) / 2 % 1
 
 _loaders: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 
@@ -40,37 +32,6 @@ def _unlock_all() -> None:
 
 
 os.register_at_fork(after_in_child=_unlock_all)
-
-
-def _flatten(source: Any) -> tuple[list[Column], Any]:
-    """Return the columns, and the form of a batch with a column's number at each leaf."""
-    columns: list[Column] = []
-    lengths: list[int] = []
-
-    def add(leaf: Any) -> int | tuple[int, ...]:
-        if isinstance(leaf, Source):
-            leaf._confirm()
-        found = leaf if isinstance(leaf, Source) else Rows(leaf)
-        numbers = tuple(range(len(columns), len(columns) + len(found._columns)))
-        columns.extend(found._columns)
-        lengths.append(len(found))
-        return numbers if len(numbers) > 1 else numbers[0]
-
-    form = map_leaves(add, source, lists=False)
-    if not columns:
-        raise ValueError("a loader needs at least one source")
-    if len(set(lengths)) > 1:
-        raise ValueError(f"the sources must be equally long, but have {lengths} rows")
-    return columns, form
-
-
-def _sample(arrays: list[NDArray[Any]]) -> list[int]:
-    """Return checksums that change when an array is refilled, in a time that no size affects."""
-    parts = (
-        each if each.size <= len(_SAMPLED_AT) else each.flat[(_SAMPLED_AT * each.size).astype(int)]
-        for each in arrays
-    )
-    return [hash(part.tobytes()) for part in parts]
 
 
 class Loader:
@@ -89,6 +50,7 @@ class Loader:
     _pipeline: Pipeline | None = None
     _lock = threading.RLock()
     _epoch = 0
+    _settled: Schedule | None = None  # at the first loop, since a process group may come later
 
     def __init__(
         self,
@@ -113,38 +75,32 @@ class Loader:
         depth = None if prefetch is None else parse_count(prefetch, "prefetch", 0, 1025)
         self._seed = parse_count(seed, "seed", 0, 2**64)
         self._shuffle = bool(shuffle)
-        columns, self._form = _flatten(source)
-        rows = sum(shard.rows for shard in columns[0].shards)
-        place = find_rank(rank, world_size)
-        self._schedule = Schedule(rows, batch_size, *place, bool(even), bool(drop_last))
-        self._output = Output(output, stream, device, pool)
-        for column in columns:
-            self._output.check(column.dtype)
-            for shard in column.shards:
-                if shard.path is not None and shard.array is not None:
-                    require_whole_map(shard.path, shard.array)
-        shards = [shard for column in columns for shard in column.shards]
-        self._arrays = [shard.array for shard in shards if shard.array is not None]
-        self._refillable = [
-            shard.array
-            for shard in shards
-            if shard.array is not None and shard.path is None and shard.array.flags.writeable
-        ]
-        self._sampled: list[int] = []
+        self._place = parse_place(rank, world_size)
+        fields = Fields(source, self._shuffle)
+        output_to = Output(output, stream, device, pool)
+        for column in fields.columns:
+            output_to.check(column.dtype)
+        self._alone = Schedule(fields.rows, batch_size, 0, 1, bool(even), bool(drop_last))
         self._epoch = self._position = 0
         self._under_way = False  # a loop has delivered from this epoch
         self._loop = 0  # the number of the only one that may go on
         self._lock = threading.RLock()  # a signal handler may call in, in the middle of a step
         self._taking = False
-        self._pipeline = Pipeline(
-            columns, self._schedule, self._shuffle, depth, self._output.device, pool
-        )
+        self._pipeline = Pipeline(fields, batch_size, depth, output_to)
         _loaders.add(self)
 
     # __init__ assigns over this.
     @cached_property
-    def _schedule(self) -> Schedule:
+    def _alone(self) -> Schedule:
         raise ValueError("this Loader was never initialised")
+
+    @property
+    def _schedule(self) -> Schedule:
+        if self._settled is not None:
+            return self._settled
+        alone = self._alone
+        rank, world_size = find_place(*self._place)
+        return replace(alone, rank=rank, world_size=world_size)
 
     @property
     def epoch(self) -> int:
@@ -169,11 +125,9 @@ class Loader:
         """Start an epoch, or resume one after `load_state_dict`. An earlier loop cannot go on."""
         with self._lock:
             pipeline = self._open_pipeline()
-            for array in self._arrays:
-                await_downloads(array)
-            before, self._sampled = self._sampled, _sample(self._refillable)
-            if before != self._sampled and not self._taking:
-                pipeline.drain()  # the last loop read on into this one's epoch
+            self._settled = self._schedule
+            if not self._taking:
+                pipeline.drain()  # the sources may have changed since an earlier loop read ahead
             if self._under_way:
                 self._go_to(self._epoch + 1, 0)
             self._loop += 1
@@ -196,17 +150,17 @@ class Loader:
     def _advance(self, loop: int) -> list[Any]:
         with self._lock:
             self._require_current(loop)
-            step = self._schedule.step(self._epoch, self._position)
+            schedule = self._schedule
+            step = schedule.step(self._epoch, self._position)
             if step is None:
                 self._go_to(self._epoch + 1, 0)
                 return []
             try:
                 self._taking = True
-                buffers = self._open_pipeline().take(step, self._seed if self._shuffle else None)
+                seed = self._seed if self._shuffle else None
+                batch = self._open_pipeline().take(schedule, step, seed)
             finally:
                 self._taking = False
-            arrays = [self._output.deliver(buf) for buf in buffers]
-            batch = map_leaves(arrays.__getitem__, self._form, lists=False)
             self._require_current(loop)
             self._position, self._under_way = step.following, True
             return [batch]
@@ -244,7 +198,7 @@ class Loader:
         with self._lock:
             return {
                 "version": STATE_VERSION,
-                "rows": self._schedule.rows,
+                "rows": self._alone.rows,
                 "shuffle": self._shuffle,
                 "seed": self._seed,
                 "epoch": self._epoch,
@@ -278,7 +232,6 @@ class Loader:
         pipeline, self._pipeline = self._pipeline, None  # first, so that a busy loop gives way
         if pipeline is not None:
             with self._lock:
-                self._arrays = self._refillable = []
                 if not self._taking:  # else we interrupted a step, which drops it at its end
                     pipeline.close()
 
@@ -295,7 +248,10 @@ class Loader:
     def __repr__(self) -> str:
         if self._pipeline is None:
             return "<Loader closed>"
-        plan = self._schedule
+        try:
+            plan = self._schedule
+        except ValueError:
+            return f"<Loader of {self._alone.rows} rows, rank not yet known>"
         return (
             f"<Loader of {plan.rows} rows in {len(self)} batches, rank {plan.rank} of "
             f"{plan.world_size}, at row {self._position} of epoch {self._epoch}>"

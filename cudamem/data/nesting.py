@@ -1,26 +1,113 @@
-"""Batches as people build them: tuples, lists and dicts, nested to any depth."""
+"""Batches as people build them: containers, nested to any depth."""
 
-from collections.abc import Callable, Mapping, MutableMapping
+import dataclasses
+import sys
+from collections import UserList, deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from copy import copy
-from typing import Any
+from functools import partial
+from operator import setitem
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+Builder: TypeAlias = Callable[[Iterator[Any]], Any]
+# A container's items, and what makes one like it from as many others.
+_Opened: TypeAlias = tuple[list[Any], Callable[[list[Any]], Any]]
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, *, lists: bool) -> Any:
-    """Return `tree` with `function` applied to each leaf. Unless `lists`, a list is a leaf."""
-    kind = type(tree)
-    if isinstance(tree, tuple) or (lists and isinstance(tree, list)):
-        items = [map_leaves(function, item, lists=lists) for item in tree]
-        if hasattr(tree, "_fields"):
-            return kind(*items)
-        return tuple(items) if isinstance(tree, tuple) else items
-    if isinstance(tree, Mapping):
-        mapped = {key: map_leaves(function, item, lists=lists) for key, item in tree.items()}
-        # The default copy of any other mapping would share its items with the user's.
-        copies_well = isinstance(tree, dict) or hasattr(kind, "__copy__")
-        if kind is dict or not (copies_well and isinstance(tree, MutableMapping)):
-            return mapped
-        twin: Any = copy(tree)  # keeps the type, and whatever else it holds
-        for key, item in mapped.items():
-            twin[key] = item
+def _by_key(tree: Any, items: dict[Any, Any], assign: Callable[[Any, Any, Any], None]) -> _Opened:
+    # Copies keep the type and whatever else it holds. The first is because the user may refill it.
+    template = copy(tree)
+
+    def assemble(values: list[Any]) -> Any:
+        twin = copy(template)
+        for key, value in zip(items, values, strict=True):
+            assign(twin, key, value)
         return twin
-    return function(tree)
+
+    return list(items.values()), assemble
+
+
+def _open_tuple(tree: tuple[Any, ...]) -> _Opened:
+    kind: Any = type(tree)
+    rnn = sys.modules.get("torch.nn.utils.rnn")
+    if rnn is not None and isinstance(tree, rnn.PackedSequence):
+        data, sizes, *orders = tree  # PyTorch wants the sizes on the CPU
+        return [data, *orders], lambda values: kind._make([values[0], sizes, *values[1:]])
+    if hasattr(kind, "n_sequence_fields"):  # as torch.max returns
+        return list(tree), kind
+    return list(tree), partial(tuple.__new__, kind) if hasattr(kind, "_fields") else tuple
+
+
+def _open_mapping(tree: Mapping[Any, Any]) -> _Opened:
+    items = dict(tree.items())
+    # The default copy of any other mapping would share its items with the user's.
+    copies_well = isinstance(tree, dict) or hasattr(type(tree), "__copy__")
+    if type(tree) is not dict and copies_well and isinstance(tree, MutableMapping):
+        return _by_key(tree, items, setitem)
+    keys = list(items)
+    return list(items.values()), lambda values: dict(zip(keys, values, strict=True))
+
+
+def _open_tensordict(tree: Any) -> _Opened:
+    """Assigning to one would move each tensor back to the TensorDict's own device."""
+    items: list[Any] = []
+
+    def note(item: Any) -> Any:
+        items.append(item)
+        return item
+
+    template = tree.apply(note, filter_empty=False)
+
+    def assemble(values: list[Any]) -> Any:
+        rest = iter(values)
+        return template.apply(lambda _: next(rest), device=None, filter_empty=False)
+
+    return items, assemble
+
+
+def _attribute_names(tree: Any) -> list[str] | None:
+    if hasattr(tree, "__dlpack__") or hasattr(type(tree), "__cuda_array_interface__"):
+        return None
+    if isinstance(tree, SimpleNamespace):
+        return None if "__cuda_array_interface__" in vars(tree) else list(vars(tree))
+    if dataclasses.is_dataclass(type(tree)):
+        return [field.name for field in dataclasses.fields(tree)]
+    declared = getattr(type(tree), "__attrs_attrs__", None)
+    return None if declared is None else [field.name for field in declared]
+
+
+def _open(tree: Any) -> _Opened | None:
+    if type(tree) is list:
+        return tree, list
+    if isinstance(tree, tuple):
+        return None if type(tree).__module__ == "torch" else _open_tuple(tree)  # torch.Size
+    if isinstance(tree, list | deque | UserList):
+        return _by_key(tree, dict(enumerate(tree)), setitem)
+    tensordict = sys.modules.get("tensordict")
+    if tensordict is not None and tensordict.is_tensor_collection(type(tree)):
+        return _open_tensordict(tree)
+    if isinstance(tree, Mapping):
+        return _open_mapping(tree)
+    if (names := _attribute_names(tree)) is None:
+        return None
+    items = {name: getattr(tree, name) for name in names if hasattr(tree, name)}
+    return _by_key(tree, items, object.__setattr__)  # which a frozen class allows too
+
+
+def _visit(
+    node: Any, leaves: list[Any], leaf_types: tuple[type, ...], above: tuple[int, ...]
+) -> Builder:
+    opened = None if isinstance(node, leaf_types) or id(node) in above else _open(node)
+    if opened is None:
+        leaves.append(node)
+        return next
+    children, assemble = opened
+    builders = [_visit(child, leaves, leaf_types, (*above, id(node))) for child in children]
+    return lambda values: assemble([build(values) for build in builders])
+
+
+def take_apart(tree: Any, leaf_types: tuple[type, ...] = ()) -> tuple[list[Any], Builder]:
+    """Return the leaves of `tree`, and a function that puts as many others in their places."""
+    leaves: list[Any] = []
+    return leaves, _visit(tree, leaves, leaf_types, ())

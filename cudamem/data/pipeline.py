@@ -1,21 +1,21 @@
 """Keeping batches on their way: gathered into a ring of pinned slots, then sent to the device.
 
 Only the consumer's own calls talk to the driver. Between them the helper threads gather, and the
-stream copies.
+stream copies. Nothing is read past an epoch's end, since the sources may change between loops.
 """
 
 from collections import deque
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 from cudamem.buffers.device import DeviceBuffer
 from cudamem.buffers.pinned import PinnedHostBuffer
 from cudamem.data.columns import Column
+from cudamem.data.fields import Fields
 from cudamem.data.gathering import Gathering
-from cudamem.data.outputs import Upload
+from cudamem.data.outputs import Output, Upload
 from cudamem.data.sampling import Schedule, Step
-from cudamem.data.storage import Storage
-from cudamem.memory.pool import MemPool
 from cudamem.runtime.device import Device
 from cudamem.runtime.event import Event
 from cudamem.runtime.stream import Stream
@@ -35,26 +35,18 @@ class _Slot:
 class Pipeline:
     """Reads up to `depth` steps ahead of the one asked for; None chooses by the batch's size."""
 
-    def __init__(
-        self,
-        columns: Sequence[Column],
-        schedule: Schedule,
-        shuffled: bool,
-        depth: int | None,
-        device: Device,
-        pool: MemPool | None,
-    ) -> None:
-        self._columns, self._schedule, self._device, self._pool = columns, schedule, device, pool
-        self._storage = Storage(columns, shuffled)
-        self._stream = Stream(device)
-        self._rows = min(schedule.batch_size, schedule.rows)
-        nbytes = self._rows * sum(prod(each.shape) * each.dtype.itemsize for each in columns)
+    def __init__(self, fields: Fields, batch_size: int, depth: int | None, output: Output) -> None:
+        self._fields, self._output = fields, output
+        self._stream = Stream(output.device)
+        self._rows = min(batch_size, fields.rows)
+        nbytes = self._rows * sum(prod(each.shape) * each.dtype.itemsize for each in fields.columns)
         fitting = min(max(_AHEAD_BYTES // max(nbytes, 1), 2), 16)
         self._wanted = fitting if depth is None else depth
         self._respite = _FIRST_RESPITE
         self._restore_depth()
         self._seed: int | None = None
         self._planned: Step | None = None
+        self._checked = 0  # of the batches sent, those whose files are known not to have changed
         self._idle: deque[_Slot] = deque()  # oldest copy first
         self._gathering: deque[tuple[Step, _Slot, Gathering]] = deque()
         self._sent: deque[tuple[Step, list[Upload]]] = deque()
@@ -70,52 +62,60 @@ class Pipeline:
             self._respite *= 2  # a try that fails waits for the GPU and runs the collector
             self._restore_depth()
 
-    def take(self, step: Step, seed: int | None) -> list[DeviceBuffer]:
-        """Return a step's buffers, whose copies are queued."""
+    def take(self, schedule: Schedule, step: Step, seed: int | None) -> Any:
+        """Return a step's batch, whose copies are queued."""
         if self.depth < self._wanted or self._most_slots < self._wanted + 2:
             self._count_cramped_step()
         queue = self._sent or self._gathering
-        if seed != self._seed or step != (queue[0][0] if queue else self._planned):
-            self.drain()
-            self._seed, self._planned = seed, step
+        expected = queue[0][0] if queue else self._planned
         try:
+            if seed != self._seed or step != expected or self._fields.have_moved():
+                self.drain()
+                self._fields.hold()
+                self._seed, self._planned = seed, step
             self._send_ready()
-            self._start_more()
+            self._start_more(schedule)
             if not self._sent:
                 self._gathering[0][2].wait()
                 self._send_ready()
+            if not self._checked:
+                self._fields.storage.check_files()
+                self._checked = len(self._sent)
         except BaseException:
             self.drain()
             raise
+        self._checked -= 1
         uploads = self._sent.popleft()[1]
         if uploads[0].lost:
             uploads.clear()  # so that reading it again needs no more memory
             self.drain()
-            return self.take(step, seed)
-        return [upload.buf for upload in uploads]
+            return self.take(schedule, step, seed)
+        if not (self._sent or self._gathering or self._planned):
+            self._fields.release()
+        return self._fields.batch_of([self._output.deliver(upload) for upload in uploads])
 
     def drain(self) -> None:
         """Drop whatever was read ahead."""
-        self._planned = None
+        self._planned, self._checked = None, 0
         self._sent.clear()
         while self._gathering:
             _, slot, gathering = self._gathering.pop()
             gathering.cancel()
             self._idle.appendleft(slot)
+        self._fields.release()
 
     def close(self) -> None:
         """Let go of everything now, whatever a traceback may still refer to."""
         self.drain()
         self._idle.clear()
         self._stream.close()
-        self._columns = ()
-        del self._storage
+        self._fields.close()
 
     def _free_slot(self) -> _Slot | None:
         slots = len(self._idle) + len(self._gathering)
         if slots < self._most_slots:
             try:
-                return _Slot(self._columns, self._rows, self._device)
+                return _Slot(self._fields.columns, self._rows, self._output.device)
             except MemoryError:
                 if not slots:
                     raise
@@ -128,16 +128,16 @@ class Pipeline:
             self._idle[0].copied.synchronize()
         return self._idle.popleft()
 
-    def _start_more(self) -> None:
+    def _start_more(self, schedule: Schedule) -> None:
         while (step := self._planned) and len(self._sent) + len(self._gathering) <= self.depth:
             slot = self._free_slot()
             if slot is None:
                 return
             gathering = Gathering(
-                self._storage, slot.targets, self._seed, step.epoch, step.first, step.size
+                self._fields.storage, slot.targets, self._seed, step.epoch, step.first, step.size
             )
             self._gathering.append((step, slot, gathering))
-            self._planned = self._schedule.after(step)
+            self._planned = schedule.after(step)
 
     def _send_ready(self) -> None:
         # One more batch may be ready, but sending it would make the peak depend on timing.
@@ -147,7 +147,7 @@ class Pipeline:
             rows = [each if step.size == self._rows else each[: step.size] for each in slot.targets]
             try:
                 uploads = [
-                    Upload(DeviceBuffer.from_host_async, each, self._stream, self._pool)
+                    self._output.upload(DeviceBuffer.from_host_async, each, self._stream)
                     for each in rows
                 ]
             except MemoryError:

@@ -7,6 +7,14 @@ from typing import NamedTuple, SupportsIndex
 
 from cudamem.runtime.options import parse_integer
 
+# What SLURM, Open MPI, MPICH and Intel MPI, MVAPICH, Flux, jsrun, PMIx and Cray's PALS set, and its
+# value in a job of one task.
+_LAUNCHERS = {
+    "SLURM_NTASKS": 1, "SLURM_STEP_NUM_TASKS": 1, "SLURM_PROCID": 0, "OMPI_COMM_WORLD_SIZE": 1,
+    "PMI_SIZE": 1, "MV2_COMM_WORLD_SIZE": 1, "FLUX_JOB_SIZE": 1, "JSM_NAMESPACE_SIZE": 1,
+    "PMIX_RANK": 0, "PALS_RANKID": 0,
+}  # fmt: skip
+
 
 class Step(NamedTuple):
     """One batch: `size` positions from `first`, when all ranks together have read `position`."""
@@ -45,8 +53,8 @@ class Schedule:
         return Step(epoch, position, position + self.rank * size, share, self.rows)
 
     def after(self, step: Step) -> Step | None:
-        """Return the step after `step`, which may be the next epoch's first."""
-        return self.step(step.epoch, step.following) or self.step(step.epoch + 1, 0)
+        """Return the step after `step` in its epoch."""
+        return self.step(step.epoch, step.following)
 
     def steps(self) -> int:
         """Return how many steps this rank takes in a whole epoch."""
@@ -70,6 +78,8 @@ def _launched_as() -> tuple[int, int] | None:
         return group.get_rank(), group.get_world_size()
     rank, world_size = (os.environ.get(name, "").strip() for name in ("RANK", "WORLD_SIZE"))
     if not rank and world_size in ("", "1"):
+        if not world_size:
+            _require_single_task()
         return None
     if not (rank.isdecimal() and world_size.isdecimal()):
         raise ValueError(
@@ -79,12 +89,32 @@ def _launched_as() -> tuple[int, int] | None:
     return int(rank), int(world_size)
 
 
-def find_rank(rank: SupportsIndex | None, world_size: SupportsIndex | None) -> tuple[int, int]:
+def _require_single_task() -> None:
+    """A launcher's tasks may share one job or each run their own, and nothing here says which."""
+    for name, alone in _LAUNCHERS.items():
+        value = os.environ.get(name, "").strip()
+        if value.isdecimal() and int(value) > alone:
+            raise ValueError(
+                f"this is one of several tasks ({name}={value}), and nothing says whether they "
+                "share the rows. Initialise torch.distributed before the first loop, or pass "
+                "rank= and world_size= to share them, or world_size=1 to read them all"
+            )
+
+
+def parse_place(
+    rank: SupportsIndex | None, world_size: SupportsIndex | None
+) -> tuple[int | None, int | None]:
+    """Check a loader's `rank` and `world_size`, either of which may be left to `find_place`."""
+    if world_size is None:
+        return None if rank is None else parse_count(rank, "rank", 0), None
+    world_size = parse_count(world_size, "world_size", 1)
+    if rank is None:
+        return 0 if world_size == 1 else None, world_size
+    return parse_count(rank, f"rank (in a world of {world_size})", 0, world_size), world_size
+
+
+def find_place(rank: int | None, world_size: int | None) -> tuple[int, int]:
     """Return the rank and world size: as given, else torch.distributed's, else torchrun's."""
-    if world_size is not None:
-        world_size = parse_count(world_size, "world_size", 1)
-    if rank is None and world_size == 1:
-        rank = 0
     if rank is None or world_size is None:
         found = _launched_as()
         if found is None and world_size is not None:

@@ -1,14 +1,14 @@
 """Rows and Tokens: what a loader reads."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from cudamem.buffers.tensors import is_tensor
 from cudamem.data.columns import Column, Shard, Source
-from cudamem.data.formats.arrays import checked_shape, native_dtype
+from cudamem.data.formats.arrays import checked_shape, host_view, native_dtype
 from cudamem.data.formats.parts import BLANK, Part, open_parts
 from cudamem.runtime.options import parse_integer
 
@@ -18,8 +18,6 @@ VERSION = 1
 class _Parts(Source):
     """A source made of files and arrays."""
 
-    _parts: Sequence[Part] = ()
-
     def _open(self, given: object, dtype: DTypeLike | None) -> list[Part]:
         if dtype is not None:
             native_dtype(dtype)  # which also teaches NumPy the name "bfloat16"
@@ -28,9 +26,18 @@ class _Parts(Source):
         self._origins = [part.origin for part in parts]
         return [part for part in parts if part.shape != BLANK] or parts
 
-    def _confirm(self) -> None:
-        for part in self._parts:
-            part.confirm()
+    def _reopened(self) -> Source:
+        try:
+            fresh = _open_like(type(self), self._origins, self._stated, self.shape)
+        except ValueError as error:
+            raise ValueError(f"a source has changed since it was made. {error}") from None
+        if (len(fresh), fresh.dtype) != (len(self), self.dtype):
+            changed = next((part for part in self._parts if part.is_stale()), self._parts[0])
+            raise changed.error(
+                f"it has been replaced since it was opened, and {len(self)} rows of {self.dtype} "
+                f"have become {len(fresh)} of {fresh.dtype}; make a new source and loader"
+            )
+        return fresh
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -53,7 +60,8 @@ class _Parts(Source):
 
     def __reduce__(self) -> tuple[Any, ...]:
         extent = self.shape, len(self)
-        return restore, (VERSION, type(self), self._origins, self._stated, *extent)
+        origins = [host_view(each) if is_tensor(each) else each for each in self._origins]
+        return restore, (VERSION, type(self), origins, self._stated, *extent)
 
 
 class Rows(_Parts):
@@ -122,7 +130,8 @@ class Tokens(_Parts):
 
 def _shard(part: Part, rows: int, items: int, array: NDArray[Any] | None, skip: int = 0) -> Shard:
     if array is not None:
-        return Shard(rows, part.dtype, array, part.path, identity=part.identity)
+        movable = part.placement is not None
+        return Shard(rows, part.dtype, array, part.path, identity=part.identity, movable=movable)
     size = part.dtype.itemsize
     offset = part.offset + skip * size
     return Shard(rows, part.dtype, None, part.path, offset, items * size, part.identity)
@@ -156,16 +165,23 @@ def _windows_of(part: Part, length: int, shift: int) -> Shard:
     return _shard(part, rows, length, array, shift)
 
 
+def _open_like(
+    kind: type[_Parts], origins: list[Any], dtype: DTypeLike | None, shape: tuple[int, ...]
+) -> _Parts:
+    source = kind.__new__(kind)
+    if isinstance(source, Tokens):
+        Tokens.__init__(source, origins, shape[0], dtype=dtype)
+    elif isinstance(source, Rows):
+        Rows.__init__(source, origins, dtype=dtype, shape=shape)
+    return source
+
+
 def restore(version: int, *fields: Any) -> Source:
     """Open a pickled source again. Pickles name this function by its path, so both must stay."""
     if version != VERSION:
         raise ValueError(f"this source was pickled in format {version}; it needs a newer cudamem")
     kind, origins, dtype, shape, rows = fields
-    source: _Parts = kind.__new__(kind)
-    if isinstance(source, Tokens):
-        Tokens.__init__(source, origins, shape[0], dtype=dtype)
-    elif isinstance(source, Rows):
-        Rows.__init__(source, origins, dtype=dtype, shape=shape)
+    source = _open_like(kind, origins, dtype, shape)
     if len(source) != rows:
         raise ValueError(f"{source!r} had {rows} rows when it was pickled; its files have changed")
     return source

@@ -1,8 +1,9 @@
 cimport cython
 from libc.stdint cimport uint64_t
+from libcpp.atomic cimport atomic
 from libcpp.vector cimport vector
 
-from cudamem.data.descriptors cimport File, OpenFile
+from cudamem.data.descriptors cimport File, FilePointer, OpenFile
 from cudamem.transfer.layout cimport Layout
 
 
@@ -32,6 +33,8 @@ cdef class Storage:
     cdef bint mappable
     cdef bint on_disk
     cdef bint in_memory
+    cdef bint can_be_freed
+    cdef atomic[FilePointer] unchecked  # a list of the files read since `check_files`
     cdef dict files
     cdef list held
 
@@ -40,5 +43,6 @@ cdef class Storage:
 
 
 cdef Part* part_at(Field*, uint64_t row) noexcept nogil
+cdef void note_read(Part*, atomic[FilePointer]* unchecked) noexcept nogil
 cdef int check_map(Part*, uint64_t row, uint64_t nbytes, bint last) noexcept nogil
 cdef int read_rows(Part*, uint64_t row, uint64_t skip, uint64_t nbytes, char* target) noexcept nogil

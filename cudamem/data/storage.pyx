@@ -5,13 +5,14 @@ from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, u
 from libc.string cimport memcpy
 
 from cudamem.buffers.host cimport HostSide, host_side
-from cudamem.data.descriptors cimport has_shrunk, read_file
+from cudamem.data.descriptors cimport find_change, has_shrunk, read_file
 from cudamem.runtime.addresses cimport spare_addresses
 from cudamem.runtime.workers cimport thread_limit
 from cudamem.transfer.conveyor cimport FEW_THREADS
 from cudamem.transfer.layout cimport gather, swap_bytes
-from cudamem.transfer.reading cimport CUT_SHORT
+from cudamem.transfer.reading cimport CUT_SHORT, reading_error
 
+import os
 import resource
 from math import prod
 
@@ -46,6 +47,7 @@ cdef class Storage:
         self.mappable = min(usable_memory() // 2, spare_addresses() // 4) > sum(
             {shard.path: shard.rows * shard.stride for column in columns for shard in column.shards
              }.values())
+        self.can_be_freed = any([shard.movable for column in columns for shard in column.shards])
         self.fields.resize(len(columns))
         for index, column in enumerate(columns):
             field = &self.fields[index]
@@ -61,6 +63,24 @@ cdef class Storage:
             if rows >= 2 ** 62 or (index and rows != self.rows):
                 raise ValueError(f"a column cannot have {rows} rows beside {self.rows}")
             self.rows = rows
+
+    def check_files(self):
+        """Raise if a file that rows have come from since the last call was written to."""
+        cdef File* file = self.unchecked.exchange(NULL)
+        cdef File* following
+        cdef File* changed = NULL
+        cdef int outcome = 0
+        if file == NULL:
+            return
+        with nogil:
+            while file != NULL:
+                following = file.next_listed
+                file.listed.store(False)
+                if outcome == 0:
+                    outcome, changed = find_change(file), file
+                file = following
+        if outcome:
+            raise reading_error(outcome, os.fsdecode(<bytes>changed.path))
 
     cdef OpenFile file_of(self, object shard):
         key = shard.path, shard.identity, shard.array is None
@@ -146,6 +166,16 @@ cdef void _widen(char* target, char* narrow, uint64_t count, int kind) noexcept 
         _widen_each(target, <int16_t*>narrow, count)
     else:
         _widen_each(target, <int8_t*>narrow, count)
+
+
+cdef void note_read(Part* part, atomic[FilePointer]* unchecked) noexcept nogil:
+    """After reading from a part, have the next `check_files` look at its file."""
+    cdef File* file = part.file
+    if file == NULL or not file.identified or file.listed.load() or file.listed.exchange(True):
+        return
+    file.next_listed = unchecked.load()
+    while not unchecked.compare_exchange_weak(file.next_listed, file):
+        pass
 
 
 cdef int check_map(Part* part, uint64_t row, uint64_t nbytes, bint last) noexcept nogil:

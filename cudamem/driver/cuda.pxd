@@ -332,6 +332,8 @@ cdef extern from "cudamem/driver_table.hpp" namespace "cudamem" nogil:
         CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*)
         CUresult cuUserObjectCreate(CUuserObject*, void*, CUhostFn, unsigned, unsigned)
         CUresult cuUserObjectRelease(CUuserObject, unsigned)
+        CUresult cuGraphCreate(CUgraph*, unsigned)
+        CUresult cuGraphDebugDotPrint(CUgraph, const char*, unsigned)
         CUresult cuGraphRetainUserObject(CUgraph, CUuserObject, unsigned, unsigned)
         CUresult cuGraphInstantiateWithFlags(CUgraphExec*, CUgraph, unsigned long long)
         CUresult cuGraphLaunch(CUgraphExec, CUstream)

@@ -9,8 +9,10 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from cudamem.buffers.base cimport DEVICE_POOL, Buffer, require_open, root_of
+from cudamem.buffers.dlpack cimport import_dlpack
 from cudamem.buffers.host cimport host_array
 from cudamem.buffers.interface cimport address_in, import_gpu_array
+from cudamem.memory.blocks cimport PAGES
 from cudamem.runtime.device cimport DeviceState
 from cudamem.runtime.stream cimport default_stream, reopened, stream_confirm
 
@@ -22,6 +24,7 @@ import numpy as np
 
 from cudamem.buffers.flags import HostFlags
 from cudamem.buffers.items import is_native
+from cudamem.buffers.tensors import is_tensor, plain
 from cudamem.memory.access import Access
 
 cdef enum:
@@ -90,7 +93,7 @@ cdef int _require_reach(Buffer buf, DeviceState device) except -1:
     """Refuse another device's memory that would fault, and take the whole context with it."""
     cdef Buffer root = root_of(buf)
     cdef int there = buf._stream._device.context.ordinal
-    if root._source == DEVICE_POOL:
+    if root._source == DEVICE_POOL and root._block.backing == PAGES:
         access = root._pool.access(device.context.ordinal)
         if access == Access.READ_WRITE or (access == Access.READ and buf._readonly):
             return 0
@@ -125,6 +128,8 @@ cdef inline int _put_integer(Arguments* packed, Parameter parameter, object valu
     cdef int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow)
     if parameter.sort == FLOAT or parameter.sort == RECORD or bits > 64:
         _refuse(parameter, "a Python int", INTEGER)
+    if parameter.size == 0 and (overflow or not -(1 << 31) <= value < 1 << 31):
+        _refuse_unsized(parameter, f"an int as large as {value}", INTEGER, "np.int64 or np.uint64")
     if overflow > 0 and bits == 64 and value < 1 << 64:
         number = <int64_t><uint64_t>value
     elif overflow or (bits < 64 and not -(<int64_t>1 << (bits - 1)) <= number < <int64_t>1 << bits):
@@ -185,7 +190,11 @@ cdef object _gpu_array(object source, Stream stream):
     cdef Buffer buf = Buffer.__new__(Buffer)
     stream = reopened(stream)
     # Asked for DLPack, a library has our stream wait for its own, which would ruin a capture.
-    if stream.is_capturing and hasattr(source, "__cuda_array_interface__"):
+    cdef bint capturing = stream.is_capturing
+    if capturing and is_tensor(source) and source.is_cuda:
+        import_dlpack(buf, plain(source).__dlpack__(stream=-1), stream, False)
+        return buf
+    if capturing and hasattr(source, "__cuda_array_interface__"):
         source = SimpleNamespace(__cuda_array_interface__=source.__cuda_array_interface__,
                                  dtype=getattr(source, "dtype", None), array=source)
     return buf if import_gpu_array(buf, source, stream, False) else None

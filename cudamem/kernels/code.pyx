@@ -33,7 +33,7 @@ cdef class Code:
         if self.kind == BORROWED_CODE:
             defer(&self.runs, self.owner, None, False)
             return
-        if self.device.context.primary != self.device.context and self.device.owner is None:
+        if self.device.context.primary != self.device.context and self.device.owners is None:
             # With no owner to keep, the context may be destroyed the moment that this returns.
             with nogil:
                 tickets_wait(&self.runs)

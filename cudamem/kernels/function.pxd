@@ -13,4 +13,4 @@ cdef class Function:
     cdef Code code(self)
 
 
-cdef Function new_function(CUfunction, Code code, str name, tuple declared)
+cdef Function new_function(CUfunction, Code code, str name, str symbol, tuple declared)

@@ -35,6 +35,7 @@ from cudamem.runtime.stream cimport Stream
 from cudamem.runtime.timeline cimport Visit, enter_relaxed, leave_relaxed
 
 from cudamem.kernels.enums import CacheConfig, FunctionAttribute
+from cudamem.kernels.names import parameter_kinds
 from cudamem.runtime.options import parse_enum, parse_integer
 
 cdef extern from * nogil:
@@ -126,8 +127,8 @@ cdef Answer _ask(Function function, str action, Question question, int a, int b,
     return answer
 
 
-cdef Function new_function(CUfunction handle, Code code, str name, tuple declared):
-    """`declared` has the parameters as PTX declares them, or is None. So may `name` be."""
+cdef Function new_function(CUfunction handle, Code code, str name, str symbol, tuple declared):
+    """`declared` has the parameters as PTX declares them, or is None. So may the names be."""
     cdef Function function = Function.__new__(Function)
     cdef Answer answer
     cdef CUresult status
@@ -138,7 +139,7 @@ cdef Function new_function(CUfunction handle, Code code, str name, tuple declare
         status = _try(function, NAME, 0, 0, NULL, &answer)
         if status != CUDA_ERROR_NOT_SUPPORTED:  # before CUDA 12.3
             check(status, "reading a kernel's name")
-            name = answer.text.decode("ascii", "replace")
+            name = symbol = answer.text.decode("ascii", "replace")
     function._name = name or f"the kernel {<uintptr_t>handle:#x}"
 
     while (status := _try(function, PARAMETER, len(sizes), 0, NULL, &answer)) == CUDA_SUCCESS:
@@ -152,7 +153,7 @@ cdef Function new_function(CUfunction handle, Code code, str name, tuple declare
     if 0 in sizes:  # which stands for an unknown size
         return function
     if declared is None or sizes != [size for size, _ in declared]:
-        declared = tuple([(size, "untyped") for size in sizes])
+        declared = tuple(zip(sizes, parameter_kinds(symbol or "", len(sizes))))
     for size, kind in declared:
         function._signature.parameters.push_back(Parameter(size, <Sort><int>_SORTS[kind]))
     function._signature.known = True
@@ -235,7 +236,7 @@ cdef class Function:
         """
         cdef void* address = parse_borrowed(handle, "CUfunction")
         code = new_code(address, BORROWED_CODE, resolve_device(device), owner)
-        return new_function(<CUfunction>address, code, None, None)
+        return new_function(<CUfunction>address, code, None, None, None)
 
     cdef Code code(self):
         if self._code is None:

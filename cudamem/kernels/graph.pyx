@@ -161,7 +161,8 @@ def _capturing(type cls not None, Stream stream not None, int mode):
         finally:
             _conclude(graph, stream, footprint, wanted)
     finally:
-        retract_capture()
+        with nogil:
+            retract_capture()
         stream_release(stream)
         destroy_postponed(NEVER)
 

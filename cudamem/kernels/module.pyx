@@ -195,7 +195,7 @@ cdef class Module:
         if status != CUDA_SUCCESS:
             _check_found(status, f"kernel {name!r}: {advice(kernels)}. A template needs "
                                  "from_source(..., names=['kernel<float>'])")
-        return new_function(handle, code, str(name), kernels.get(symbol))
+        return new_function(handle, code, str(name), str(symbol), kernels.get(symbol))
 
     def variable(self, name, dtype="uint8", *, stream=None):
         """Return a `__device__` or `__constant__` variable as a 1-D DeviceBuffer.

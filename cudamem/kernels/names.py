@@ -1,9 +1,12 @@
-"""Finding a C++ kernel by the name that it has in the source."""
+"""What a C++ kernel's symbol says: the name that it has in the source, and its parameters."""
 
+import ctypes
 import re
 from collections.abc import Collection
 
 _PART = re.compile(r"L?([1-9]\d{0,4})")  # L marks a static function
+_INNERMOST = re.compile(r"<[^<>()]*>|\([^<>()]*\)(?!$)")
+_INTEGER = re.compile(r".*\*( ?\w+)*|((un)?signed |long )*(bool|char|short|int|long)")
 
 
 def source_name(symbol: str) -> str:
@@ -18,6 +21,32 @@ def source_name(symbol: str) -> str:
         parts.append(symbol[match.end() : position])
     unnamed = ("_GLOBAL__N", "_INTERNAL")
     return "::".join(part for part in parts if not part.startswith(unnamed)) or symbol
+
+
+def _demangled(symbol: str) -> str:
+    runtime = ctypes.CDLL("libstdc++.so.6")
+    demangle = runtime["__cxa_demangle"]
+    demangle.restype = ctypes.c_void_p
+    text = demangle(symbol.encode(), None, None, None)
+    try:
+        return ctypes.string_at(text).decode() if text else ""
+    finally:
+        runtime.free(ctypes.c_void_p(text))
+
+
+def parameter_kinds(symbol: str, count: int) -> list[str]:
+    """Return "integer", "float" or "untyped" for each of a kernel's `count` parameters."""
+    signature = _demangled(symbol) if symbol.startswith("_Z") else ""
+    while _INNERMOST.search(signature):  # their commas do not separate parameters
+        signature = _INNERMOST.sub("", signature)
+    types = signature.partition("(")[2].removesuffix(")").split(", ")
+    if len(types) != count:
+        return ["untyped"] * count
+    return [
+        "float" if name in ("float", "double") else
+        "integer" if _INTEGER.fullmatch(name) else "untyped"
+        for name in types
+    ]  # fmt: skip
 
 
 def find_symbol(name: str, symbols: Collection[str]) -> str:

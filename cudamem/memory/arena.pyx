@@ -43,6 +43,7 @@ from cudamem.memory.reclaim cimport (
     tidy_arenas,
     trim,
     wait_for_frees,
+    wait_for_unfenced_frees,
 )
 from cudamem.memory.slabs cimport grow_slabs, trim_slabs
 from cudamem.memory.stitches cimport stitch
@@ -54,6 +55,7 @@ from cudamem.runtime.timeline cimport (
     known_finished,
     leave,
     looks_idle,
+    needs_host_wait,
     outlast,
     stream_wait,
     ticket_now,
@@ -152,7 +154,7 @@ cdef CUresult _grow(Arena* arena, Request* request, Block** found) noexcept nogi
 
 
 cdef bint _queue_behind(Request* request, Ticket ticket) noexcept nogil:
-    if is_captured(ticket.timeline):
+    if is_captured(ticket.timeline) or needs_host_wait(ticket):  # not with the lock
         return known_finished(ticket)
     return stream_wait(request.timeline, request.timeline.handle.load(), ticket) == CUDA_SUCCESS
 
@@ -263,12 +265,18 @@ cdef CUresult _swap_kinds(Arena* arena, Request* request, Block** found) noexcep
 
 cdef CUresult _take_busy(Arena* arena, Request* request, Block** found) noexcept nogil:
     """Serve the request from memory that other streams still use, by waiting for them."""
+    cdef CUresult status
+    # Where no stream can be held back, a host that runs ahead would fill the device.
     if _can_queue(request):
-        return _borrow(arena, request, found)
-    if request.timeline != NULL:
+        status = _borrow(arena, request, found)
+        if status != CUDA_SUCCESS or found[0] != NULL or not collect(
+                arena, lane_of(arena, request.timeline)):
+            return status
+        wait_for_unfenced_frees(arena)
+    elif request.timeline == NULL:
+        wait_for_frees(arena)
+    else:
         return CUDA_SUCCESS
-    # With no stream to hold back, a host that runs ahead would fill the device.
-    wait_for_frees(arena)
     collect(arena, NULL)
     return CUDA_ERROR_ILLEGAL_STATE if arena.asleep else _place(arena, request, found)
 

@@ -11,6 +11,7 @@ cdef class Pool:
     cdef Arena* _arena
     cdef DeviceState _device  # None for pinned memory
     cdef bint _open
+    cdef set _settled_peers  # ordinals whose access has been chosen, by the user or by default
     cdef object __weakref__
 
     cdef bint in_service(self) noexcept

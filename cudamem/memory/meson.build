@@ -28,5 +28,6 @@ py.install_sources(
   'stats.py',
   'trace.py',
   'trace_numbers.py',
+  'transports.py',
   subdir: 'cudamem/memory',
 )

@@ -74,6 +74,14 @@ cdef void _register(Arena* arena, bint present) noexcept nogil:
     _registry.lock.unlock()
 
 
+cdef uint64_t _next_range_limit() noexcept nogil:
+    """A process has 128 TiB of addresses. At 8 TiB / n, a million pools would not use them up."""
+    _registry.lock.lock()
+    cdef uint64_t count = _registry.arenas.size()
+    _registry.lock.unlock()
+    return (<uint64_t>8 << 40) // (count + 1)
+
+
 cdef void paged_arenas(vector[ArenaPointer]* found) noexcept nogil:
     """Append a new reference to each arena that may have pages. It needs no arena's lock."""
     _registry.lock.lock()
@@ -119,7 +127,8 @@ cdef CUresult _reserve_range(Arena* arena) noexcept nogil:
     if status != CUDA_SUCCESS:
         return status
     # Twice the device, so that there is room at the end however trimming has scattered the gaps.
-    cdef uint64_t size = 2 * arena.context.total_memory, spare = spare_addresses()
+    cdef uint64_t size = min(2 * arena.context.total_memory, _next_range_limit())
+    cdef uint64_t spare = spare_addresses()
     if spare != UNLIMITED:  # then a quarter is for stitches, and a quarter for everybody else
         size = min(size, spare // 2, arena.max_size)
     while True:
@@ -232,8 +241,19 @@ cdef CUresult _fill_gap(Arena* arena, Lane* lane, Block* gap, uint64_t need) noe
     return CUDA_SUCCESS
 
 
-cdef CUresult _grow(Arena* arena, Lane* lane, uint64_t size) noexcept nogil:
+cdef bint _device_lacks(Arena* arena, uint64_t nbytes) noexcept nogil:
     cdef size_t free = 0, total = 0
+    cdef Page trial = Page(nbytes, 0, False, False, False)
+    if cu.cuMemGetInfo(&free, &total) != CUDA_SUCCESS or nbytes <= free:
+        return False
+    # Where the host shares the memory, as on GH200, its page cache is not free but can be had.
+    cdef CUresult status = _create_page(arena, &trial)
+    if status == CUDA_SUCCESS:
+        cu.cuMemRelease(trial.handle)
+    return status == CUDA_ERROR_OUT_OF_MEMORY
+
+
+cdef CUresult _grow(Arena* arena, Lane* lane, uint64_t size) noexcept nogil:
     cdef CUresult status = CUDA_SUCCESS if arena.page_span != NULL else _reserve_range(arena)
     if status == CUDA_SUCCESS:
         status = _close_discarded(arena)
@@ -250,7 +270,7 @@ cdef CUresult _grow(Arena* arena, Lane* lane, uint64_t size) noexcept nogil:
     if gap == NULL or arena.at_limit:
         return CUDA_ERROR_OUT_OF_MEMORY
     # Finding out page by page would take long, and starve everyone else meanwhile.
-    if need >= 1024 * MIB and cu.cuMemGetInfo(&free, &total) == CUDA_SUCCESS and need > free:
+    if need >= 1024 * MIB and _device_lacks(arena, need):
         return CUDA_ERROR_OUT_OF_MEMORY
     return _fill_gap(arena, lane, gap, need)
 

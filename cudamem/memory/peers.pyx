@@ -14,10 +14,14 @@ from cudamem.driver.cuda cimport (
 from cudamem.driver.loader cimport check, cu
 from cudamem.memory.blocks cimport SLABS, Arena
 from cudamem.memory.pages cimport grant_pages
-from cudamem.runtime.device cimport DeviceState, device_by_ordinal
+from cudamem.runtime.device cimport DeviceState, device_by_ordinal, find_device, only_device
 from cudamem.runtime.timeline cimport enter, leave
 
 from cudamem.driver.errors import NotSupportedError
+from cudamem.driver.loader import device_count
+
+cdef enum:
+    MAX_PEERS = 8  # that one device can be connected to without NVSwitch
 
 
 cdef int granted_access(Pool pool, int ordinal) except -1:
@@ -30,17 +34,21 @@ cdef int granted_access(Pool pool, int ordinal) except -1:
     return flags
 
 
+cdef bint _can_reach(Pool pool, int ordinal) except -1:
+    cdef int possible = 0
+    check(cu.cuDeviceCanAccessPeer(&possible, find_device(ordinal).context.device,
+                                   pool._device.context.device), "asking about peer access")
+    return possible != 0
+
+
 cdef bint is_peer_grant(Pool pool, int ordinal, int flags) except -1:
     """Raise unless a device can be given this access. False for the pool's own, which has it."""
-    cdef int possible = 0
     if ordinal == pool.device.ordinal:
         if flags != CU_MEM_ACCESS_FLAGS_PROT_READWRITE:
             raise ValueError("a pool's own device always has read_write access")
         return False
     pool._device.open()
-    check(cu.cuDeviceCanAccessPeer(&possible, device_by_ordinal(ordinal).context.device,
-                                   pool._device.context.device), "asking about peer access")
-    if flags and not possible:
+    if not _can_reach(pool, ordinal) and flags:
         raise NotSupportedError(f"device {ordinal} cannot reach device {pool.device.ordinal}")
     return True
 
@@ -66,10 +74,6 @@ cdef int _enable_peer(DeviceState peer, DeviceState home) except -1:
 
 
 cdef int grant_access(Pool pool, Backing backing, int ordinal, int flags) except -1:
-    cdef Arena* arena = pool._arena
-    cdef vector[CUmemAccessDesc] grants
-    cdef bint pushed
-    cdef CUresult status
     if not is_peer_grant(pool, ordinal, flags):
         return 0
     if backing == SLABS and flags != CU_MEM_ACCESS_FLAGS_PROT_READWRITE:
@@ -79,16 +83,40 @@ cdef int grant_access(Pool pool, Backing backing, int ordinal, int flags) except
     if flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE:
         _enable_peer(device_by_ordinal(ordinal), pool._device)
     wait_before_narrowing(pool, ordinal, flags)
+    return _change_grant(pool, ordinal, flags)
 
-    pool.lock_open()
+
+cdef bint open_to_peers(Pool pool) except -1:
+    """Give other devices the access that the user has not chosen; say whether all can have it.
+
+    Other libraries enable peer access between contexts, which does not cover mapped pages, and do
+    not tell us when. This opens no context.
+    """
+    if only_device is not None:
+        return True
+    others = [n for n in range(device_count()) if n != pool._device.context.ordinal]
+    peers = [ordinal for ordinal in others if _can_reach(pool, ordinal)][:MAX_PEERS]
+    for ordinal in peers:
+        if ordinal not in pool._settled_peers:
+            _change_grant(pool, ordinal, CU_MEM_ACCESS_FLAGS_PROT_READWRITE)
+    return peers == others
+
+
+cdef int _change_grant(Pool pool, int ordinal, int flags) except -1:
+    cdef Arena* arena = pool._arena
+    cdef vector[CUmemAccessDesc] grants
+    cdef bint pushed
+    cdef CUresult status = CUDA_SUCCESS
+    pool.lock()
     cdef CUmemAccessDesc change = arena.access[0]
     change.location.id = ordinal
     change.flags = <CUmemAccess_flags>flags
     with nogil:
-        status = enter(arena.context, &pushed)
-        if status == CUDA_SUCCESS and not arena.asleep:
-            status = grant_pages(arena, change)
-        leave(pushed)
+        if arena.page_span != NULL and not arena.asleep:
+            status = enter(arena.context, &pushed)
+            if status == CUDA_SUCCESS:
+                status = grant_pages(arena, change)
+            leave(pushed)
         if status == CUDA_SUCCESS:
             for grant in arena.access:
                 if grant.location.id != ordinal:
@@ -97,4 +125,6 @@ cdef int grant_access(Pool pool, Backing backing, int ordinal, int flags) except
                 grants.push_back(change)
             arena.access.swap(grants)
         arena.lock.unlock()
-    return check(status, "granting access")
+    check(status, "granting access")
+    pool._settled_peers.add(ordinal)
+    return 0

@@ -24,6 +24,7 @@ from importlib import import_module
 
 from cudamem.driver.errors import CudaError, NotSupportedError
 from cudamem.memory.access import Access, ordinal_of
+from cudamem.memory.transports import make_pages_safe
 from cudamem.runtime.options import env_flag, format_size, parse_enum, parse_size
 
 sleeping_pools = {}
@@ -51,7 +52,10 @@ cdef class MemPool(Pool):
         # Memory belongs to the device, so a pool serves borrowed contexts through the primary one.
         self._device = find_device(find_device(device).context.ordinal)
         self._backing = self.parse_backing(backing)
+        if self._backing == PAGES and not make_pages_safe() and backing == "auto":
+            self._backing = SLABS
         self._sleep_lock = threading.RLock()
+        self._settled_peers = set()
         if debug:
             self._debugger = Debugger(Stream(self._device.wrap()))
         self._plain = self._debugger is None

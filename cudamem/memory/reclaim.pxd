@@ -19,6 +19,7 @@ cdef void put_away(Arena*, Block*, Tickets*) noexcept nogil
 cdef uint64_t collect(Arena*, Lane* skip) noexcept nogil
 cdef uint64_t collect_within(Arena*, Lane* skip, double patience) noexcept nogil
 cdef CUresult wait_for_frees(Arena*) noexcept nogil
+cdef void wait_for_unfenced_frees(Arena*) noexcept nogil
 cdef CUresult trim(Arena*, uint64_t target, bint overshoot, bint slabs_too) noexcept nogil
 cdef CUresult trim_patiently(Arena*, uint64_t target, bint overshoot) noexcept nogil
 cdef bint any_arena_untidy() noexcept nogil

@@ -17,7 +17,6 @@ from cudamem.driver.cuda cimport (
     CUDA_SUCCESS,
     CUmemAccessDesc,
 )
-from cudamem.driver.loader cimport version
 from cudamem.memory.audit cimport seconds
 from cudamem.memory.blocks cimport (
     PAGES,
@@ -48,6 +47,7 @@ from cudamem.runtime.timeline cimport (
     tickets_clear,
     tickets_poll,
     tickets_wait,
+    tickets_wait_unfenced,
 )
 from cudamem.runtime.witness cimport any_capture_running
 
@@ -102,7 +102,6 @@ cdef void _unregister(Arena* arena) noexcept nogil:
 cdef void arena_abandon(Arena* arena) noexcept nogil:
     """Give up an arena. It is destroyed once all its memory is free and has been returned."""
     arena.references.fetch_add(1)
-    arena.release_threshold = 0
     arena.abandoned.store(True)
     _tidy(arena, NEVER)
     arena_release(arena)
@@ -242,23 +241,37 @@ cdef uint64_t collect_within(Arena* arena, Lane* skip, double patience) noexcept
     return busy
 
 
-cdef CUresult wait_for_frees(Arena* arena) noexcept nogil:
-    """Wait for the work on every freed block, with the lock dropped meanwhile."""
-    cdef Tickets tickets
+cdef void _list_frees(Arena* arena, Tickets* tickets) noexcept nogil:
     cdef vector[BlockPointer] blocks
     for block in arena.pending:
         for ticket in block.tickets[0]:
-            tickets_add(&tickets, ticket)
+            tickets_add(tickets, ticket)
     for entry in arena.lanes:
         blocks.clear()
         list_all_blocks(entry.second, &blocks)
         for block in blocks:
-            tickets_add(&tickets, Ticket(entry.first, block.epoch))
+            tickets_add(tickets, Ticket(entry.first, block.epoch))
+
+
+cdef CUresult wait_for_frees(Arena* arena) noexcept nogil:
+    """Wait for the work on every freed block, with the lock dropped meanwhile."""
+    cdef Tickets tickets
+    _list_frees(arena, &tickets)
     arena.lock.unlock()
     cdef CUresult status = tickets_wait(&tickets)
     tickets_clear(&tickets)
     arena_lock(arena)
     return status
+
+
+cdef void wait_for_unfenced_frees(Arena* arena) noexcept nogil:
+    """Like `wait_for_frees`, for just the work that no event can follow."""
+    cdef Tickets tickets
+    _list_frees(arena, &tickets)
+    arena.lock.unlock()
+    tickets_wait_unfenced(&tickets)
+    tickets_clear(&tickets)
+    arena_lock(arena)
 
 
 cdef CUresult trim(Arena* arena, uint64_t target, bint overshoot, bint slabs_too) noexcept nogil:
@@ -273,10 +286,10 @@ cdef CUresult trim(Arena* arena, uint64_t target, bint overshoot, bint slabs_too
 
 cdef CUresult trim_patiently(Arena* arena, uint64_t target, bint overshoot) noexcept nogil:
     """Trim on request. Work that is about to finish gets to, but a stuck stream hangs nobody."""
-    # An old driver cannot tell, without waiting, when other libraries' work is over.
-    if version < 12050 and collect(arena, NULL):
-        wait_for_frees(arena)
-    collect_within(arena, NULL, 0 if any_capture_running() else 0.25)
+    cdef bint patient = not any_capture_running()
+    if patient and collect(arena, NULL):
+        wait_for_unfenced_frees(arena)
+    collect_within(arena, NULL, 0.25 * patient)
     return trim(arena, target, overshoot, True)
 
 
@@ -299,6 +312,8 @@ cdef CUresult _tidy(Arena* arena, Patience patience) noexcept nogil:
     if not arena.lock.try_lock():
         return CUDA_SUCCESS
     accept_returned(arena)
+    if arena.abandoned.load():
+        arena.release_threshold = 0
     cdef CUresult status = _shed_excess(arena, patience)
     if patience > POLL and not arena.lanes.empty():
         _forget_dead_streams(arena)

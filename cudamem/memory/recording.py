@@ -10,7 +10,6 @@ import errno
 import fcntl
 import gzip
 import os
-import re
 import shutil
 import stat
 import tempfile
@@ -18,9 +17,7 @@ from collections.abc import Iterator
 from typing import BinaryIO, Protocol
 
 from cudamem.memory.trace import HEADING, VERSION, Path, is_trace
-
-# Endings that promise text or nothing. Any other may be some format's, so they are not listed.
-_PLAIN_ENDINGS = ("csv", "txt", "log", "out", "dat", "tmp", "trace")
+from cudamem.runtime.suffixes import promised_format
 
 
 class Recorder(Protocol):
@@ -45,11 +42,9 @@ def _holds_earlier_trace(name: str) -> bool:
 
 
 def _check_name(name: str) -> None:
-    ending = re.search(r"\.(\d*[a-z][a-z0-9]*)$", name.lower().removesuffix(".gz"))
-    if ending and ending[1] not in _PLAIN_ENDINGS:
-        raise ValueError(
-            f"{name}: a trace is CSV, not {ending[0]}; end its name in .csv or .csv.gz"
-        )
+    promised = promised_format(name.lower().removesuffix(".gz"))
+    if promised not in (None, "csv", "txt"):
+        raise ValueError(f"{name}: a trace is CSV, not .{promised}; name it .csv or .csv.gz")
 
 
 def _lock(file: BinaryIO, name: str) -> None:

@@ -17,7 +17,7 @@ from cudamem.driver.cuda cimport (
     CUdeviceptr,
     CUstreamCaptureMode,
 )
-from cudamem.driver.loader cimport cu, version, warn
+from cudamem.driver.loader cimport cu, warn
 from cudamem.memory.arena cimport count_allocation
 from cudamem.memory.audit cimport seconds
 from cudamem.memory.blocks cimport MIB, drop_node, new_node, reserve_nodes
@@ -37,7 +37,6 @@ from cudamem.runtime.timeline cimport (
     enter,
     enter_relaxed,
     fence,
-    host_wait,
     is_captured,
     leave,
     leave_relaxed,
@@ -52,6 +51,7 @@ from cudamem.runtime.timeline cimport (
     tickets_clear,
     tickets_poll,
     tickets_wait,
+    tickets_wait_unfenced,
     unrelax,
 )
 from cudamem.runtime.witness cimport any_capture_running
@@ -417,12 +417,11 @@ cdef CUresult reservoir_trim(Reservoir* pool, uint64_t target) noexcept nogil:
     """Trim on request. Work that is about to finish gets to, but a stuck stream hangs nobody."""
     cdef Tickets tickets
     cdef timespec pause = timespec(0, 200_000)
-    cdef double deadline = seconds() + (0 if any_capture_running() else 0.25)
+    cdef bint patient = not any_capture_running()
+    cdef double deadline = seconds() + 0.25 * patient
     _outstanding(pool, &tickets)
-    if version < 12050:  # it cannot tell, without waiting, when other libraries' work is over
-        for ticket in tickets:
-            if ticket.timeline.reach.load() != OURS:
-                host_wait(ticket)
+    if patient:
+        tickets_wait_unfenced(&tickets)
     while not tickets_poll(&tickets) and seconds() < deadline:
         nanosleep(&pause, NULL)
     tickets_clear(&tickets)

@@ -1,7 +1,8 @@
 """Letting go of things once the GPU has finished with them, so that no destructor waits.
 
 No thread watches for that. What is due is released by later calls: at every
-synchronisation, when a pool runs short, and when something else is deferred.
+synchronisation, when a pool runs short, and when something else is deferred. The exception is work
+that no event can follow: once a few entries wait for such work, the next one waits on the host.
 """
 
 cimport cython
@@ -16,12 +17,14 @@ from cudamem.driver.loader cimport forked
 from cudamem.runtime.threads cimport in_host_function, step_aside, step_back
 from cudamem.runtime.timeline cimport (
     looks_idle,
+    needs_host_wait,
     relax,
     tickets_add,
     tickets_clear,
     tickets_poll,
     tickets_settle,
     tickets_wait,
+    tickets_wait_unfenced,
     unrelax,
 )
 from cudamem.runtime.witness cimport any_capture_running
@@ -34,6 +37,7 @@ cdef class Deferred:
     cdef object keep
     cdef object action
     cdef bint stalls
+    cdef bint unfenced
 
     cdef bint finished(self, bint settle) noexcept:
         state = step_aside()
@@ -52,6 +56,8 @@ cdef class Deferred:
         return looks_idle() if patience == POLL else not any_capture_running()
 
     cdef void run(self) noexcept:
+        global _unfenced
+        _unfenced -= self.unfenced
         # We chose the moment, so an owner's destructor must not ruin a capture that is running.
         cdef CUstreamCaptureMode mode = relax()
         try:
@@ -64,12 +70,14 @@ cdef class Deferred:
 
 cdef list _waiting = []
 cdef Py_ssize_t _survivors = 0
+cdef Py_ssize_t _unfenced = 0
 cdef vector[Chore] _chores
 cdef vector[long] _reapers  # the threads that have entries out of `_waiting`
 
 cdef enum:
     PAUSE_US = 200
     MOST_PAUSES = 5000
+    MOST_UNFENCED = 8
 
 
 cdef int defer(Tickets* tickets, object keep, object action, bint stalls) except -1:
@@ -90,11 +98,30 @@ cdef int defer(Tickets* tickets, object keep, object action, bint stalls) except
             _reap_oldest()
     if action is not None:  # its effect can be seen, so it should not be late on an idle GPU
         entry.finished(True)
-    if entry.due(NEVER):
+    if entry.due(NEVER) or (_waited_for_unfenced(entry) and entry.due(NEVER)):
         entry.run()
     else:
         _waiting.append(entry)
     return 0
+
+
+cdef bint _waited_for_unfenced(Deferred entry) noexcept:
+    """No poll would ever find such an entry due, so they would pile up."""
+    global _unfenced
+    if in_host_function():
+        return False
+    state = step_aside()
+    for ticket in entry.tickets:
+        entry.unfenced = entry.unfenced or needs_host_wait(ticket)
+    step_back(state)
+    _unfenced += entry.unfenced
+    if not entry.unfenced or _unfenced <= MOST_UNFENCED or _own_reapings():
+        return False
+    state = step_aside()
+    tickets_wait_unfenced(&entry.tickets)
+    step_back(state)
+    reap(NEVER)
+    return True
 
 
 cdef void _reap_oldest() noexcept:

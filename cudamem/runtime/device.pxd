@@ -7,7 +7,7 @@ from cudamem.runtime.timeline cimport Context
 @cython.final
 cdef class DeviceState:
     cdef Context* context
-    cdef object owner
+    cdef dict owners  # of a borrowed context, by id; None if it was given none
     cdef object default_stream
     cdef object default_pool
     cdef object private_stream  # for housekeeping that must not queue behind the user's work
@@ -37,4 +37,5 @@ cdef DeviceState device_of_context(CUcontext handle)
 cdef DeviceState resolve_device(object device)
 cdef DeviceState any_device()
 cdef int notice_resets() except -1
+cdef int notice_libraries() except -1
 cdef void add_reset_hook(ResetHook) noexcept

@@ -45,6 +45,7 @@ from importlib import import_module
 
 from cudamem.driver.loader import device_count
 from cudamem.runtime.enums import DeviceAttribute
+from cudamem.runtime.library_captures import watch_captures
 from cudamem.runtime.options import parse_integer
 
 cdef extern from "<atomic>" namespace "std" nogil:
@@ -61,6 +62,7 @@ cdef list _devices = None
 cdef vector[ResetHook] _reset_hooks
 cdef dict _reset_ordinals = {}  # by the context's handle
 cdef dict _modules = sys.modules
+cdef Py_ssize_t _module_count = 0
 cdef object _borrowed = weakref.WeakValueDictionary()
 
 
@@ -80,8 +82,8 @@ cdef class DeviceState:
         if self.context.legacy == NULL:  # it was never started
             return
         timelines_of(self.context, &tickets)
-        if self.owner is not None:
-            defer(&tickets, self.owner, _bind(_forgetter, <uintptr_t>self.context), False)
+        if self.owners is not None:
+            defer(&tickets, self.owners, _bind(_forgetter, <uintptr_t>self.context), False)
             return
         # With no owner to keep, the context may be destroyed the moment that this returns.
         with nogil:
@@ -109,7 +111,7 @@ def _forget(uintptr_t context):
 
 
 # For a destructor that runs at exit, when the module's Python names may be gone.
-cdef object _bind = partial, _forgetter = _forget
+cdef object _bind = partial, _forgetter = _forget, _watch_captures = watch_captures
 
 
 cdef CUresult _start(Context* context, CUcontext handle) noexcept nogil:
@@ -195,10 +197,19 @@ cdef int _replace(DeviceState dead) except -1:
     return 0
 
 
-cdef void _look_for_numba(Patience patience) noexcept:
+cdef int notice_libraries() except -1:
+    """Adapt to the GPU libraries that the program has imported by now."""
+    global wary, _module_count
     # Numba's users call cuda.close(), and a warm allocation would not notice.
-    global wary
     wary = wary or "numba.cuda" in _modules  # no-cython-lint
+    if len(_modules) != _module_count:
+        _module_count = len(_modules)
+        _watch_captures()
+    return 0
+
+
+cdef void _look_for_libraries(Patience patience) noexcept:
+    notice_libraries()
 
 
 cdef int notice_resets() except -1:
@@ -206,7 +217,7 @@ cdef int notice_resets() except -1:
     global wary
     cdef DeviceState state
     wary = False  # no-cython-lint
-    _look_for_numba(NEVER)
+    notice_libraries()
     for state in _all_devices():
         if not context_is_alive(state.context):
             _replace(state)
@@ -318,9 +329,10 @@ cdef class Device:
             primary = _primary_beside(<CUcontext>address).context
             state = _new_state(primary)
             state.context.primary = primary
-            state.owner = owner
             check(_start(state.context, <CUcontext>address), "identifying a context")
             _borrowed[address] = state
+        if owner is not None and state.context.primary != state.context:
+            state.owners = (state.owners or {}) | {id(owner): owner}
         device = state.wrap()
         device._owner = owner
         return device
@@ -459,4 +471,4 @@ cdef class Device:
         return f"<Device {self.ordinal}>" if forked else f"<Device {self.ordinal}: {self.name}>"
 
 
-add_chore(_look_for_numba)
+add_chore(_look_for_libraries)

@@ -1,5 +1,6 @@
 foreach name : [
   'capture',
+  'capture_guard',
   'deferred',
   'device',
   'event',
@@ -29,8 +30,10 @@ py.install_sources(
   'event_handle.py',
   'futures.py',
   'host.py',
+  'library_captures.py',
   'options.py',
   'properties.py',
   'shutdown.py',
+  'suffixes.py',
   subdir: 'cudamem/runtime',
 )

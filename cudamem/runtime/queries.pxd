@@ -1,3 +1,5 @@
+from libc.stdint cimport uint64_t
+
 from cudamem.runtime.registry cimport Context
 
 
@@ -8,3 +10,5 @@ cdef object device_attribute(Context*, object attribute)
 cdef object context_flags(Context*)
 cdef int set_context_flags(Context*, object flags) except -1
 cdef tuple device_memory(Context*)
+cdef int device_of_pointer(uint64_t address) except -2
+cdef int device_of_range(uint64_t address, uint64_t nbytes) except -2

@@ -1,7 +1,15 @@
-"""Asking the driver about a device and its context, for Device."""
+"""Asking the driver about a device, its context and its addresses."""
 
-from cudamem.driver.cuda cimport CUDA_SUCCESS, CUdevice_attribute, CUresult, CUuuid
-from cudamem.driver.loader cimport check, cu
+from cudamem.driver.cuda cimport (
+    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+    CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+    CUDA_SUCCESS,
+    CUdevice_attribute,
+    CUpointer_attribute,
+    CUresult,
+    CUuuid,
+)
+from cudamem.driver.loader cimport check, cu, require_driver
 from cudamem.runtime.timeline cimport Visit, enter, enter_relaxed, leave, leave_relaxed
 
 from cudamem.runtime.enums import DeviceAttribute, DeviceFlags, parse_device_flags
@@ -84,3 +92,22 @@ cdef tuple device_memory(Context* context):
         leave_relaxed(visit)
     check(status, "reading free memory")
     return free, total
+
+
+cdef int device_of_pointer(uint64_t address) except -2:
+    """The ordinal of the device that `address` belongs to; -1 if the driver does not know it."""
+    cdef unsigned kind = 0
+    cdef int ordinal = 0
+    cdef CUpointer_attribute[2] asked = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                                         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL]
+    cdef void* answers[2]
+    answers[0], answers[1] = &kind, &ordinal
+    require_driver()
+    check(cu.cuPointerGetAttributes(2, asked, answers, address), "looking up an address")
+    return ordinal if kind else -1
+
+
+cdef int device_of_range(uint64_t address, uint64_t nbytes) except -2:
+    """Like `device_of_pointer`, and -1 unless both ends agree."""
+    cdef int ordinal = device_of_pointer(address)
+    return ordinal if ordinal == device_of_pointer(address + nbytes - 1) else -1

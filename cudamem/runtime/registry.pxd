@@ -53,6 +53,7 @@ cdef struct Context:
     Context* successor  # of a dead one
     Timeline* legacy
     Timeline* anywhere  # work on streams that we were never told of
+    uint64_t captures_ruled_out  # see capture_guard.pyx
     Py_ssize_t host_views  # arrays over memory that a reset would unmap
 
 

@@ -49,6 +49,7 @@ cdef void timeline_retire(Timeline*) noexcept nogil
 cdef CUresult fence(Timeline*, bint handle_in_hand) noexcept nogil
 cdef CUresult fence_in_passing(Timeline*) noexcept nogil
 cdef bint poll(Ticket) noexcept nogil
+cdef bint needs_host_wait(Ticket) noexcept nogil
 cdef CUresult host_wait(Ticket) noexcept nogil
 cdef CUresult stream_wait(Timeline* waiter, CUstream, Ticket) noexcept nogil
 cdef CUresult stream_synchronize(Timeline*, CUstream) noexcept nogil
@@ -62,6 +63,7 @@ cdef void tickets_clear(Tickets*) noexcept nogil
 cdef bint tickets_poll(Tickets*) noexcept nogil
 cdef bint tickets_settle(Tickets*) noexcept nogil
 cdef CUresult tickets_wait(Tickets*) noexcept nogil
+cdef void tickets_wait_unfenced(Tickets*) noexcept nogil
 
 
 cdef inline Timeline* retain(Timeline* timeline) noexcept nogil:

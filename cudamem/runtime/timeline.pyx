@@ -3,6 +3,8 @@
 A timeline divides a stream's work into epochs. A ticket names an epoch and is free to take. Only
 when somebody must wait for a ticket is its epoch closed with a fence, an event on the stream. A
 late fence also covers later work, which is safe, and the callers fence early where it would hurt.
+Where a stream is unknown or may be dead, the fence is an event over its whole context. If that
+could ruin a capture, the ticket stays unfinished until the host waits for the context.
 
 Nothing here needs the GIL. Locks nest as registry, then timeline, and neither is held over a wait.
 """
@@ -16,10 +18,19 @@ from cudamem.driver.cuda cimport (
     CUDA_ERROR_INVALID_HANDLE,
     CUDA_ERROR_NOT_READY,
     CUDA_ERROR_NOT_SUPPORTED,
+    CUDA_ERROR_OUT_OF_MEMORY,
     CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
     CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+    CUdeviceptr,
     CUevent,
     CUstreamCaptureStatus,
+)
+from cudamem.driver.loader cimport version
+from cudamem.runtime.capture_guard cimport (
+    begin_context_event,
+    end_context_event,
+    possible_captures,
+    rule_out_captures,
 )
 from cudamem.runtime.registry cimport destroy_events, timeline_unlist
 from cudamem.runtime.threads cimport (
@@ -29,15 +40,14 @@ from cudamem.runtime.threads cimport (
     step_aside,
     step_back,
 )
-from cudamem.runtime.witness cimport (
-    any_capture_running,
-    begin_context_fence,
-    begin_context_wait,
-    end_context_fence,
-    end_context_wait,
-)
+from cudamem.runtime.witness cimport any_capture_running, begin_context_wait, end_context_wait
+
+
+cdef extern from "cuda.h":
+    const unsigned CU_MEM_ATTACH_GLOBAL
 
 cdef enum:
+    CONTEXT_EVENTS_SINCE = 12050
     RECYCLE_AT = 16  # fences outstanding before we look for finished ones
     MAX_FENCES = 1024
     EAGER_SPELL = 64
@@ -150,15 +160,17 @@ cdef CUresult _record(Timeline* timeline, bint on_stream) noexcept nogil:
 
 cdef CUresult _record_unasked(Timeline* timeline) noexcept nogil:
     """Fence for a call that did not bring the stream's handle."""
-    cdef bint ours = timeline.reach.load() == OURS
-    # A captured timeline's stream may be gone, so its users fence at once.
-    if is_captured(timeline) or not (ours or begin_context_fence()):
+    cdef CUresult status
+    if is_captured(timeline):  # its stream may be gone, so its users fence at once
         return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
-    cdef CUresult status = refuse_if_capturing(timeline.handle.load() if ours else <CUstream>NULL)
-    if status == CUDA_SUCCESS:
-        status = _record(timeline, ours)
-    if not ours:
-        end_context_fence()
+    if timeline.reach.load() == OURS:
+        status = refuse_if_capturing(timeline.handle.load())
+        return _record(timeline, True) if status == CUDA_SUCCESS else status
+    if (version < CONTEXT_EVENTS_SINCE or any_capture_running()
+            or not begin_context_event(timeline.context)):
+        return CUDA_ERROR_NOT_SUPPORTED
+    status = _record(timeline, False)
+    end_context_event()
     return status
 
 
@@ -266,6 +278,18 @@ cdef bint poll(Ticket ticket) noexcept nogil:
     return item.event == NULL or _query(ticket.timeline, item)
 
 
+cdef inline bint _is_refusal(CUresult status) noexcept nogil:
+    """Whether no fence was made because it could ruin a capture, or the driver has none."""
+    return status == CUDA_ERROR_NOT_SUPPORTED or status == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+
+
+cdef bint needs_host_wait(Ticket ticket) noexcept nogil:
+    """Whether running work cannot be fenced now, so that no poll or stream can follow it."""
+    cdef Fence item
+    return (not known_finished(ticket) and not is_captured(ticket.timeline)
+            and _is_refusal(_fence_for(ticket, &item)))
+
+
 cdef CUresult host_wait(Ticket ticket) noexcept nogil:
     """Wait for the ticket. Captured work is not running, so only what it must outlast counts."""
     cdef Fence item
@@ -277,8 +301,8 @@ cdef CUresult host_wait(Ticket ticket) noexcept nogil:
     if in_host_function():
         return CUDA_ERROR_NOT_PERMITTED
     cdef CUresult status = _fence_for(ticket, &item)
-    if status == CUDA_ERROR_NOT_SUPPORTED:  # no context-wide events before CUDA 12.5
-        return context_synchronize(ticket.timeline.context)
+    if _is_refusal(status):
+        return _wait_for_context(ticket.timeline.context, _wait_beside_captures)
     if status != CUDA_SUCCESS or item.event == NULL:
         return status
     cdef CUstreamCaptureMode mode = relax()
@@ -300,10 +324,8 @@ cdef CUresult stream_wait(Timeline* waiter, CUstream handle, Ticket ticket) noex
         if not is_captured(waiter) or waiter.driver_id != other.driver_id:
             return CUDA_SUCCESS
     elif is_captured(waiter):
-        # A graph cannot wait for outside work, so the host does. What cannot be fenced during
-        # the capture precedes it on the capturing stream or on the legacy stream.
-        status = CUDA_SUCCESS if other.handle.load() == handle else host_wait(ticket)
-        return CUDA_SUCCESS if status == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED else status
+        # A graph cannot wait for outside work, so the host does.
+        return CUDA_SUCCESS if other.handle.load() == handle else host_wait(ticket)
 
     waiter.lock.lock()
     cdef bint waited = (waiter.awaited_serial.load() == other.serial
@@ -315,7 +337,7 @@ cdef CUresult stream_wait(Timeline* waiter, CUstream handle, Ticket ticket) noex
     # Streams that depend on each other once tend to again, and a late fence costs them overlap.
     other.eager.store(EAGER_SPELL)
     status = _fence_for(ticket, &item)
-    if status == CUDA_ERROR_NOT_SUPPORTED:
+    if _is_refusal(status):
         return host_wait(ticket)
     if status != CUDA_SUCCESS or item.event == NULL:
         return status
@@ -352,25 +374,51 @@ cdef CUresult _refusal_during_capture(Context* context) noexcept nogil:
     return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED if status == CUDA_SUCCESS else status
 
 
-cdef CUresult context_synchronize(Context* context) noexcept nogil:
+cdef CUresult _wait_beside_captures() noexcept nogil:
+    """Wait for the current context by freeing memory, the one way that no capture minds.
+
+    Other threads cannot queue work meanwhile, so this is for when there is no event to be had.
+    """
+    cdef CUdeviceptr address = 0
+    cdef CUstreamCaptureMode mode = relax()
+    cdef CUresult status = cu.cuMemAlloc(&address, 1)
+    if status == CUDA_ERROR_OUT_OF_MEMORY:  # this kind takes none until it is touched
+        status = cu.cuMemAllocManaged(&address, 1, CU_MEM_ATTACH_GLOBAL)
+    if status == CUDA_SUCCESS:
+        status = cu.cuMemFree(address)
+    unrelax(mode)
+    return status
+
+
+cdef CUresult _wait_for_context(Context* context, CUresult (*wait)() noexcept nogil) noexcept nogil:
     cdef Tickets before
     cdef bint pushed
     cdef size_t index
-    if not begin_context_wait():
-        return _refusal_during_capture(context)
     timelines_of(context, &before)
     for index in range(before.size()):
         before[index] = close_epoch(before[index].timeline)
     cdef CUresult status = enter(context, &pushed)
     if status == CUDA_SUCCESS:
-        status = cu.cuCtxSynchronize()
-    end_context_wait()
+        status = wait()
     leave(pushed)
     if status == CUDA_SUCCESS:
         for ticket in before:
             if not is_captured(ticket.timeline):
                 advance(ticket.timeline, ticket.epoch)
     tickets_clear(&before)
+    return status
+
+
+cdef CUresult context_synchronize(Context* context) noexcept nogil:
+    if in_host_function():
+        return CUDA_ERROR_NOT_PERMITTED
+    if not begin_context_wait():
+        return _refusal_during_capture(context)
+    cdef uint64_t captures = possible_captures()
+    cdef CUresult status = _wait_for_context(context, cu.cuCtxSynchronize)
+    end_context_wait()
+    if status == CUDA_SUCCESS:
+        rule_out_captures(context, captures)
     return status
 
 
@@ -503,3 +551,10 @@ cdef CUresult tickets_wait(Tickets* tickets) noexcept nogil:
         if status != CUDA_SUCCESS:
             result = status
     return result
+
+
+cdef void tickets_wait_unfenced(Tickets* tickets) noexcept nogil:
+    """Wait for just the tickets that polling would never show to have finished."""
+    for ticket in tickets[0]:
+        if needs_host_wait(ticket):
+            host_wait(ticket)

@@ -11,7 +11,5 @@ cdef void drop_spare_witnesses() noexcept nogil
 
 cdef void announce_capture() noexcept nogil
 cdef void retract_capture() noexcept nogil
-cdef bint begin_context_fence() noexcept nogil
-cdef void end_context_fence() noexcept nogil
 cdef bint begin_context_wait() noexcept nogil
 cdef void end_context_wait() noexcept nogil

@@ -20,8 +20,9 @@ from cudamem.driver.cuda cimport (
     CUstreamCaptureStatus,
 )
 from cudamem.driver.loader cimport cu
+from cudamem.runtime.capture_guard cimport end_expected_capture, expect_capture
 from cudamem.runtime.registry cimport context_is_alive
-from cudamem.runtime.threads cimport destroy_stream, sched_yield
+from cudamem.runtime.threads cimport destroy_stream
 
 
 cdef enum:
@@ -39,8 +40,7 @@ cdef cppclass Witnesses:
     vector[Witness] items
     vector[Witness] spares  # kept for the reasons that closed streams are
     atomic[size_t] announced
-    atomic[size_t] fencing  # threads that saw no capture, and may yet fence a whole context
-    atomic[size_t] waiting  # the same, for waiting for one
+    atomic[size_t] waiting  # threads that saw no capture, and may yet synchronise a context
 
 cdef Witnesses* _all = new Witnesses()
 
@@ -142,8 +142,7 @@ cdef void announce_capture() noexcept nogil:
     """Count a capture as running until `retract_capture`. On return it is safe to begin it."""
     cdef int pauses = 0
     _all.announced.fetch_add(1)
-    while _all.fencing.load() != 0:
-        sched_yield()
+    expect_capture()
     # A wait does its harm as it starts, and may not end before this thread has gone on.
     while _all.waiting.load() != 0 and pauses < MOST_PAUSES:
         usleep(PAUSE_US)
@@ -151,34 +150,22 @@ cdef void announce_capture() noexcept nogil:
 
 
 cdef void retract_capture() noexcept nogil:
+    end_expected_capture()
     _all.announced.fetch_sub(1)
 
 
-cdef bint begin_context_fence() noexcept nogil:
-    """Whether a fence over a whole context, which ruins every capture in it, may be made now.
+cdef bint begin_context_wait() noexcept nogil:
+    """Whether a context may be synchronised now, which ruins every capture in it.
 
-    If so, none is announced until `end_context_fence`.
+    If so, `end_context_wait` must follow.
     """
     if _all.announced.load() != 0:  # so that threads which are refused cannot hold up a capture
         return False
-    _all.fencing.fetch_add(1)
+    _all.waiting.fetch_add(1)
     if not any_capture_running():
         return True
-    end_context_fence()
+    end_context_wait()
     return False
-
-
-cdef void end_context_fence() noexcept nogil:
-    _all.fencing.fetch_sub(1)
-
-
-cdef bint begin_context_wait() noexcept nogil:
-    """The same for synchronising a context, which holds up a capture only for a moment."""
-    if not begin_context_fence():
-        return False
-    _all.waiting.fetch_add(1)
-    end_context_fence()
-    return True
 
 
 cdef void end_context_wait() noexcept nogil:

@@ -7,9 +7,10 @@ from libc.errno cimport EINTR, errno
 import os
 
 
-cdef extern from "cudamem/bus_guard.hpp" nogil:
-    void arm_guard "cudamem::BusGuard::arm" ()
-    bint run_guarded "cudamem::BusGuard::run" (void (*)(void*) noexcept nogil, void*)
+cdef extern from "cudamem/fault_guard.hpp" nogil:
+    void catch_bus_errors "cudamem::FaultGuard::arm<SIGBUS>" ()
+    void catch_segfaults "cudamem::FaultGuard::arm<SIGSEGV>" ()
+    bint run_guarded "cudamem::FaultGuard::run" (void (*)(void*) noexcept nogil, void*)
 
 
 cdef int read_exactly(
@@ -31,7 +32,12 @@ cdef int read_exactly(
 
 cdef void guard_maps() noexcept:
     """Call this before `read_guarded`, and again now and then: others set handlers too."""
-    arm_guard()
+    catch_bus_errors()
+
+
+cdef void guard_freed_memory() noexcept:
+    """Like `guard_maps`, for memory that its owner can free although we hold a view of it."""
+    catch_segfaults()
 
 
 cdef int read_guarded(void (*work)(void*) noexcept nogil, void* argument) noexcept nogil:
@@ -45,4 +51,6 @@ cdef object reading_error(int outcome, object path):
         return ValueError(f"{name}: the file was cut short while it was being read")
     if outcome == REPLACED:
         return ValueError(f"{name}: the file has been replaced since its header was read")
+    if outcome == MODIFIED:
+        return ValueError(f"{name}: the file was modified during the loop that was reading it")
     return OSError(outcome, os.strerror(outcome), path)

@@ -108,6 +108,8 @@
   X(cuThreadExchangeStreamCaptureMode, 10010)          \
   X(cuUserObjectCreate, 11030)                         \
   X(cuUserObjectRelease, 11030)                        \
+  X(cuGraphCreate, 10000)                              \
+  X(cuGraphDebugDotPrint, 11030)                       \
   X(cuGraphRetainUserObject, 11030)                    \
   X(cuGraphInstantiateWithFlags, 11040)                \
   X(cuGraphLaunch, 10000)                              \

@@ -9,6 +9,7 @@ from cudamem.buffers.base cimport (
     DEVICE_POOL,
     Buffer,
     drop_hold,
+    find_library_work,
     find_watched_work,
     new_view,
     require_open,
@@ -87,7 +88,7 @@ def locate(DeviceBuffer buf not None):
 
 
 def finish_work(DeviceBuffer buf not None):
-    """Wait for the work on the buffer, on its own stream, and on those recorded as using it."""
+    """Wait for the work on the buffer, and on every stream that may be using it."""
     cdef Stream stream = choose_stream(buf, None), usable = reopened(stream)
     cdef Tickets tickets
     cdef CUresult status
@@ -98,6 +99,7 @@ def finish_work(DeviceBuffer buf not None):
     hand_over(buf, stream, True)
     usable.synchronize()
     find_watched_work(root_of(buf), &tickets)
+    find_library_work(root_of(buf), &tickets)
     with nogil:
         status = tickets_wait(&tickets)
         tickets_clear(&tickets)

@@ -64,7 +64,7 @@ def borrow(Keeper keeper not None, uint64_t address, shape, dtype, Stream stream
     set_layout(buf, shape, item_type(dtype))
     buf._ptr = address
     finish_import(buf, stream, keeper)
-    watch(buf, stream, False)  # the user may launch kernels on it
+    watch(buf, stream)  # the user may launch kernels on it
     return buf
 
 

@@ -2,12 +2,12 @@
 
 from libc.stdint cimport uint64_t
 
-from cudamem.buffers.base cimport Buffer
-from cudamem.buffers.dlpack cimport DL_CUDA, DL_CUDA_MANAGED
-from cudamem.buffers.host cimport host_array, host_side
+from cudamem.buffers.host cimport HostSide, host_array, host_side, is_gpu_array
 from cudamem.buffers.items cimport item_type, parse_shape
 from cudamem.buffers.operation cimport host_access
 from cudamem.driver.loader cimport loaded
+
+from cudamem.buffers.tensors import untracked
 
 
 def native_dtype(spec):
@@ -22,24 +22,20 @@ def checked_shape(shape, dtype):
     return (nbytes // itemsize,) if dims is None else dims
 
 
-def untracked(array):
-    """Return `array` outside autograd, since PyTorch exports no tensor that requires grad."""
-    return array.detach() if getattr(array, "requires_grad", False) is True else array
-
-
 def on_gpu(source):
     """Return whether `source` is a GPU array, of any library."""
-    if isinstance(source, Buffer):
-        return not (<Buffer>source)._on_host
-    # DLPack first: PyTorch's array interface raises for fp8, and for tensors that require grad.
-    if hasattr(source, "__dlpack_device__"):
-        return source.__dlpack_device__()[0] in (DL_CUDA, DL_CUDA_MANAGED)
-    return hasattr(source, "__cuda_array_interface__")
+    return is_gpu_array(source)
 
 
 def host_view(source):
     """Return a NumPy view of `source`, or None if it is not host memory."""
     return host_array(untracked(source))
+
+
+def byte_bounds(array):
+    """Return the address of a NumPy array's lowest byte, and the one after its highest."""
+    cdef HostSide host = host_side(array)
+    return host.layout.low, host.layout.high
 
 
 def await_downloads(array):

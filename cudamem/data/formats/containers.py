@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from cudamem.data.formats.files import File
-from cudamem.data.formats.suffixes import suffix
+from cudamem.runtime.suffixes import suffix
 
 _Check: TypeAlias = Callable[[File], object]
 

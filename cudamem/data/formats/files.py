@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from cudamem.data.descriptors import map_whole
 from cudamem.data.formats.arrays import checked_shape, native_dtype
 
 HEAD_BYTES = 256
@@ -28,7 +29,14 @@ class Identity(NamedTuple):
     inode: int
     size: int
     modified_ns: int
-    """-1 if that is so recent that another file could yet be given the same time."""
+    settled: bool
+    """False if that is so recent that another file could yet be given the same time."""
+
+    def describes(self, status: os.stat_result) -> bool:
+        """Return whether `status` is that of the same file, with no sign of a change."""
+        renumbered = (status.st_dev, status.st_ino) != (self.device, self.inode)
+        unmodified = (status.st_size, status.st_mtime_ns) == (self.size, self.modified_ns)
+        return unmodified and (self.settled or not renumbered)
 
 
 class Stored(NamedTuple):
@@ -95,9 +103,10 @@ class File:
         self.path = path
         self.descriptor, status = _open(path)
         self.size = status.st_size
-        self._modified = status.st_mtime_ns
-        settled = self._modified if time.time_ns() - self._modified > _CLOCK_TICK_NS else -1
-        self.identity = Identity(status.st_dev, status.st_ino, self.size, settled)
+        settled = time.time_ns() - status.st_mtime_ns > _CLOCK_TICK_NS
+        self.identity = Identity(
+            status.st_dev, status.st_ino, self.size, status.st_mtime_ns, settled
+        )
         try:
             self.head = self.read(0, min(self.size, HEAD_BYTES), "its first bytes")
         except BaseException:
@@ -124,9 +133,7 @@ class File:
             return
         self.descriptor, status = _open(self.path)
         with self:
-            changed = (status.st_size, status.st_mtime_ns) != (self.size, self._modified)
-            renumbered = (status.st_dev, status.st_ino) != self.identity[:2]
-            if changed or (renumbered and status.st_mtime_ns != self.identity.modified_ns):
+            if not self.identity.describes(status):
                 raise self.error("the file has changed since its header was read")
             yield
 
@@ -140,6 +147,11 @@ class File:
             raise self.error(
                 f"the file is cut short: it has {self.size} bytes, and needs {end} for {what}"
             )
+
+    def require_uncut(self, stored: Stored) -> None:
+        """Raise unless the open file still holds `stored`. A map gives zeros for some cuts."""
+        if os.fstat(self.descriptor).st_size < stored.offset + stored.nbytes:
+            raise self.error("the file was cut short while it was being read")
 
     def read(self, offset: int, nbytes: int, what: str) -> bytes:
         """Return exactly `nbytes` bytes, which hold `what`."""
@@ -180,10 +192,10 @@ class File:
     def map(self, stored: Stored) -> NDArray[Any]:
         """Return a read-only memory map of a Fortran-order array. It outlives the File."""
         try:
-            with open(self.descriptor, "rb", buffering=0, closefd=False) as opened:
-                return np.memmap(opened, stored.dtype, "r", stored.offset, stored.shape, "F")
-        except ValueError:
-            raise self.error("the file was cut short while it was being opened") from None
+            whole: Any = map_whole(self.path, self.descriptor)
         except OSError as error:
             cause = f"{error.strerror} (an array in Fortran order has to be mapped whole)"
             raise OSError(error.errno, cause, self.path) from None
+        if len(memoryview(whole)) < stored.offset + stored.nbytes:
+            raise self.error("the file was cut short while it was being opened")
+        return np.ndarray(stored.shape, stored.dtype, whole, stored.offset, order="F")

@@ -73,6 +73,8 @@ def _parse(text: str) -> tuple[np.dtype[Any], tuple[int, ...], bool]:
         raise ValueError("it is for byte-swapped bfloat16; save that in the machine's byte order")
     if description in ("<f1", ">f1", "|f1"):  # np.save writes this, and cannot read it
         return native_dtype("float8_e5m2"), shape, fortran
+    if description == "<c4":  # and this
+        return native_dtype("complex32"), shape, fortran
     return numpy_format.descr_to_dtype(description), shape, fortran
 
 

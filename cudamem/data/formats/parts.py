@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cudamem.buffers.tensors import is_tensor
 from cudamem.data.formats import llmc, megatron, npy
 from cudamem.data.formats.arrays import host_view, native_dtype, on_gpu
 from cudamem.data.formats.files import File, Identity, Stored, read_as, type_name
+from cudamem.data.formats.owners import hold_memory
 from cudamem.data.formats.paths import distinct, is_glob, matches
 from cudamem.data.formats.sniff import Format, sniff
 from cudamem.data.formats.text import Text, holds_characters, text_kind
@@ -26,8 +28,8 @@ class Part:
 
     name: str
     """What messages call it."""
-    origin: str | NDArray[Any]
-    """What opens it again."""
+    origin: Any
+    """What opens it again: a path, a NumPy array or a tensor."""
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     array: NDArray[Any] | None = None
@@ -36,17 +38,35 @@ class Part:
     identity: Identity | None = None
     head: bytes = b""
     """The start of its file's header."""
+    placement: tuple[Any, ...] | None = None
+    """Of a tensor, which unlike an array can be given other memory."""
 
     def error(self, cause: str) -> ValueError:
         """Return the exception for a part that cannot be served."""
         return ValueError(f"{self.name}: {cause}")
 
-    def confirm(self) -> None:
-        """Raise if the file has been written again with another header. Inodes get reused."""
-        if self.head and self.array is None:
-            with File(self.name) as file:
-                if not self.head.startswith(file.head[: len(self.head)]):
-                    raise self.error("the file has been replaced since its header was read")
+    def has_moved(self) -> bool:
+        """Return whether this is a tensor whose memory is no longer where `array` is."""
+        return self.placement is not None and self.placement != _placement(self.origin)
+
+    def is_stale(self) -> bool:
+        """Return whether it must be opened again. A file that is gone may still be held open."""
+        if self.identity is None:
+            return self.has_moved()
+        try:
+            if not self.identity.describes(os.stat(self.name)):
+                return True
+            if self.identity.settled:
+                return False
+            with File(self.name) as file:  # inodes get reused, and times are coarse
+                return not file.head.startswith(self.head)
+        except FileNotFoundError:
+            return False
+
+
+def _placement(tensor: Any) -> tuple[Any, ...]:
+    storage = tensor.untyped_storage()
+    return tensor.data_ptr(), storage.nbytes(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def open_parts(given: object, dtype: np.dtype[Any] | None, tokens: bool = False) -> list[Part]:
@@ -171,6 +191,7 @@ def _array_part(source: object, name: str, dtype: np.dtype[Any] | None) -> Part:
     filename = source.filename if isinstance(source, np.memmap) else None
     path = None if filename is None else os.path.abspath(filename)
     name = path or name
+    hold_memory(array, name)
     # Bytes that are not an array of some library have no type of their own, like a raw file.
     untyped = array.dtype == np.uint8 and array.ndim == 1 and not hasattr(source, "dtype")
     if untyped and dtype is not None and array.flags.c_contiguous:
@@ -178,4 +199,6 @@ def _array_part(source: object, name: str, dtype: np.dtype[Any] | None) -> Part:
         array = array.view(dtype)
     # A view of its own, so that reshaping the user's array in place changes nothing here.
     array = array.view(_agreed(name, array.dtype, array.shape, dtype))
+    if is_tensor(source):
+        return Part(name, source, array.dtype, array.shape, array, placement=_placement(source))
     return Part(name, array, array.dtype, array.shape, array, path)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from cudamem.buffers.items import dtype_name
 from cudamem.data.formats.arrays import native_dtype
 from cudamem.data.formats.files import File, Stored
 
@@ -27,7 +28,7 @@ _DTYPES = {
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn", "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2", "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E8M0": "float8_e8m0fnu", "F4": "float4_e2m1fn_x2",
 }  # fmt: skip
 _CODES = {name: code for code, name in _DTYPES.items()}
 
@@ -110,6 +111,10 @@ class Header:
                 f"tensor {name!r} has the dtype {code!r}, which NumPy cannot hold; "
                 "choose the others with names="
             )
+        if code == "F4":  # its shape counts values, of which an item has two
+            if not shape or shape[-1] % 2:
+                raise self.file.error(f"tensor {name!r} is F4, and its rows are not whole bytes")
+            shape = [*shape[:-1], shape[-1] // 2]
         stored = Stored(_dtype(code), tuple(shape), self._start + begin)
         self.file.check_layout(stored, f"tensor {name!r}")
         if stored.nbytes != end - begin:
@@ -136,12 +141,15 @@ def make_header(
             raise TypeError(f"the name of a tensor must be a str, not {name!r}")
         if name == _METADATA:
             raise ValueError(f"safetensors reserves the name {name!r}; use metadata=")
-        if dtype.name not in _CODES:
+        code = _CODES.get(dtype_name(dtype))
+        if code is None:
             raise TypeError(
                 f"{name!r} is {dtype}, which safetensors lacks; save a view of it as "
                 "integers, or save it alone, as .npy"
             )
-        entries[name] = {"dtype": _CODES[dtype.name], "shape": shape}
+        if code == "F4":
+            shape = (*shape[:-1], 2 * math.prod(shape[-1:]))
+        entries[name] = {"dtype": code, "shape": shape}
     # Widest first, so that every tensor is aligned for readers that map the file.
     order = sorted(layouts, key=lambda name: -layouts[name][0].itemsize)
     end = 0

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cudamem.data.formats.files import File
-from cudamem.data.formats.suffixes import suffix
+from cudamem.runtime.suffixes import suffix
 
 
 class Text(Enum):

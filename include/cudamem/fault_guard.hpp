@@ -1,4 +1,4 @@
-// Reading a memory map whose file may be cut short, which the kernel answers with SIGBUS.
+// Reading memory that may be gone: a map whose file is cut short (SIGBUS), or freed (SIGSEGV).
 // Its state must exist once, so only one module may include it.
 #pragma once
 
@@ -10,21 +10,22 @@
 
 namespace cudamem {
 
-class BusGuard {
+class FaultGuard {
  public:
   // Puts our handler in front of whichever is there now. Calls must not overlap.
+  template <int Signal>
   static void arm() {
-    static const int made = pthread_key_create(&landing_, nullptr);
     struct sigaction current = {}, ours = {};
-    if (made != 0 || sigaction(SIGBUS, nullptr, &current) != 0 || current.sa_sigaction == handle)
-      return;
-    previous_ = current;
-    ours.sa_sigaction = handle;
+    if (!has_key() || sigaction(Signal, nullptr, &current) != 0) return;
+    if (current.sa_sigaction == handle<Signal>) return;
+    previous_<Signal> = current;
+    passed_on_by_<Signal> = 0;
+    ours.sa_sigaction = handle<Signal>;
     ours.sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK;
-    armed_ = sigaction(SIGBUS, &ours, nullptr) == 0 || armed_;
+    armed_ = sigaction(Signal, &ours, nullptr) == 0 || armed_;
   }
 
-  // False if `work` met a bus error. It is then abandoned, so it may own nothing.
+  // False if `work` met a fault. It is then abandoned, so it may own nothing.
   static bool run(void (*work)(void*), void* argument) {
     sigjmp_buf landing;
     volatile bool finished = false;
@@ -38,6 +39,12 @@ class BusGuard {
   }
 
  private:
+  static bool has_key() {
+    static const bool made = pthread_key_create(&landing_, nullptr) == 0;
+    return made;
+  }
+
+  template <int Signal>
   static void handle(int number, siginfo_t* info, void* context) {
     if (void* landing = pthread_getspecific(landing_)) {
       // A handler that calls this one, as a sanitizer's does, may have blocked the signal.
@@ -46,13 +53,17 @@ class BusGuard {
       siglongjmp(*static_cast<sigjmp_buf*>(landing), 1);
     }
     // Not ours, so step aside. The former handler may pass it back, and then it is fatal.
-    sigaction(number, &previous_, nullptr);
-    previous_ = {};
+    const struct sigaction fatal = {};
+    const bool back = passed_on_by_<Signal>.exchange(pthread_self()) == pthread_self();
+    sigaction(number, back ? &fatal : &previous_<Signal>, nullptr);
     if (info->si_code <= 0) raise(number);  // it was sent, and will not recur by itself
   }
 
   static inline pthread_key_t landing_;
+  template <int Signal>
   static inline struct sigaction previous_;
+  template <int Signal>
+  static inline std::atomic<pthread_t> passed_on_by_;
   static inline std::atomic<bool> armed_{false};
 };
 

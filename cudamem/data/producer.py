@@ -1,0 +1,226 @@
+"""The thread behind one loop of `prefetch`, and the hand-over of what it has uploaded.
+
+Python raises KeyboardInterrupt only as a function begins, after a call into C, and at the end of
+a loop. So the consumer takes no lock, and each of its steps is either repeatable or undone.
+"""
+
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from cudamem.buffers.device import DeviceBuffer
+from cudamem.buffers.tensors import is_dense, is_tensor, resolved
+from cudamem.data.formats.arrays import host_view, native_dtype, on_gpu
+from cudamem.data.nesting import take_apart
+from cudamem.data.outputs import Output, Upload
+from cudamem.driver.loader import device_count
+from cudamem.runtime.stream import Stream
+from cudamem.runtime.threads import relax_thread
+
+CLOSED = "this prefetcher is closed"
+_PATIENCE = 1.0  # seconds that leaving a loop waits for the iterable to finish a batch
+
+
+def _host_array(leaf: Any) -> Any:
+    """Return the NumPy array to upload for `leaf`, or None if it is to pass through."""
+    if isinstance(leaf, bytes | bytearray | np.generic):
+        return None
+    if not is_tensor(leaf):
+        array = None if on_gpu(leaf) else host_view(leaf)
+        return None if array is None or array.dtype.hasobject or array.dtype.kind in "SU" else array
+    if leaf.is_cpu and is_dense(leaf):
+        with suppress(TypeError, BufferError):  # a dtype that only PyTorch has
+            return host_view(resolved(leaf))
+    return None
+
+
+def _upload(leaf: Any, output: Output, stream: Stream) -> Any:
+    array = _host_array(leaf)
+    if array is None or not output.has_dtype(native_dtype(array.dtype)):
+        return leaf
+    # The blocking form, since the iterable is free to use its memory again.
+    return output.upload(DeviceBuffer.from_host, array, stream)
+
+
+class _Bell:
+    """Wakes a thread that then checks what it waits for. Safe to ring from a finaliser."""
+
+    def __init__(self) -> None:
+        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.wait = self._rings.get
+
+    def ring(self) -> None:
+        if self._rings.empty():
+            self._rings.put(None)
+
+
+class _Entry:
+    """An uploaded batch, or the error that came in its place."""
+
+    error: BaseException | None = None
+    failed = False
+
+    def fill(self, batch: Any, output: Output, stream: Stream) -> None:
+        leaves, self._build = take_apart(batch)
+        self._leaves = [_upload(leaf, output, stream) for leaf in leaves]
+
+    def deliver(self, output: Output) -> Any:
+        if any(isinstance(leaf, Upload) and leaf.lost for leaf in self._leaves):
+            self.failed = True
+            raise RuntimeError(
+                "this batch was read ahead, then lost by its pool's sleep(keep=False)"
+            )
+        leaves = [output.deliver(x) if isinstance(x, Upload) else x for x in self._leaves]
+        return self._build(iter(leaves))
+
+
+class Producer:
+    """Pulls batches and uploads them, while there are fewer than `depth` waiting.
+
+    Its thread ends at an error, and another starts if the loop goes on. A batch that fails, in its
+    upload or its delivery, gets one more try.
+    """
+
+    def __init__(self, batches: Iterator[Any], depth: int, output: Output, stream: Stream) -> None:
+        self.batches = batches
+        self.exhausted = False
+        """Whether the consumer has been told of the end."""
+        self.yielding = False
+        """Whether it reads no further ahead until its own loop goes on."""
+        self.exiting = False
+        self._depth, self._output, self._stream = depth, output, stream
+        self._stopping = self._ended = self._pulling = False
+        self._again: list[Any] = []
+        self._ready: deque[_Entry] = deque()
+        self._room, self._news = _Bell(), _Bell()
+        self._claiming = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._working = False
+        self._round = 0
+
+    def _pull(self, fresh: list[Any]) -> None:
+        self._pulling = True  # first, since `pause` sets `yielding` and then looks here
+        try:
+            if not self.yielding and not self._stopping:
+                fresh.append(next(self.batches))
+        except StopIteration:
+            self._ended = True
+        finally:
+            self._pulling = False
+
+    def _produce(self, fresh: list[Any]) -> None:
+        while not self._stopping and not self._ended:
+            if len(self._ready) < self._depth and not self._again:
+                self._pull(fresh)
+            if batch := self._again or fresh:
+                entry = _Entry()
+                entry.fill(batch[0], self._output, self._stream)
+                self._ready.append(entry)
+                batch.clear()
+                del entry
+                self._news.ring()
+            elif not self._ended and not self._stopping:
+                if self.yielding:
+                    self._news.ring()  # its loop may be waiting already
+                self._room.wait()
+
+    def _run(self, turn: int) -> None:
+        with self._claiming:  # a start that was interrupted may or may not have made a thread
+            if self._working or turn != self._round:
+                return
+            self._working, self._thread = True, threading.current_thread()
+        relax_thread()
+        fresh: list[Any] = []
+        failure = [_Entry()]  # emptied, or the traceback would keep itself alive through this frame
+        try:
+            self._produce(fresh)
+        except BaseException as error:
+            failure[0].error, self._again = error, fresh
+            self._ready.append(failure.pop())
+        if self._stopping or self._ended:
+            self.batches, self._again = iter(()), []
+        if self._stopping:
+            self._ready.clear()
+        with self._claiming:
+            self._round += 1
+            self._working = False
+        self._news.ring()
+
+    def _await_entry(self) -> None:
+        device_count()  # in a forked child, which lacks the thread, this says so
+        while True:
+            turn, ended = self._round, self._ended  # before the look at what is ready
+            if self.exiting:
+                raise SystemExit  # which ends a daemon thread's loop in silence
+            if self._stopping or (ended and not self._ready):
+                self._news.ring()  # for any other thread that waits
+                if self._stopping and not self.exhausted:
+                    raise ValueError(CLOSED)
+                self.exhausted = True
+                raise StopIteration
+            if self.yielding:
+                self.resume()
+            if self._ready:
+                return
+            self._room.ring()
+            if not self._working:
+                name = "cudamem-prefetch"
+                threading.Thread(target=self._run, name=name, args=(turn,), daemon=True).start()
+            self._news.wait()
+
+    def take(self) -> Any:
+        """Return the next batch. Whatever interrupts this, the batch is still next."""
+        ready, entry = self._ready, None
+        try:
+            while entry is None:
+                self._await_entry()
+                if ready:  # not popleft(), after which an interrupt would find the entry nowhere
+                    entry = ready[0]
+                    del ready[0]
+            self._room.ring()
+            if ready:
+                self._news.ring()  # for any other thread that waits
+            if entry.error is not None:
+                raise entry.error
+            return entry.deliver(self._output)
+        except Exception as error:
+            if entry is not None and error is not entry.error and not entry.failed:
+                entry.failed = True
+                ready.appendleft(entry)
+            raise
+        except BaseException as error:
+            if entry is not None and error is not entry.error:
+                ready.appendleft(entry)
+            raise
+        finally:
+            entry = None  # or its error's traceback would keep it alive
+
+    def pause(self) -> None:
+        """Get the thread out of the iterable, unless its loop goes on and that takes too long."""
+        self.yielding = True
+        deadline = time.monotonic() + _PATIENCE
+        while self._pulling and self._thread is not threading.current_thread():
+            if not self._stopping and time.monotonic() > deadline:
+                return
+            time.sleep(0.001)
+
+    def resume(self) -> None:
+        """Undo `pause`."""
+        self.yielding = False
+        self._room.ring()
+
+    def stop(self) -> None:
+        """End the thread, unless the iterable keeps it for longer: then it ends when it can."""
+        stopped, self._stopping = self._stopping, True
+        self._room.ring()
+        self._news.ring()
+        thread = self._thread
+        if not stopped and thread is not None and thread is not threading.current_thread():
+            thread.join(_PATIENCE)
+        self._ready.clear()
