@@ -183,9 +183,10 @@ def test_a_lazy_view_is_saved_as_its_values(tmp_path, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_tensor_without_memory_is_named(device):
-    tensor = without_storage(torch.ones(4096, device=device)[1024:])
-    with pytest.raises(ValueError, match="freed"):
+@pytest.mark.parametrize("view", ["offset", "negated"])
+def test_a_tensor_without_memory_is_named(device, view):
+    tensor = without_storage(VIEWS[view](torch.ones(4096, device=device)[1024:]))
+    with pytest.raises(ValueError, match="freed|lazily"):
         (cm.DeviceBuffer.from_host if device == "cpu" else cm.asbuffer)(tensor)
 
 

@@ -10,6 +10,7 @@ cdef enum:
 
 cdef tuple dlpack_device(Buffer buf)
 cdef object export_dlpack(Buffer buf, stream, max_version, dl_device, copy)
+cdef bint dlpack_is_on_gpu(object source) except -1
 cdef int import_dlpack(Buffer target, object source, object stream, bint strict) except -1
 cdef object cpu_array(object source)
 cdef Stream stream_on(int ordinal, object stream, bint strict)

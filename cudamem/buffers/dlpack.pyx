@@ -38,7 +38,7 @@ from cudamem.runtime.timeline cimport OURS, enter, fence, leave, ticket_now
 
 import numpy as np
 
-from cudamem.buffers.tensors import plain
+from cudamem.buffers.tensors import is_tensor, plain
 
 
 cdef extern from *:
@@ -355,6 +355,13 @@ cdef bint _says_read_only(object source) except -1:
         return source.__cuda_array_interface__["data"][1]
     except Exception:
         return False
+
+
+cdef bint dlpack_is_on_gpu(object source) except -1:
+    # PyTorch's answer reads the whole of a lazy view, even one whose memory has been freed.
+    if is_tensor(source):
+        return source.is_cuda
+    return source.__dlpack_device__()[0] in (DL_CUDA, DL_CUDA_MANAGED)
 
 
 cdef int import_dlpack(Buffer target, object source, object stream, bint strict) except -1:

@@ -5,7 +5,7 @@ from cpython.buffer cimport PyObject_CheckBuffer
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 
 from cudamem.buffers.base cimport Buffer
-from cudamem.buffers.dlpack cimport DL_CUDA, DL_CUDA_MANAGED, cpu_array
+from cudamem.buffers.dlpack cimport cpu_array, dlpack_is_on_gpu
 from cudamem.buffers.items cimport item_type
 from cudamem.transfer.layout cimport convert_byte_order, describe
 
@@ -32,9 +32,8 @@ cdef object _ndarray = np.ndarray
 cdef bint is_gpu_array(object source) except -1:
     if isinstance(source, Buffer):
         return not (<Buffer>source)._on_host
-    # DLPack first: PyTorch's array interface raises for fp8, and for tensors that require grad.
     if hasattr(source, "__dlpack_device__"):
-        return source.__dlpack_device__()[0] in (DL_CUDA, DL_CUDA_MANAGED)
+        return dlpack_is_on_gpu(source)
     return hasattr(source, "__cuda_array_interface__")
 
 

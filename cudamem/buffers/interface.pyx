@@ -4,8 +4,7 @@ from libc.stdint cimport uintptr_t
 
 from cudamem.buffers.base cimport note_export, range_of, require_open, root_of, set_layout, shape_of
 from cudamem.buffers.dlpack cimport (
-    DL_CUDA,
-    DL_CUDA_MANAGED,
+    dlpack_is_on_gpu,
     finish_import,
     import_dlpack,
     stream_on,
@@ -175,8 +174,7 @@ cdef bint import_gpu_array(Buffer target, object source, object stream, bint str
 
     DLPack comes first, because it names bfloat16 and tells the producer our stream.
     """
-    cdef bint offers_dlpack = hasattr(source, "__dlpack_device__")
-    if offers_dlpack and source.__dlpack_device__()[0] in (DL_CUDA, DL_CUDA_MANAGED):
+    if hasattr(source, "__dlpack_device__") and dlpack_is_on_gpu(source):
         try:
             import_dlpack(target, source, stream, strict)
             return True
