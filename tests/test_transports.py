@@ -45,8 +45,7 @@ def test_an_array_crosses_between_processes_by_ucx(tmp_path, when):
     options = ["-shared", "-fPIC", "-I", home / "include", SOURCES / "over_ucx.c"]
     compile_c(*options, home / "lib" / "libucp.so.0", "-o", library)
     # As UCX chooses by itself between GPUs that NVLink joins.
-    direct = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on", "UCX_RNDV_SCHEME": "get_zcopy"}
-    done = run_python(
-        Path(__file__).with_name("ucx_peer.py"), library, when, UCX_TLS=None, **direct
-    )
-    assert done.stdout.splitlines()[-1:] == ["0 wrong"], done.stdout + done.stderr
+    settings = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on", "UCX_RNDV_SCHEME": "get_zcopy"}
+    settings |= {"UCX_TLS": None, "UCX_LOG_FILE": "stderr"}
+    done = run_python(Path(__file__).with_name("ucx_peer.py"), library, when, **settings)
+    assert done.stdout == "0 wrong\n", done.stderr
