@@ -1,13 +1,14 @@
 """Each loop gives its sources as they are when it starts, and memory that goes away is an error."""
 
 import os
+import signal
 import textwrap
 
 import numpy as np
 import pytest
 from buffer_support import assert_same
 from loader_support import joined, numbered, saved
-from support import run_script
+from support import run_python, run_script
 
 from cudamem.data import Loader, Rows, Tokens
 
@@ -93,7 +94,8 @@ import pytest
 from multiprocessing.shared_memory import SharedMemory
 memory = SharedMemory(create=True, size=2**26)
 memory.unlink()
-loader = cm.data.Loader(np.ndarray((64, 2**20), "u1", memory.buf), 4)
+rows = np.ndarray((64, 2**20), "u1", memory.buf)
+loader = cm.data.Loader(%s, 4)
 """
 
 
@@ -111,9 +113,10 @@ loader = cm.data.Loader(np.ndarray((64, 2**20), "u1", memory.buf), 4)
     ],
     ids=["unused", "after an epoch", "during a loop"],
 )
-def test_shared_memory_is_closed(steps):
+@pytest.mark.parametrize("rows", ["rows", "np.lib.stride_tricks.as_strided(rows)"])
+def test_shared_memory_is_closed(rows, steps):
     ending = "\nmemory.close()\nwith pytest.raises(ValueError, match='closed'):\n    list(loader)"
-    run_script(SHARED + textwrap.dedent(steps) + ending)
+    run_script(SHARED % rows + textwrap.dedent(steps) + ending)
 
 
 def test_a_tensor_moves_during_a_loop():
@@ -144,3 +147,29 @@ def test_a_tensor_loses_its_memory(view):
             list(loader)
     """
     run_script(script)
+
+
+def test_a_tensor_moves_from_under_its_array_during_a_loop():
+    pytest.importorskip("torch")
+    script = """
+        import pytest, torch
+        tensor = torch.ones(64, 2**18)
+        next(batches := iter(cm.data.Loader(tensor.numpy(), 2)))
+        tensor.share_memory_()
+        with pytest.raises(ValueError, match="moved"):
+            list(batches)
+    """
+    run_script(script)
+
+
+def test_other_faults_stay_fatal_after_a_handler_has_come_and_gone():
+    pytest.importorskip("torch")
+    script = """if True:
+        import ctypes, faulthandler, torch, cudamem
+        list(loader := cudamem.data.Loader(torch.ones(64, 4), 8))
+        faulthandler.enable()
+        list(loader)
+        faulthandler.disable()
+        ctypes.string_at(8)
+    """
+    assert run_python("-c", script).returncode == -signal.SIGSEGV

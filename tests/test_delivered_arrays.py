@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from buffer_support import held_briefly
 from loader_support import numbered
 from support import MIB, run_script
 from test_libraries import CuPy, Torch, load
@@ -89,6 +90,14 @@ def test_a_blocking_read_sees_their_kernel(tmp_path, kind):
             library.add_one(array)
     assert buf[-4:].to_host().tolist() == [100] * 4
     del array
+
+
+def test_pytorch_gets_queued_work_through_the_array_interface():
+    torch, stream = load(Torch).module, cm.Stream()
+    buf, theirs = cm.DeviceBuffer.zeros(4, "int32", stream=stream), torch.cuda.Stream()
+    with held_briefly(stream), torch.cuda.stream(theirs):
+        buf.fill(7)
+        assert torch.as_tensor(buf, device="cuda").tolist() == [7] * 4
 
 
 class TestJax:

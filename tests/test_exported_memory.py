@@ -1,5 +1,6 @@
 """Work that another library has queued on shared memory, on streams that it never names."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -38,6 +39,7 @@ READS = {
     "a view": lambda buf, _: buf[1:].to_host(),
     "pinned": into_pinned,
     "pickle": lambda buf, _: pickle.loads(pickle.dumps(buf)),
+    "deepcopy": lambda buf, _: copy.deepcopy(buf),
     "save": through_a_file,
 }
 

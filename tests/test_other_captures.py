@@ -1,13 +1,15 @@
 """Nothing that cudamem does for itself ruins a capture that another library is making."""
 
+import contextlib
 import gc
 import threading
 
 import numpy as np
 import pytest
 import rawcuda
-from buffer_support import Foreign, held_briefly, settle, values
+from buffer_support import Foreign, held_briefly, settle, values, whole_pages
 from driver_support import on_new_thread
+from kernel_support import HEADER, entry
 from loader_support import numbered
 from rawdlpack import Consumed
 from support import MIB, run_script
@@ -17,6 +19,12 @@ import cudamem as cm
 
 def exported(pool, nbytes=200 * MIB):
     buf = pool.allocate(nbytes)
+    assert buf.__cuda_array_interface__
+    return buf
+
+
+def passed_on(pool):
+    buf = cm.asbuffer(Foreign.over(pool.allocate(8)))
     assert buf.__cuda_array_interface__
     return buf
 
@@ -41,7 +49,13 @@ def export_batches(pool, stream, made):
         Consumed(batch.__dlpack__(stream=stream.handle)).delete()
 
 
-CHORES = [drop_and_allocate, drop_and_trim, read, export_batches]
+def release_the_rest(pool, stream, made):
+    while made:
+        made.pop().close()
+    stream.synchronize()
+
+
+CHORES = [drop_and_allocate, drop_and_trim, read, export_batches, release_the_rest]
 
 
 @pytest.mark.parametrize("mode", [rawcuda.GLOBAL, rawcuda.THREAD_LOCAL, rawcuda.RELAXED])
@@ -49,6 +63,8 @@ CHORES = [drop_and_allocate, drop_and_trim, read, export_batches]
 @pytest.mark.parametrize("run", [lambda work: work(), on_new_thread], ids=["here", "on a thread"])
 def test_a_capture_that_nobody_told_us_of(cuda, scope, pool, mode, chore, run):
     theirs, target, stream, made = scope.stream(), scope.memory(8), cm.Stream(), [exported(pool)]
+    made += [cm.PinnedHostBuffer.register(whole_pages(4096)), cm.ManagedBuffer(8)]
+    made += [cm.DeviceBuffer.unpooled(8), cm.Module.from_ptx(HEADER + entry("empty"))]
     made[0][:8].memset(5)
     settle()
     with cuda.capture(theirs, mode) as graph:
@@ -87,8 +103,50 @@ def test_imported_arrays_do_not_pile_up_after_it(cuda, scope, pool):
         pass
     graph.destroy()
     for _ in range(40):
-        cm.asbuffer(Foreign.over(pool.allocate(8)), stream=theirs).zero()
+        passed_on(pool)
         assert pool.stats().allocations <= 10
+
+
+def test_pinned_memory_does_not_either(cuda, scope):
+    with cuda.capture(scope.stream()) as graph:
+        pass
+    graph.destroy()
+    before = cm.pinned_pool().stats().reserved_current
+    for _ in range(60):
+        assert cm.PinnedHostBuffer(4 * MIB, mapped=True).__cuda_array_interface__
+    assert cm.pinned_pool().stats().reserved_current - before <= 128 * MIB
+
+
+def test_dropping_them_waits_for_nothing(cuda, scope, pool):
+    theirs = scope.stream()
+    made = [passed_on(pool) for _ in range(20)]
+    with cuda.capture(theirs) as graph:
+        pass
+    graph.destroy()
+    with cm.testing.hold(theirs):
+        made.clear()
+        assert pool.stats().allocations == 20
+
+
+def test_one_that_begins_during_ours_is_remembered(cuda, scope, pool):
+    theirs, stream, made = scope.stream(), cm.Stream(), [exported(pool)]
+    settle()
+    with contextlib.ExitStack() as later:
+        with cm.Graph.capture(stream, mode="relaxed"):
+            graph = later.enter_context(cuda.capture(theirs, rawcuda.RELAXED))
+        drop_and_allocate(pool, stream, made)
+    assert graph.handle
+    graph.destroy()
+
+
+def test_an_export_spares_a_blocking_streams_capture_once_pytorch_is_imported(cuda, scope):
+    pytest.importorskip("torch")
+    theirs, stream = scope.stream(blocking=True), cm.Stream()
+    buf = cm.DeviceBuffer.zeros(8, stream=stream)
+    with cm.testing.hold(stream), cuda.capture(theirs) as graph:
+        buf.memset(1)
+        assert buf.__cuda_array_interface__["stream"] == stream.handle
+    graph.destroy()
 
 
 def torch_capture(torch, work):

@@ -29,6 +29,11 @@ def no_thread_is_left():
     assert eventually(lambda: not producers())
 
 
+def closed_buffer():
+    with cm.PinnedHostBuffer(2) as pin:
+        return pin
+
+
 class Counted:
     """Endless batches, each holding its number."""
 
@@ -55,6 +60,7 @@ class Restarting:
 def test_arrays_are_uploaded_wherever_they_are_and_the_rest_passes_through():
     array, on_gpu = numbered(3), cm.DeviceBuffer(4)
     rest = [None, 1, 2.5, "text", b"bytes", np.int8(3), np.array(["a"]), np.array([{}]), on_gpu]
+    rest.append(np.ma.array([1, 2], mask=[True, False]))
     batch = {"a": Pair(array, [array, (array,)]), "b": collections.UserDict(c=array), "rest": rest}
     [got] = prefetch([batch])
     (first, [second, (third,)]), fourth = got["a"], got["b"]["c"]
@@ -211,9 +217,9 @@ def test_next_tries_a_failed_upload_again():
 
 
 def test_next_goes_past_a_batch_that_fails_twice():
-    batches = prefetch(iter([np.ma.array([1, 2], mask=[True, False]), numbered(2)]))
+    batches = prefetch(iter([closed_buffer(), numbered(2)]))
     for _ in range(2):
-        with pytest.raises(TypeError, match="mask"):
+        with pytest.raises(ValueError, match="closed"):
             next(batches)
     assert lists(batches) == [[0, 1]]
 
@@ -276,9 +282,8 @@ def test_the_iterables_error_reaches_the_loop_after_its_batches(error):
 
 
 def test_an_array_that_cannot_be_uploaded_raises_and_leaks_nothing(pool):
-    masked = np.ma.array([1, 2], mask=[True, False])
-    with pytest.raises(TypeError, match="mask"):
-        list(prefetch([(numbered(2), masked)], pool=pool))
+    with pytest.raises(ValueError, match="closed"):
+        list(prefetch([(numbered(2), closed_buffer())], pool=pool))
     assert pool.stats().allocations == 0
 
 

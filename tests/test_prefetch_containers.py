@@ -30,6 +30,27 @@ class Tagged(list):
     pass
 
 
+class Row(tuple):
+    pass
+
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Mirrored(dict):
+    def __init__(self, x):
+        super().__init__(x=x)
+        self.x = x
+
+
+class Locked(dict):
+    __setitem__ = None
+    __getattr__ = dict.__getitem__
+
+
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")
@@ -51,6 +72,10 @@ def on_host(array):
         (Plain, lambda batch: batch.x),
         (Frozen, lambda batch: batch.x),
         (lambda x: types.SimpleNamespace(x=x), lambda batch: batch.x),
+        (lambda x: Row([x]), lambda batch: batch[0]),
+        (lambda x: Attributes(x=x), lambda batch: batch.x),
+        (Mirrored, lambda batch: batch.x),
+        (lambda x: Locked(x=x), lambda batch: batch.x),
         (lambda x: Tagged([x]), lambda batch: batch[0]),
         (lambda x: collections.deque([x], 3), lambda batch: batch[0]),
         (lambda x: collections.UserList([x]), lambda batch: batch[0]),

@@ -46,6 +46,8 @@ def test_an_array_crosses_between_processes_by_ucx(tmp_path, when):
     compile_c(*options, home / "lib" / "libucp.so.0", "-o", library)
     # As UCX chooses by itself between GPUs that NVLink joins.
     settings = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on", "UCX_RNDV_SCHEME": "get_zcopy"}
-    settings |= {"UCX_TLS": None, "UCX_LOG_FILE": "stderr"}
+    settings |= {"UCX_TLS": None, "UCX_LOG_FILE": "stderr", "UCX_LOG_LEVEL": "debug"}
     done = run_python(Path(__file__).with_name("ucx_peer.py"), library, when, **settings)
     assert done.stdout == "0 wrong\n", done.stderr
+    # Where the machine cannot share a page, UCX tries with the first one and then goes round.
+    assert "failed to open ipc mem handle" not in done.stderr

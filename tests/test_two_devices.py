@@ -253,6 +253,21 @@ def exported_memory_is_open_to_peers_unless_the_user_chose():
         assert buf.__cuda_array_interface__ and peer_can_write(buf) == expected
 
 
+@scenario
+def a_peers_work_on_exported_memory_is_waited_for():
+    cuda, pool = rawcuda._load(), cm.MemPool(0)
+    buf = cm.DeviceBuffer.zeros(8 * MIB, pool=pool)
+    address = buf.__cuda_array_interface__["data"][0]
+    buf.stream.synchronize()
+    cuda.call("cuCtxSetCurrent", cuda.create("cuDevicePrimaryCtxRetain", 1))
+    cuda.memset(address, 1, 4, theirs := cuda.create_stream())
+    assert buf[:4].to_host().tolist() == [1] * 4
+    cuda.memset(address, 2, 4, theirs)
+    del buf
+    assert not cm.DeviceBuffer.zeros(8 * MIB, pool=pool).to_host().any()
+    cuda.synchronize(theirs)
+
+
 @pytest.mark.sim
 def test_a_library_gets_slabs_where_devices_cannot_be_peers():
     script = """

@@ -19,8 +19,14 @@ from cudamem.memory.blocks cimport PAGES
 from cudamem.memory.peers cimport open_to_peers
 from cudamem.memory.pool cimport default_pool
 from cudamem.runtime.capture cimport add_running_captures
-from cudamem.runtime.deferred cimport defer
-from cudamem.runtime.device cimport DeviceState, find_device, notice_libraries, notice_resets
+from cudamem.runtime.deferred cimport bound_backlog, defer
+from cudamem.runtime.device cimport (
+    DeviceState,
+    add_work_of_all_devices,
+    find_device,
+    notice_libraries,
+    notice_resets,
+)
 from cudamem.runtime.stream cimport (
     LEGACY,
     OWNED,
@@ -71,6 +77,7 @@ cdef int set_layout(Buffer buf, object shape, ItemType item) except -1:
 
 cdef int settle_on(Buffer buf, Stream stream) except -1:
     """Open a new root with `stream` as its own. Closing it undoes everything, at any point."""
+    bound_backlog()
     buf._home = stream_timeline(stream)
     buf._stream = stream
     stream_acquire(stream)
@@ -256,6 +263,7 @@ cdef void find_library_work(Buffer root, Tickets* tickets) noexcept:
     if not (root._escaped or root._imported):
         return
     tickets_add(tickets, ticket_now(root._home.context.anywhere))
+    add_work_of_all_devices(tickets)
     for watcher in root._watchers or ():
         if watcher.timeline.context != root._home.context:
             tickets_add(tickets, ticket_now(watcher.timeline.context.anywhere))
@@ -292,6 +300,7 @@ cdef void find_users(Buffer root, Tickets* tickets, bint freeing) noexcept:
     find_other_work(root, tickets)
     if root._escaped:
         _add_all_work(root._home.context, tickets)
+        add_work_of_all_devices(tickets)
 
 
 cdef void _release_in_use(Buffer root) noexcept:

@@ -23,7 +23,7 @@ from cudamem.buffers.fills cimport fill_bytes, fill_items
 from cudamem.buffers.host cimport HostSide, host_side, require_host_array
 from cudamem.buffers.interface cimport export_interface, import_gpu_array
 from cudamem.buffers.items cimport BYTE, ItemType, item_bytes, item_type
-from cudamem.buffers.operation cimport choose_stream
+from cudamem.buffers.operation cimport await_libraries, choose_stream
 from cudamem.buffers.pinned cimport new_pinned
 from cudamem.buffers.unpooled cimport adopt_allocation, allocate_unpooled, detach_allocation
 from cudamem.memory.blocks cimport Backing
@@ -331,10 +331,12 @@ cdef class DeviceBuffer(Buffer):
         raise TypeError("a DeviceBuffer is in GPU memory; to copy it to NumPy, call to_host()")
 
     def __copy__(self):
+        require_open(self)
+        await_libraries(self)
         return self.copy()
 
     def __deepcopy__(self, memo):
-        return self.copy().as_readonly() if self._readonly else self.copy()
+        return self.__copy__().as_readonly() if self._readonly else self.__copy__()
 
     def __reduce__(self):
         return reduce_buffer("device", self.to_host(), self._readonly, self.device.ordinal)

@@ -19,11 +19,22 @@ from cudamem.driver.cuda cimport (
     CUresult,
 )
 from cudamem.driver.loader cimport check, cu
+from cudamem.runtime.device cimport DeviceState
 from cudamem.runtime.handles cimport parse_handle
 from cudamem.runtime.queries cimport device_of_range
 from cudamem.runtime.stream cimport resolve_stream
-from cudamem.runtime.timeline cimport Ticket, Tickets, enter, known_finished, leave, tickets_clear
+from cudamem.runtime.timeline cimport (
+    Ticket,
+    Tickets,
+    enter,
+    leave,
+    refuse_if_capturing,
+    tickets_add,
+    tickets_clear,
+    tickets_poll,
+)
 
+import sys
 from collections.abc import Mapping
 
 import numpy as np
@@ -34,19 +45,33 @@ from cudamem.buffers.tensors import current_stream, is_tensor
 from cudamem.runtime.options import parse_integer
 
 cdef object _MISSING = object()
+cdef dict _modules = sys.modules
 
 
 cdef inline bint _may_be_in_use(Buffer buf) noexcept:
     cdef Buffer root = root_of(buf)
     cdef Tickets tickets
-    if root._born and not known_finished(Ticket(root._home, root._born)):
-        return True
+    if root._born:
+        tickets_add(&tickets, Ticket(root._home, root._born))
     if root._touched:
         find_conflicts(range_of(buf, True), NULL, &tickets)
     if tickets.empty():
         return False
-    tickets_clear(&tickets)
-    return True
+    with nogil:
+        busy = not tickets_poll(&tickets)
+        tickets_clear(&tickets)
+    return busy
+
+
+cdef int _hand_to_pytorch(Buffer buf, DeviceState device) except -1:
+    cdef bint pushed, usable = True
+    handle = current_stream(device.context.ordinal)
+    if handle == 0:  # the legacy stream, whose use ruins the capture of any blocking one
+        with nogil:
+            usable = (enter(device.context, &pushed) == CUDA_SUCCESS
+                      and refuse_if_capturing(NULL) == CUDA_SUCCESS)
+            leave(pushed)
+    return hand_over(buf, resolve_stream(handle, device), True) if usable else 0
 
 
 cdef dict export_interface(Buffer buf, Stream stream, uint64_t address):
@@ -58,9 +83,9 @@ cdef dict export_interface(Buffer buf, Stream stream, uint64_t address):
     hand_over(buf, stream, True)
     require_open(buf)
     # PyTorch ignores the stream that the interface names.
-    if _may_be_in_use(buf) and (
-            handle := current_stream(stream._device.context.ordinal)) is not None:
-        hand_over(buf, resolve_stream(handle, stream._device), True)
+    if "torch.cuda" in _modules:
+        if _may_be_in_use(buf):
+            _hand_to_pytorch(buf, stream._device)
         require_open(buf)
     if buf._interface is None:
         note_export(root_of(buf))

@@ -69,9 +69,8 @@ def plain(source: Any) -> Any:
     return source if source.requires_grad else source.detach()
 
 
-def current_stream(ordinal: int) -> int | None:
-    """Return the handle of PyTorch's current stream on a device; None if it is not imported."""
-    cuda: Any = sys.modules.get("torch.cuda")
-    if not hasattr(cuda, "current_stream"):
-        return None
-    return int(cuda.current_stream(ordinal).cuda_stream) if cuda.is_initialized() else 0
+def current_stream(ordinal: int) -> int:
+    """Return the handle of PyTorch's current stream on a device, once it has been imported."""
+    cuda = sys.modules["torch.cuda"]
+    started = hasattr(cuda, "current_stream") and cuda.is_initialized()  # it may be half imported
+    return int(cuda.current_stream(ordinal).cuda_stream) if started else 0

@@ -2,10 +2,9 @@
 
 import dataclasses
 import sys
-from collections import UserList, deque
+from collections import OrderedDict, UserList, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from copy import copy
-from functools import partial
 from operator import setitem
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -34,16 +33,44 @@ def _open_tuple(tree: tuple[Any, ...]) -> _Opened:
     if rnn is not None and isinstance(tree, rnn.PackedSequence):
         data, sizes, *orders = tree  # PyTorch wants the sizes on the CPU
         return [data, *orders], lambda values: kind._make([values[0], sizes, *values[1:]])
-    if hasattr(kind, "n_sequence_fields"):  # as torch.max returns
+    if kind is tuple or hasattr(kind, "n_sequence_fields"):  # as torch.max returns
         return list(tree), kind
-    return list(tree), partial(tuple.__new__, kind) if hasattr(kind, "_fields") else tuple
+    state = dict(getattr(tree, "__dict__", ()))
+
+    def assemble(values: list[Any]) -> Any:
+        twin = tuple.__new__(kind, values)
+        getattr(twin, "__dict__", {}).update(state)
+        return twin
+
+    return list(tree), assemble
+
+
+def _open_dict_subclass(tree: dict[Any, Any]) -> _Opened:
+    """Its own methods may refuse, as a frozen one's do, or take any attribute for a key."""
+    kind, items, own = type(tree), dict(tree.items()), getattr(type(tree), "__dictoffset__", 0)
+    state = vars(tree) if own else {}
+    is_own_state, state = state is tree, dict(state)
+
+    def assemble(values: list[Any]) -> Any:
+        twin = dict.__new__(kind)
+        dict.update(twin, zip(items, values, strict=True))
+        replaced = {id(old): new for old, new in zip(items.values(), values, strict=True)}
+        if is_own_state:
+            object.__setattr__(twin, "__dict__", twin)
+        elif own:  # some mirror their items as attributes
+            vars(twin).update({name: replaced.get(id(old), old) for name, old in state.items()})
+        return twin
+
+    return list(items.values()), assemble
 
 
 def _open_mapping(tree: Mapping[Any, Any]) -> _Opened:
+    kept_in_c = isinstance(tree, OrderedDict | defaultdict)
+    if isinstance(tree, dict) and type(tree) is not dict and not kept_in_c:
+        return _open_dict_subclass(tree)
     items = dict(tree.items())
     # The default copy of any other mapping would share its items with the user's.
-    copies_well = isinstance(tree, dict) or hasattr(type(tree), "__copy__")
-    if type(tree) is not dict and copies_well and isinstance(tree, MutableMapping):
+    if kept_in_c or (isinstance(tree, MutableMapping) and hasattr(type(tree), "__copy__")):
         return _by_key(tree, items, setitem)
     keys = list(items)
     return list(items.values()), lambda values: dict(zip(keys, values, strict=True))

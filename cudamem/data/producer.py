@@ -9,7 +9,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -31,13 +30,13 @@ def _host_array(leaf: Any) -> Any:
     """Return the NumPy array to upload for `leaf`, or None if it is to pass through."""
     if isinstance(leaf, bytes | bytearray | np.generic):
         return None
-    if not is_tensor(leaf):
-        array = None if on_gpu(leaf) else host_view(leaf)
-        return None if array is None or array.dtype.hasobject or array.dtype.kind in "SU" else array
-    if leaf.is_cpu and is_dense(leaf):
-        with suppress(TypeError, BufferError):  # a dtype that only PyTorch has
-            return host_view(resolved(leaf))
-    return None
+    if on_gpu(leaf) or (is_tensor(leaf) and not (leaf.is_cpu and is_dense(leaf))):
+        return None
+    try:
+        array = host_view(resolved(leaf))
+    except (TypeError, BufferError):  # a mask, or a dtype that only its library has
+        return None
+    return None if array is None or array.dtype.hasobject or array.dtype.kind in "SU" else array
 
 
 def _upload(leaf: Any, output: Output, stream: Stream) -> Any:

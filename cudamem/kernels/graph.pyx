@@ -16,6 +16,7 @@ from cudamem.driver.cuda cimport (
 from cudamem.driver.loader cimport check, cu, fail, forked
 from cudamem.kernels.code cimport GRAPH, destroy_postponed, new_code, note_run, start_running
 from cudamem.runtime.capture cimport finish_capture, timeline_in_hand
+from cudamem.runtime.capture_guard cimport expect_instantiation
 from cudamem.runtime.deferred cimport NEVER, reap
 from cudamem.runtime.stream cimport (
     LEGACY,
@@ -159,6 +160,8 @@ def _capturing(type cls not None, Stream stream not None, int mode):
             yield graph
             wanted = True
         finally:
+            with nogil:
+                expect_instantiation()
             _conclude(graph, stream, footprint, wanted)
     finally:
         with nogil:

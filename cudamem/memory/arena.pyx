@@ -319,6 +319,11 @@ cdef CUresult _reuse_or_grow(Arena* arena, Request* request, Block** found) noex
     if (status == CUDA_SUCCESS and found[0] == NULL and busy and arena.context != NULL
             and _worth_borrowing(arena, request, busy)):
         status = _take_busy(arena, request, found)
+    elif (status == CUDA_SUCCESS and found[0] == NULL and arena.context == NULL
+          and busy >= max(2 * request.nbytes, 64 * MIB)):  # pinned memory, which is never borrowed
+        wait_for_unfenced_frees(arena)
+        collect(arena, NULL)
+        status = _place(arena, request, found)
     if status != CUDA_SUCCESS or found[0] != NULL:
         return status
     _shed_slabs(arena, request.backing)

@@ -2,8 +2,8 @@
 
 The driver has no call that says whether any stream is capturing. But it numbers the process's
 graphs in sequence, and each capture makes one. So a gap between two graphs of ours shows that
-somebody may have begun a capture, and only a synchronised context shows that it has ended. Graphs
-made during an expected capture, whose start and end we are told of, do not count.
+somebody may have begun a capture, and only a synchronised context shows that it has ended. An
+expected capture, whose start and end we are told of, accounts for its own graphs.
 """
 
 from posix.unistd cimport close, read
@@ -23,6 +23,7 @@ cdef extern from "<sys/mman.h>" nogil:
 cdef cppclass Guard:
     mutex lock  # held over a context event, so that no expected capture begins meanwhile
     size_t expected  # captures that are about to begin, or running
+    uint64_t owed  # graphs that they have yet to be seen making
     uint64_t last_graph
     uint64_t gaps
 
@@ -50,10 +51,11 @@ cdef uint64_t _number_of_new_graph() noexcept nogil:
 
 
 cdef void _look_for_gap() noexcept nogil:
-    if _guard.expected == 0:
-        number = _number_of_new_graph()
-        _guard.gaps += number != _guard.last_graph + 1
-        _guard.last_graph = number
+    cdef uint64_t number = _number_of_new_graph()
+    cdef uint64_t missed = number - _guard.last_graph - 1
+    _guard.gaps += missed > _guard.owed
+    _guard.owed -= min(missed, _guard.owed)
+    _guard.last_graph = number
 
 
 cdef void expect_capture() noexcept nogil:
@@ -61,21 +63,36 @@ cdef void expect_capture() noexcept nogil:
     _guard.lock.lock()
     _look_for_gap()
     _guard.expected += 1
+    _guard.owed += 1
+    _guard.lock.unlock()
+
+
+cdef void expect_instantiation() noexcept nogil:
+    """Look for other captures now, since the end of an expected one makes any number of graphs."""
+    _guard.lock.lock()
+    _look_for_gap()
     _guard.lock.unlock()
 
 
 cdef void end_expected_capture() noexcept nogil:
     _guard.lock.lock()
     _guard.expected -= 1
-    if _guard.expected == 0:
-        _guard.last_graph = _number_of_new_graph()
+    _guard.owed = min(_guard.owed, <uint64_t>_guard.expected)
+    _guard.last_graph = _number_of_new_graph()
     _guard.lock.unlock()
+
+
+cdef bint is_capture_expected() noexcept nogil:
+    _guard.lock.lock()
+    cdef bint expected = _guard.expected != 0
+    _guard.lock.unlock()
+    return expected
 
 
 cdef bint begin_context_event(Context* context) noexcept nogil:
     """Whether one may be recorded now. If so, `end_context_event` must follow."""
     _guard.lock.lock()
-    if _guard.gaps == context.captures_ruled_out:
+    if _guard.gaps == context.captures_ruled_out and _guard.expected == 0:
         _look_for_gap()
     if _guard.gaps == context.captures_ruled_out and _guard.expected == 0:
         return True
@@ -90,7 +107,8 @@ cdef void end_context_event() noexcept nogil:
 cdef uint64_t possible_captures() noexcept nogil:
     """How often somebody may have begun a capture, up to now."""
     _guard.lock.lock()
-    _look_for_gap()
+    if _guard.expected == 0:
+        _look_for_gap()
     cdef uint64_t count = _guard.gaps
     _guard.lock.unlock()
     return count
@@ -108,6 +126,13 @@ def before_capture():
     if not forked:
         with nogil:
             expect_capture()
+
+
+def before_end():
+    """Say that it is about to end the capture."""
+    if not forked:
+        with nogil:
+            expect_instantiation()
 
 
 def after_capture():

@@ -10,6 +10,7 @@ cdef enum Patience:
 ctypedef void (*Chore)(Patience) noexcept
 
 cdef int defer(Tickets*, object keep, object action, bint stalls) except -1
+cdef void bound_backlog() noexcept
 cdef void reap(Patience) noexcept
 cdef void add_chore(Chore) noexcept
 cdef void tidy(Patience) noexcept

@@ -1,8 +1,8 @@
 """Letting go of things once the GPU has finished with them, so that no destructor waits.
 
 No thread watches for that. What is due is released by later calls: at every
-synchronisation, when a pool runs short, and when something else is deferred. The exception is work
-that no event can follow: once a few entries wait for such work, the next one waits on the host.
+synchronisation, when a pool runs short, and when something else is deferred. Work that no event can
+follow is the exception: once a few entries wait for such work, making a buffer waits for it.
 """
 
 cimport cython
@@ -98,30 +98,42 @@ cdef int defer(Tickets* tickets, object keep, object action, bint stalls) except
             _reap_oldest()
     if action is not None:  # its effect can be seen, so it should not be late on an idle GPU
         entry.finished(True)
-    if entry.due(NEVER) or (_waited_for_unfenced(entry) and entry.due(NEVER)):
+    if entry.due(NEVER):
         entry.run()
     else:
+        _note_if_unfenced(entry)
         _waiting.append(entry)
     return 0
 
 
-cdef bint _waited_for_unfenced(Deferred entry) noexcept:
-    """No poll would ever find such an entry due, so they would pile up."""
+cdef void _note_if_unfenced(Deferred entry) noexcept:
     global _unfenced
     if in_host_function():
-        return False
+        return
     state = step_aside()
     for ticket in entry.tickets:
         entry.unfenced = entry.unfenced or needs_host_wait(ticket)
     step_back(state)
     _unfenced += entry.unfenced
-    if not entry.unfenced or _unfenced <= MOST_UNFENCED or _own_reapings():
-        return False
-    state = step_aside()
-    tickets_wait_unfenced(&entry.tickets)
-    step_back(state)
+
+
+cdef void bound_backlog() noexcept:
+    """Release the entries that no poll would ever find due, if they have begun to pile up."""
+    global _unfenced
+    cdef Tickets tickets
+    cdef Deferred entry
+    if _unfenced <= MOST_UNFENCED or in_host_function() or _own_reapings() or any_capture_running():
+        return
+    for entry in _waiting:
+        for ticket in entry.tickets:
+            tickets_add(&tickets, ticket)
+        _unfenced -= entry.unfenced
+        entry.unfenced = False
+    entry = None
+    with nogil:
+        tickets_wait_unfenced(&tickets)
+        tickets_clear(&tickets)
     reap(NEVER)
-    return True
 
 
 cdef void _reap_oldest() noexcept:

@@ -31,6 +31,8 @@ from cudamem.runtime.timeline cimport (
     context_is_alive,
     context_synchronize,
     leave,
+    ticket_now,
+    tickets_add,
     tickets_clear,
     tickets_wait,
     timeline_new,
@@ -170,6 +172,19 @@ cdef inline list _all_devices():
             _devices = found
             only_device = found[0] if len(found) == 1 else None
     return _devices
+
+
+cdef void add_work_of_all_devices(Tickets* tickets) noexcept:
+    """Where there are several, add a ticket for each that any library in the process has opened."""
+    cdef DeviceState state
+    cdef unsigned flags
+    cdef int active = 0
+    for state in _devices if only_device is None else ():
+        if state.context.handle == NULL:
+            status = cu.cuDevicePrimaryCtxGetState(state.context.device, &flags, &active)
+            if status != CUDA_SUCCESS or not active or open_context(state.context) != CUDA_SUCCESS:
+                continue
+        tickets_add(tickets, ticket_now(state.context.anywhere))
 
 
 cdef void add_reset_hook(ResetHook hook) noexcept:

@@ -29,6 +29,7 @@ from cudamem.driver.loader cimport version
 from cudamem.runtime.capture_guard cimport (
     begin_context_event,
     end_context_event,
+    is_capture_expected,
     possible_captures,
     rule_out_captures,
 )
@@ -479,8 +480,10 @@ cdef bint _looks_idle(Timeline* timeline) noexcept nogil:
 cdef bint _context_looks_idle(Context* context) noexcept nogil:
     cdef Tickets everything
     cdef Ticket ticket = ticket_now(context.anywhere)
-    if known_finished(ticket) or fence(context.anywhere, False) == CUDA_ERROR_NOT_SUPPORTED:
+    if known_finished(ticket):
         return True
+    if fence(context.anywhere, False) == CUDA_ERROR_NOT_SUPPORTED:
+        return not is_capture_expected()  # there is no telling, and a wait is better than a leak
     tickets_add(&everything, ticket)
     cdef bint idle = tickets_settle(&everything)
     tickets_clear(&everything)

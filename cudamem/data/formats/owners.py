@@ -13,11 +13,23 @@ from cudamem.data.formats.arrays import byte_bounds
 _CLOSABLE = (mmap.mmap, bytearray)
 
 
+def _root_of(array: NDArray[Any]) -> NDArray[Any]:
+    """Return the first array over this memory. Stride tricks put an object between two."""
+    base = array.base
+    if not isinstance(base, np.ndarray):
+        base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
+    return _root_of(base) if isinstance(base, np.ndarray) else array
+
+
+def owning_tensor(array: NDArray[Any]) -> Any:
+    """Return the tensor whose `numpy()` the array views, or None."""
+    owner = _root_of(array).base
+    return owner if is_tensor(owner) else None
+
+
 def hold_memory(array: NDArray[Any], name: str) -> object:
     """Return what keeps the array's owner from being closed or resized, or raise if it has been."""
-    whole = array
-    while isinstance(whole.base, np.ndarray):
-        whole = whole.base
+    whole = _root_of(array)
     owner: Any = whole.base
     gone = ValueError(f"{name}: its memory has been closed, freed or moved since it was made")
     if is_tensor(owner):

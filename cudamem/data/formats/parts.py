@@ -13,7 +13,7 @@ from cudamem.buffers.tensors import is_tensor
 from cudamem.data.formats import llmc, megatron, npy
 from cudamem.data.formats.arrays import host_view, native_dtype, on_gpu
 from cudamem.data.formats.files import File, Identity, Stored, read_as, type_name
-from cudamem.data.formats.owners import hold_memory
+from cudamem.data.formats.owners import hold_memory, owning_tensor
 from cudamem.data.formats.paths import distinct, is_glob, matches
 from cudamem.data.formats.sniff import Format, sniff
 from cudamem.data.formats.text import Text, holds_characters, text_kind
@@ -38,8 +38,9 @@ class Part:
     identity: Identity | None = None
     head: bytes = b""
     """The start of its file's header."""
+    tensor: Any = None
+    """The one that owns `array`. Unlike an array, it can be given other memory."""
     placement: tuple[Any, ...] | None = None
-    """Of a tensor, which unlike an array can be given other memory."""
 
     def error(self, cause: str) -> ValueError:
         """Return the exception for a part that cannot be served."""
@@ -47,7 +48,7 @@ class Part:
 
     def has_moved(self) -> bool:
         """Return whether this is a tensor whose memory is no longer where `array` is."""
-        return self.placement is not None and self.placement != _placement(self.origin)
+        return self.placement is not None and self.placement != _placement(self.tensor)
 
     def is_stale(self) -> bool:
         """Return whether it must be opened again. A file that is gone may still be held open."""
@@ -199,6 +200,6 @@ def _array_part(source: object, name: str, dtype: np.dtype[Any] | None) -> Part:
         array = array.view(dtype)
     # A view of its own, so that reshaping the user's array in place changes nothing here.
     array = array.view(_agreed(name, array.dtype, array.shape, dtype))
-    if is_tensor(source):
-        return Part(name, source, array.dtype, array.shape, array, placement=_placement(source))
-    return Part(name, array, array.dtype, array.shape, array, path)
+    origin, tensor = (source, source) if is_tensor(source) else (array, owning_tensor(array))
+    where = None if tensor is None else _placement(tensor)
+    return Part(name, origin, array.dtype, array.shape, array, path, tensor=tensor, placement=where)
