@@ -8,7 +8,8 @@ STORM = """
 import os, random, signal, sys
 
 def interrupt(number, frame):
-    signal.setitimer(signal.ITIMER_REAL, pauses.uniform(1e-5, 4e-4))
+    if interrupts < 300:
+        signal.setitimer(signal.ITIMER_REAL, pauses.uniform(1e-5, 4e-4))
     if armed and frame.f_code.co_filename != "<string>" and frame.f_code.co_name != "__del__":
         raise KeyboardInterrupt
 

@@ -7,6 +7,7 @@ a loop. So the consumer takes no lock, and each of its steps is either repeatabl
 import queue
 import threading
 import time
+from _thread import start_new_thread
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -62,8 +63,8 @@ class _Bell:
 class _Entry:
     """An uploaded batch, or the error that came in its place."""
 
-    error: BaseException | None = None
-    failed = False
+    def __init__(self, error: BaseException | None = None) -> None:
+        self.error, self.failed = error, False
 
     def fill(self, batch: Any, output: Output, stream: Stream) -> None:
         leaves, self._build = take_apart(batch)
@@ -136,12 +137,11 @@ class Producer:
             self._working, self._thread = True, threading.current_thread()
         relax_thread()
         fresh: list[Any] = []
-        failure = [_Entry()]  # emptied, or the traceback would keep itself alive through this frame
         try:
             self._produce(fresh)
         except BaseException as error:
-            failure[0].error, self._again = error, fresh
-            self._ready.append(failure.pop())
+            self._again = fresh
+            self._ready.append(_Entry(error))
         if self._stopping or self._ended:
             self.batches, self._again = iter(()), []
         if self._stopping:
@@ -150,6 +150,14 @@ class Producer:
             self._round += 1
             self._working = False
         self._news.ring()
+
+    def _start(self, turn: int) -> None:
+        """On a bare thread, since an interrupt inside `Thread.start` corrupts its locks."""
+        try:
+            threading.Thread(None, self._run, "cudamem-prefetch", (turn,), daemon=True).start()
+        except RuntimeError as error:
+            self._ready.append(_Entry(error))
+            self._news.ring()
 
     def _await_entry(self) -> None:
         device_count()  # in a forked child, which lacks the thread, this says so
@@ -169,8 +177,7 @@ class Producer:
                 return
             self._room.ring()
             if not self._working:
-                name = "cudamem-prefetch"
-                threading.Thread(target=self._run, name=name, args=(turn,), daemon=True).start()
+                start_new_thread(self._start, (turn,))
             self._news.wait()
 
     def take(self) -> Any:
