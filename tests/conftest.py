@@ -7,11 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import rawcuda
 from hypothesis import HealthCheck, settings
+from support import ROOT, rawcuda
 
 # `python -m pytest` puts the clone on the path, where the unbuilt source hides the package.
-ROOT = Path(__file__).resolve().parent.parent
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # With the default eight hardware queues, a free stream can end up behind a held one.

@@ -5,8 +5,7 @@ import threading
 
 import numpy as np
 import pytest
-import rawcuda
-from support import MIB, run_script
+from support import MIB, rawcuda, run_script
 
 import cudamem as cm
 from cudamem.adapters.client import LASTING_STREAMS, client
@@ -233,7 +232,7 @@ class TestClients:
     @pytest.mark.sim
     def test_recording_another_devices_stream_does_not_misplace_it(self):
         script = """
-            import rawcuda
+            from support import rawcuda
             from cudamem.adapters.client import client
             lender, cuda = client("hazards"), rawcuda.driver()
             near = lender.allocate(8, 0, 0)

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from buffer_support import Foreign, StreamOwner, is_stuck, new_streams, settle, values, whole_pages
-from driver_table import during
 from support import KIB, MIB
+from support.buffers import Foreign, StreamOwner, is_stuck, new_streams, settle, values, whole_pages
+from support.driver_table import during
 
 import cudamem as cm
 from cudamem.adapters.client import LASTING_STREAMS, client

@@ -4,8 +4,8 @@ import weakref
 
 import numpy as np
 import pytest
-from buffer_support import held_briefly, is_stuck, new_streams, settle, values
 from support import run_script
+from support.buffers import held_briefly, is_stuck, new_streams, settle, values
 
 import cudamem as cm
 
@@ -90,7 +90,7 @@ def test_a_graph_refuses_to_replay_on_memory_that_another_device_lost(made):
 def test_what_outlives_cudamems_own_modules_at_exit_goes_quietly():
     run_script("""
         import sys
-        from kernel_support import empty_kernel
+        from support.kernels import empty_kernel
         stream, buf = cm.Stream(), cm.DeviceBuffer.unpooled(8)
         with cm.Graph.capture(stream) as graph:
             buf.zero(stream)

@@ -1,0 +1,226 @@
+"""Nothing that cudamem does for itself ruins a capture that another library is making."""
+
+import contextlib
+import gc
+import threading
+
+import numpy as np
+import pytest
+from support import MIB, rawcuda, run_script
+from support.buffers import Foreign, held_briefly, settle, values, whole_pages
+from support.driver import on_new_thread
+from support.kernels import HEADER, entry
+from support.loaders import numbered
+from support.rawdlpack import Consumed
+
+import cudamem as cm
+
+
+def exported(pool, nbytes=200 * MIB):
+    buf = pool.allocate(nbytes)
+    assert buf.__cuda_array_interface__
+    return buf
+
+
+def passed_on(pool):
+    buf = cm.asbuffer(Foreign.over(pool.allocate(8)))
+    assert buf.__cuda_array_interface__
+    return buf
+
+
+def drop_and_allocate(pool, stream, made):
+    made.clear()
+    made.append(pool.allocate(200 * MIB, stream))
+
+
+def drop_and_trim(pool, stream, made):
+    made.clear()
+    pool.trim_to(0)
+
+
+def read(pool, stream, made):
+    assert values(made[0][:8]) == {5}
+
+
+def export_batches(pool, stream, made):
+    for batch in cm.data.Loader(numbered(40, 2**16), 2, stream=stream, pool=pool):
+        assert batch.__cuda_array_interface__
+        Consumed(batch.__dlpack__(stream=stream.handle)).delete()
+
+
+def release_the_rest(pool, stream, made):
+    while made:
+        made.pop().close()
+    stream.synchronize()
+
+
+CHORES = [drop_and_allocate, drop_and_trim, read, export_batches, release_the_rest]
+
+
+@pytest.mark.parametrize("mode", [rawcuda.GLOBAL, rawcuda.THREAD_LOCAL, rawcuda.RELAXED])
+@pytest.mark.parametrize("chore", CHORES)
+@pytest.mark.parametrize("run", [lambda work: work(), on_new_thread], ids=["here", "on a thread"])
+def test_a_capture_that_nobody_told_us_of(cuda, scope, pool, mode, chore, run):
+    theirs, target, stream, made = scope.stream(), scope.memory(8), cm.Stream(), [exported(pool)]
+    made += [cm.PinnedHostBuffer.register(whole_pages(4096)), cm.ManagedBuffer(8)]
+    made += [cm.DeviceBuffer.unpooled(8), cm.Module.from_ptx(HEADER + entry("empty"))]
+    made[0][:8].memset(5)
+    settle()
+    with cuda.capture(theirs, mode) as graph:
+        cuda.memset(target, 7, 8, theirs)
+        run(lambda: chore(pool, stream, made))
+    graph.launch(theirs)
+    assert set(cuda.download(target, 8, theirs)) == {7}
+    graph.destroy()
+
+
+def test_memory_freed_beside_it_is_still_not_reused_early(cuda, scope, pool):
+    capturing, working, result = scope.stream(), scope.stream(), scope.memory(MIB)
+    stream, buf = cm.Stream(), exported(pool, 200 * MIB)
+    buf.memset(1)
+    settle()
+    with held_briefly(working), cuda.capture(capturing, rawcuda.RELAXED) as graph:
+        cuda.copy(result, buf.ptr, MIB, working)
+        del buf
+        pool.allocate(200 * MIB, stream).memset(2)
+    graph.destroy()
+    assert set(cuda.download(result, MIB, working)) == {1}
+
+
+def test_the_pool_stays_small_after_it(cuda, scope, pool):
+    with cuda.capture(scope.stream()) as graph:
+        pass
+    graph.destroy()
+    for _ in range(40):
+        exported(pool, 64 * MIB).close()
+    assert pool.stats().reserved_high <= 512 * MIB
+
+
+def test_imported_arrays_do_not_pile_up_after_it(cuda, scope, pool):
+    theirs = scope.stream()
+    with cuda.capture(theirs) as graph:
+        pass
+    graph.destroy()
+    for _ in range(40):
+        passed_on(pool)
+        assert pool.stats().allocations <= 10
+
+
+def test_pinned_memory_does_not_either(cuda, scope):
+    with cuda.capture(scope.stream()) as graph:
+        pass
+    graph.destroy()
+    before = cm.pinned_pool().stats().reserved_current
+    for _ in range(60):
+        assert cm.PinnedHostBuffer(4 * MIB, mapped=True).__cuda_array_interface__
+    assert cm.pinned_pool().stats().reserved_current - before <= 128 * MIB
+
+
+def test_dropping_them_waits_for_nothing(cuda, scope, pool):
+    theirs = scope.stream()
+    made = [passed_on(pool) for _ in range(20)]
+    with cuda.capture(theirs) as graph:
+        pass
+    graph.destroy()
+    with cm.testing.hold(theirs):
+        made.clear()
+        assert pool.stats().allocations == 20
+
+
+def test_one_that_begins_during_ours_is_remembered(cuda, scope, pool):
+    theirs, stream, made = scope.stream(), cm.Stream(), [exported(pool)]
+    settle()
+    with contextlib.ExitStack() as later:
+        with cm.Graph.capture(stream, mode="relaxed"):
+            graph = later.enter_context(cuda.capture(theirs, rawcuda.RELAXED))
+        drop_and_allocate(pool, stream, made)
+    assert graph.handle
+    graph.destroy()
+
+
+def test_an_export_spares_a_blocking_streams_capture_once_pytorch_is_imported(cuda, scope):
+    pytest.importorskip("torch")
+    theirs, stream = scope.stream(blocking=True), cm.Stream()
+    buf = cm.DeviceBuffer.zeros(8, stream=stream)
+    with cm.testing.hold(stream), cuda.capture(theirs) as graph:
+        buf.memset(1)
+        assert buf.__cuda_array_interface__["stream"] == stream.handle
+    graph.destroy()
+
+
+def torch_capture(torch, work):
+    count, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    count += 1
+    with torch.cuda.graph(graph):
+        count += 1
+        work()
+    graph.replay()
+    assert count.item() == 2
+
+
+def cupy_capture(cupy, work):
+    count, stream = cupy.zeros(1), cupy.cuda.Stream(non_blocking=True)
+    count += 1
+    cupy.cuda.get_current_stream().synchronize()
+    with stream:
+        stream.begin_capture()
+        count += 1
+        work()
+        stream.end_capture().launch()
+        assert count.item() == 2
+
+
+def beside_a_library(name):
+    library, capture = __import__(name), {"torch": torch_capture, "cupy": cupy_capture}[name]
+    pool, stream = cm.get_pool(), cm.Stream()
+    made = [exported(pool)]
+    capture(library, lambda: drop_and_allocate(pool, stream, made))
+    made.clear()
+
+    def feed():
+        loader = cm.data.Loader(numbered(40, 2**16), 2, stream=stream)
+        while not stop.is_set():
+            seen.extend(batch.__cuda_array_interface__["shape"] for batch in loader)
+            fed.set()
+
+    stop, fed, seen = threading.Event(), threading.Event(), []
+    feeder = threading.Thread(target=feed)
+    feeder.start()
+    try:
+        assert fed.wait(60)
+        gc.freeze()  # PyTorch collects before each capture
+        for _ in range(30):
+            fed.clear()
+            capture(library, lambda: fed.wait(0.002))
+    finally:
+        stop.set()
+        feeder.join()
+    assert set(seen) == {(2, 2**16)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("installed", [False, True])
+@pytest.mark.parametrize("name", ["torch", "cupy"])
+def test_a_librarys_capture(name, installed):
+    pytest.importorskip(name)
+    script = f"""
+        import {name}, test_other_captures
+        if {installed}:
+            cm.install({name!r})
+        test_other_captures.beside_a_library({name!r})
+    """
+    run_script(script)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["torch", "cupy"])
+def test_after_their_captures_a_free_still_waits_for_nothing(name, scope, pool):
+    library, held, stream = pytest.importorskip(name), scope.stream(), cm.Stream()
+    settle()
+    {"torch": torch_capture, "cupy": cupy_capture}[name](library, int)
+    exported(pool).close()
+    with cm.testing.hold(held):
+        for _ in range(3):
+            made = [exported(pool)]
+            drop_and_allocate(pool, stream, made)
+    assert np.array_equal(made[0].shape, [200 * MIB])

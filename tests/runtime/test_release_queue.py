@@ -1,0 +1,115 @@
+"""Destructors that run when, or on a thread that, cudamem chooses."""
+
+import contextlib
+import threading
+
+import numpy as np
+import pytest
+from support import run_script
+from support.driver import RawMemory
+from support.peer import eventually, other  # noqa: F401
+from support.rawcuda import Status
+
+import cudamem as cm
+
+# ruff: noqa: F811
+
+
+class TestOnOurThreads:
+    """Meanwhile another library captures in global mode, which any thread's cuMemFree can ruin."""
+
+    @pytest.fixture
+    def freed_in_capture(self, cuda, own):
+        stream = own.stream()
+
+        @contextlib.contextmanager
+        def capture(freed):
+            assert not freed
+            with cuda.capture(stream) as graph:
+                assert cm.Stream.borrow(stream).is_capturing
+                yield
+                eventually(lambda: freed)
+            graph.destroy()
+            assert freed == [Status.SUCCESS]
+
+        return capture
+
+    @pytest.mark.parametrize("method", ["on_done", "launch_host_function"])
+    def test_what_a_callback_holds(self, cuda, freed_in_capture, method):
+        stream, go, owner = cm.Stream(), threading.Event(), RawMemory(cuda)
+        capture = freed_in_capture(owner.freed)
+        getattr(stream, method)(lambda _=owner: go.wait(20))
+        del owner
+        with capture:
+            go.set()
+
+    def test_a_host_batch_that_was_prefetched(self, cuda, freed_in_capture):
+        go, owners = threading.Event(), [RawMemory(cuda)]
+
+        class Owning(np.ndarray):
+            def __init__(self, *_):
+                self.owner = owners.pop()
+
+        def batches():
+            yield np.zeros(4)
+            go.wait(20)
+            yield Owning(4)
+
+        with cm.data.prefetch(batches()) as uploaded:
+            next(uploaded)
+            with freed_in_capture(owners[0].freed):
+                go.set()
+
+    def test_the_owner_of_memory_that_another_process_lets_go_of(
+        self, cuda, freed_in_capture, other
+    ):
+        owner = RawMemory(cuda)
+        buf, freed = cm.DeviceBuffer.from_ptr(owner.ptr, 256, owner=owner), owner.freed
+        other("part = handle.open()", handle=buf.ipc_handle())
+        del buf, owner
+        cm.Device().synchronize()
+        with freed_in_capture(freed):
+            other("part.close(); cm.Device().synchronize()")
+
+
+def test_a_host_function_that_runs_out_of_memory_collects_no_garbage():
+    script = """
+        import gc
+        from support import rawcuda
+        from support.driver import RawMemory
+
+        pool, stream = cm.MemPool(max_size=4 << 20), cm.Stream()
+        taken = pool.allocate(3 << 20)
+        gc.disable()
+        garbage = RawMemory(rawcuda.driver())  # its free would wait for the function's stream
+        garbage.cycle, freed = garbage, garbage.freed
+        del garbage
+        error = stream.launch_host_function(lambda: pool.allocate(3 << 20)).exception(20)
+        print(type(error).__name__, freed)
+        stream.synchronize()
+        gc.collect()
+    """
+    assert run_script(script, timeout=40) == "OutOfMemoryError []\n"
+
+
+@pytest.mark.sim
+def test_releases_that_each_defer_another_do_not_nest():
+    script = """
+        import threading
+
+        def main():
+            stream, base = cm.Stream(), cm.DeviceBuffer(5001)
+            with cm.testing.hold(stream):
+                for address in range(base.ptr + 1, base.ptr + 5001):
+                    inner = cm.DeviceBuffer.from_ptr(address, 1, owner=object(), stream=stream)
+                    cm.DeviceBuffer.from_ptr(address, 1, owner=inner, stream=stream).memset(0)
+                del inner
+            stream.on_done(int).result()
+            cm.DeviceBuffer.from_ptr(base.ptr, 1, owner=object()).close()
+            print("survived")
+
+        threading.stack_size(256 << 10)
+        (thread := threading.Thread(target=main)).start()
+        thread.join()
+    """
+    assert run_script(script) == "survived\n"

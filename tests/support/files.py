@@ -1,0 +1,113 @@
+"""Writing the files that sources and checkpoints read, without cudamem's help."""
+
+import json
+import os
+import struct
+
+import numpy as np
+
+from support import random_bytes
+
+RECORD = np.dtype([("id", ">i4"), ("at", "<f8", (2,)), ("inner", [("n", ">u2"), ("tag", "S3")])])
+LLMC = {"uint16": (20240520, 1), "uint32": (20240801, 7)}
+MEGATRON = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint16": 8}
+MEGATRON |= {"uint32": 9, "uint64": 10}
+
+
+def sample(shape, dtype="float32", seed=0):
+    """An array of random bits; for numbers, of small values, so that none is NaN."""
+    dtype = np.dtype(dtype)
+    count = int(np.prod(shape))
+    if dtype.type in (np.void, np.bytes_):
+        return random_bytes(count * dtype.itemsize, seed).view(dtype).reshape(shape)
+    return np.random.default_rng(seed).integers(0, 100, count).astype(dtype).reshape(shape)
+
+
+def assert_same(got, expected):
+    """`got` has the shape and bits of `expected`, in the machine's byte order."""
+    expected = expected.astype(expected.dtype.newbyteorder("="))
+    assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+    assert got.tobytes() == expected.tobytes()
+
+
+def write_npy(path, array, version=None):
+    with open(path, "wb") as file:
+        np.lib.format.write_array(file, array, version)
+    return path
+
+
+def write_llmc(path, tokens):
+    header = np.zeros(256, "<i4")
+    header[:3] = *LLMC[tokens.dtype.name], len(tokens)
+    path.write_bytes(header.tobytes() + tokens.tobytes())
+    return path
+
+
+def write_megatron(prefix, tokens, sequences=3, multimodal=False, fairseq=False):
+    lengths = np.array([len(piece) for piece in np.array_split(tokens, sequences)], "<i4")
+    offsets = (np.cumsum(lengths) - lengths).astype("<i8") * tokens.itemsize
+    boundaries = np.arange(sequences + 1, dtype="<i8")
+    header = struct.pack("<QBQQ", 1, MEGATRON[tokens.dtype.name], sequences, len(boundaries))
+    body = lengths.tobytes() + offsets.tobytes() + boundaries.tobytes()
+    if fairseq:  # which has no documents
+        header, body = header[:-8], body[: -boundaries.nbytes]
+    with open(f"{prefix}.idx", "wb") as file:
+        file.write(b"MMIDIDX\0\0" + header + body + bytes(sequences * multimodal))
+    tokens.tofile(f"{prefix}.bin")
+    return prefix
+
+
+def write_header(path, header, data=b""):
+    """A safetensors file with any header at all: bytes, or what JSON can hold."""
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
+    return path
+
+
+def entry(dtype, shape, begin, end):
+    return {"dtype": dtype, "shape": shape, "data_offsets": [begin, end]}
+
+
+def write_safetensors(path, tensors):
+    """Integer and float arrays, in the order given and with no care for alignment."""
+    header, end = {}, 0
+    for name, array in tensors.items():
+        code = f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        header[name] = entry(code, array.shape, end, end + array.nbytes)
+        end += array.nbytes
+    return write_header(path, header, b"".join(array.tobytes() for array in tensors.values()))
+
+
+def write_sharded(folder, shards, index=True):
+    """A Hugging Face checkpoint of the dicts in `shards`. Returns all the tensors."""
+    folder.mkdir(exist_ok=True)
+    weight_map = {}
+    for number, tensors in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        write_safetensors(folder / name, tensors)
+        weight_map |= dict.fromkeys(tensors, name)
+    if index:
+        text = json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2)
+        (folder / "model.safetensors.index.json").write_text(text)
+    return {name: array for tensors in shards for name, array in tensors.items()}
+
+
+def read_column(source, index=0):
+    """Every row of one output of a source, read the slow way from where its shards say."""
+    column = source._columns[index]
+    rows = [np.empty((0, *column.shape), column.dtype)]
+    for shard in column.shards:
+        array = shard.array
+        if array is None:
+            with open(shard.path, "rb") as file:
+                file.seek(shard.offset)
+                data = file.read(shard.rows * shard.stride)
+            array = np.frombuffer(data, shard.dtype).reshape(shard.rows, *column.shape)
+        assert array.shape == (shard.rows, *column.shape)
+        assert array.dtype == shard.dtype
+        rows.append(array.astype(column.dtype))
+    return np.concatenate(rows, dtype=column.dtype)
+
+
+def open_descriptors():
+    return len(os.listdir("/proc/self/fd"))
