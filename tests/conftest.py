@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -110,6 +111,13 @@ def pool():
         made._audit(always=True)
         yield made
         made._audit()
+
+
+@pytest.fixture
+def others():
+    """Two threads, for calls that overtake one that is held up in the driver."""
+    with ThreadPoolExecutor(2) as executor:
+        yield executor
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import weakref
 import ml_dtypes
 import numpy as np
 import pytest
-from support import rawcuda, run_script
+from support import KIB, rawcuda, run_script
 from support.buffers import DTYPES, PACKED, StreamOwner, assert_same, sample, values
 
 import cudamem as cm
@@ -403,3 +403,20 @@ def test_the_device_follows_the_stream_or_pool_and_cannot_be_mixed():
         pytest.raises(ValueError, buf.zero, stream=cm.Stream(0)).match("device")
     """
     assert run_script(script, CUDAMEM_DRIVER="sim", CUDAMEM_SIM_DEVICES=2) == "1 1 1\n" * 4
+
+
+def test_a_view_keeps_its_own_stream():
+    buf, stream = cm.DeviceBuffer(8), cm.Stream()
+    buf.__dlpack__(stream=stream.handle)
+    view = cm.asbuffer(buf, stream=stream)[4:]
+    stream.close()
+    view.memset(5)
+    assert view.to_host().tolist() == [5] * 4
+
+
+def test_a_subclass_cannot_widen_a_view_by_its_own_idea_of_shape():
+    class Image(cm.DeviceBuffer):
+        shape = (KIB, KIB)
+
+    image = Image(KIB)
+    assert (image[:].nbytes, image[KIB - 1].nbytes, image.view("u4")[:].nbytes) == (KIB, 1, KIB)

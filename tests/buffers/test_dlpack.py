@@ -398,3 +398,26 @@ def test_the_device_id_goes_both_ways():
         pytest.raises(ValueError, cm.from_dlpack, buf.__dlpack__(), stream=cm.Stream(0))
     """
     assert run_script(script, CUDAMEM_DRIVER="sim", CUDAMEM_SIM_DEVICES=2) == "(2, 1) (2, 1) 1\n"
+
+
+class DLPackView:
+    """Another library's view of a buffer."""
+
+    def __init__(self, buf):
+        self.__dlpack__, self.__dlpack_device__ = buf.__dlpack__, buf.__dlpack_device__
+
+
+def test_during_a_copy_from_a_foreign_array():
+    buf, source = cm.DeviceBuffer(8, stream=cm.Stream()), DLPackView(cm.DeviceBuffer.zeros(8))
+    source.__dlpack_device__ = lambda: buf.close() or (2, 0)
+    with pytest.raises(ValueError, match="closed"):
+        buf.copy_from(source)
+
+
+@pytest.mark.sim
+def test_streams_that_took_a_buffer():
+    buf, before = cm.DeviceBuffer.zeros(8), cm.testing.handles()["streams"]
+    for _ in range(200):
+        with cm.Stream() as stream:
+            buf.__dlpack__(stream=stream)
+    assert cm.testing.handles()["streams"] < before + 20

@@ -207,3 +207,12 @@ def test_a_failed_fill_raises_and_the_buffer_still_works():
         buf.fill(0.1)
     buf.fill(0.2, stream=cm.Stream())
     assert values(buf) == {0.2}
+
+
+@pytest.mark.parametrize("dtype", ["i4", "f4", "u8"])
+def test_a_fill_takes_what_is_an_integer_only_by_index(dtype):
+    class Seven:
+        def __index__(self):
+            return 7
+
+    assert values(cm.DeviceBuffer.full(2, Seven(), dtype)) == {7}

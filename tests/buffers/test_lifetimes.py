@@ -1,5 +1,6 @@
 """Dropping is safe and never waits; memory changes hands cleanly; failures leak nothing."""
 
+import contextlib
 import ctypes
 import gc
 import itertools
@@ -19,6 +20,7 @@ from support.buffers import (
     values,
     whole_pages,
 )
+from support.driver_table import during
 from support.rawdlpack import Producer
 
 import cudamem as cm
@@ -435,3 +437,79 @@ def test_exit_with_queued_copies_and_live_exports_is_silent():
         print("done")
     """
     assert run_script(script) == "done\n"
+
+
+@pytest.mark.parametrize("how", ["record_stream", "dlpack"])
+def test_a_buffer_in_a_cycle_remembers_its_streams(pool, how):
+    stream, buf = cm.Stream(), pool.allocate(MIB)
+    address = buf.ptr
+    with cm.testing.hold(stream):
+        if how == "dlpack":
+            buf.__dlpack__(stream=stream.handle)
+        else:
+            buf.record_stream(stream)
+        box = [buf]
+        box.append(box)
+        del buf, box
+        gc.collect()
+        assert pool.allocate(MIB).ptr != address
+
+
+def test_a_long_chain_of_owners_is_dropped():
+    script = """
+        buf = cm.DeviceBuffer(8)
+        for _ in range(100_000):
+            buf = cm.DeviceBuffer.from_ptr(buf.ptr, 8, owner=buf)
+        del buf
+        cm.Device().synchronize()
+        print(cm.get_pool().stats().allocations)
+    """
+    assert run_script(script) == "0\n"
+
+
+def test_during_detach(cuda):
+    stream, result = cm.Stream(), []
+    buf = cm.DeviceBuffer.unpooled(8, stream=stream)
+    thread = threading.Thread(target=lambda: result.append(buf.detach()))
+    with cm.testing.hold(stream):
+        buf.memset(9)
+        thread.start()
+        while not buf.closed:
+            thread.join(0.001)
+        buf.close()
+    thread.join()
+    cm.Device().synchronize()
+    assert cuda.download(result[0], 8) == bytes([9] * 8)
+    cuda.free(result[0])
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("how", ["waiting", "failed"])
+def test_detaching_leaves_queued_work_in_order(cuda, others, how):
+    writer, reader = new_streams(2)
+    buf, out = cm.DeviceBuffer.unpooled(SIZE), cm.DeviceBuffer(SIZE, stream=reader)
+    alias, waiting = cm.DeviceBuffer.from_ptr(buf.ptr, SIZE, stream=reader), threading.Event()
+    settle()
+    with contextlib.ExitStack() as stack:
+        with cm.testing.hold(writer):
+            buf.memset(2, stream=writer)
+            if how == "waiting":
+                stack.enter_context(during("cuEventSynchronize", 1, waiting.set))
+                detached = others.submit(buf.detach)
+                assert waiting.wait(10)
+            else:
+                with cm.testing.fail("cuEventSynchronize", count=None), pytest.raises(cm.CudaError):
+                    buf.detach()
+            out.copy_from_async(alias)
+            assert is_stuck(reader)
+        address = detached.result() if how == "waiting" else buf.detach()
+    assert values(out) == {2}
+    cm.DeviceBuffer.adopt(address, SIZE).close()
+
+
+def test_a_buffer_that_stands_for_its_dtype_is_not_kept():
+    model = cm.DeviceBuffer(4, "f4")
+    assert cm.DeviceBuffer(4, model).dtype == "f4"
+    model = weakref.ref(model)
+    settle()
+    assert model() is None

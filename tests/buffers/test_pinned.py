@@ -6,6 +6,7 @@ import gc
 import hashlib
 import io
 import weakref
+from concurrent.futures import wait
 
 import ml_dtypes
 import numpy as np
@@ -22,6 +23,7 @@ from support.buffers import (
     values,
     whole_pages,
 )
+from support.driver_table import MOMENT, during
 
 import cudamem as cm
 
@@ -378,3 +380,42 @@ def test_a_warm_allocation_makes_no_driver_call():
     for _ in range(10):
         cm.PinnedHostBuffer(SIZE).close()
     assert cm.testing.calls() == before
+
+
+@pytest.mark.sim
+def test_a_registration_outlasts_the_graph_that_uses_it(cuda):
+    stream, array = cm.Stream(), np.zeros(MIB, np.uint8)
+    buf = cm.DeviceBuffer(MIB, stream=stream)
+    before = cm.testing.handles()["registrations"]
+    cm.PinnedHostBuffer.register(array)
+    with cuda.capture(stream.handle) as graph:
+        buf.copy_from_async(array)
+    cm.Device().synchronize()
+    assert cm.testing.handles()["registrations"] == before + 1
+    graph.destroy()
+    cm.Device().synchronize()
+    assert cm.testing.handles()["registrations"] == before
+
+
+def test_a_registration_keeps_its_array_in_order():
+    first, second, array = cm.Stream(), cm.Stream(), np.zeros(MIB, np.uint8)
+    source, target = cm.DeviceBuffer.full(MIB, 7, "uint8"), cm.DeviceBuffer(MIB)
+    with cm.testing.hold(first):
+        with cm.PinnedHostBuffer.register(array) as pin:
+            source.copy_to_async(pin, first)
+        target.copy_from_async(array, second)
+    assert (target.to_host() == 7).all()
+
+
+@pytest.mark.sim
+def test_an_array_can_be_registered_while_another_thread_ends_its_last_registration(others):
+    array, again = whole_pages(64 * KIB), []
+    cm.PinnedHostBuffer.register(array)
+
+    def register():
+        again.append(others.submit(cm.PinnedHostBuffer.register, array))
+        wait(again, MOMENT)
+
+    with during("cuMemHostUnregister", 1, register):
+        cm.Device().synchronize()
+    assert again.pop().result().nbytes == array.nbytes

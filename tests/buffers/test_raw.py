@@ -5,7 +5,7 @@ import mmap
 
 import numpy as np
 import pytest
-from support import MIB, run_script
+from support import KIB, MIB, run_script
 from support.buffers import assert_same, finishes, held_briefly, new_streams, sample, values
 
 import cudamem as cm
@@ -151,6 +151,19 @@ class TestMemcpy:
             assert cm.testing.races() == []
         """
         assert run_script(script, CUDAMEM_SIM_DEVICES=2) == "[0, 0]\n[1, 1]\n[2, 2]\n"
+
+    @pytest.mark.parametrize("name", ["device_ptr", "array"])
+    def test_pinned_memory_outlives_a_raw_copy_by_any_of_its_addresses(self, name):
+        stream, target = cm.Stream(), cm.DeviceBuffer(KIB)
+        pin = cm.PinnedHostBuffer.from_host(np.full(KIB, 7, "u1"), mapped=name == "device_ptr")
+        address = pin.device_ptr if name == "device_ptr" else pin.numpy().ctypes.data
+        with cm.testing.hold(stream):
+            cm.memcpy(target.ptr, address, KIB, stream=stream)
+            del pin
+            cm.Device().default_stream.synchronize()
+            others = [cm.PinnedHostBuffer.zeros(KIB) for _ in range(8)]
+            assert address not in [each.ptr for each in others]
+        assert values(target) == {7}
 
 
 @pytest.mark.parametrize("kind", KINDS)

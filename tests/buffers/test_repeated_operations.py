@@ -1,8 +1,7 @@
-"""A small operation that repeats the last, or fills a new buffer, keeps every promise."""
+"""A small fill or pinned copy that repeats the last one keeps its order and its memory."""
 
 from dataclasses import dataclass
 
-import numpy as np
 import pytest
 from support import KIB
 from support.buffers import finishes, held_briefly, is_stuck, new_streams, settle, values
@@ -36,7 +35,7 @@ class Repeat:
             self.buf.copy_to_async(self.pin, stream=stream)
 
     def warm_up(self):
-        # After another stream has waited for it, a stream goes the long way for a while.
+        # After another stream has waited for it, a stream's calls get the full checks for a while.
         for _ in range(100):
             self()
         self.buf.stream.synchronize()
@@ -198,42 +197,3 @@ def test_memory_that_is_closed_meanwhile_outlives_it(repeat, pool):
     settle()
     assert live == [(1, pinned - (repeat.kind == "fill"))]
     assert (pool.stats().allocations, cm.pinned_pool().stats().allocations) == (0, pinned - 1)
-
-
-@pytest.fixture
-def ones(streams):
-    """An array, when the next buffer that is made from it will take the short cut."""
-    array = np.ones(SIZE, "uint8")
-    for _ in range(100):
-        cm.DeviceBuffer.from_host(array)
-    settle()
-    return array
-
-
-@pytest.mark.parametrize("by_address", [False, True], ids=["itself", "by address"])
-def test_another_stream_follows_the_first_contents(ones, streams, by_address):
-    spare = cm.DeviceBuffer(SIZE, stream=streams[0])
-    with cm.testing.hold(cm.DeviceBuffer(0).stream):
-        buf = cm.DeviceBuffer.from_host(ones)
-        ones[:] = 2
-        name = cm.DeviceBuffer.from_ptr(buf.ptr, SIZE, stream=streams[0]) if by_address else buf
-        spare.copy_from_async(name)
-        assert is_stuck(streams[0])
-    assert values(spare) == {1}
-
-
-def test_the_first_contents_follow_a_download_into_the_array(ones, streams):
-    twos = cm.DeviceBuffer.full(SIZE, 2, "uint8", stream=streams[0])
-    twos.copy_to_async(np.empty_like(ones))  # pinning its slot would wait for a held stream
-    settle()
-    with held_briefly(streams[0]):
-        twos.copy_to_async(ones)
-        assert values(cm.DeviceBuffer.from_host(ones)) == {2}
-
-
-@pytest.mark.sim
-def test_first_contents_that_fail_leave_nothing_held(ones, pool):
-    with cm.testing.fail("cuMemcpyHtoDAsync"), pytest.raises(cm.CudaError):
-        cm.DeviceBuffer.from_host(ones, pool=pool)
-    assert pool.stats().allocations == 0
-    pool.sleep()

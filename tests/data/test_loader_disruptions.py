@@ -7,6 +7,7 @@ import resource
 import signal
 import textwrap
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -376,3 +377,27 @@ def test_a_forked_child_is_told_so_and_leaves_the_parent_intact():
             assert (joined([first, *loop]) == rows).all()
     """
     assert run_script(script).split() == ["True"] * 4 + ["0"]
+
+
+@pytest.mark.sim
+def test_a_batch_that_is_wiped_just_after_its_upload_is_never_delivered(pool, monkeypatch):
+    rows, wipes = np.arange(1, 9).reshape(8, 1), []
+
+    def upload(array, **options):
+        buf = cm.DeviceBuffer.from_host(array, **options)
+        if wipes and np.asarray(array).item() == wipes[0]:
+            wipes.clear()
+            pool.sleep(keep=False)
+            pool.wake()
+        return buf
+
+    wiping = SimpleNamespace(from_host=upload, from_host_async=upload)
+    for module in ("pipeline", "producer"):
+        monkeypatch.setattr(f"cudamem.data.{module}.DeviceBuffer", wiping)
+    wipes.append(1)
+    with cm.data.Loader(rows, 1, pool=pool) as loader:
+        assert [batch.to_host().item() for batch in loader] == list(range(1, 9))
+    assert not wipes
+    wipes.append(1)
+    with cm.data.prefetch(rows, pool=pool) as ahead, pytest.raises(RuntimeError, match="keep=Fa"):
+        next(ahead)

@@ -6,8 +6,8 @@ import pickle
 
 import numpy as np
 import pytest
-from support import MIB, ROOT, run_python
-from support.buffers import DTYPES, Foreign, assert_same, held_briefly, sample, values
+from support import KIB, MIB, ROOT, run_python
+from support.buffers import DTYPES, Foreign, assert_same, held_briefly, new_streams, sample, values
 from support.peer import Peer, eventually, is_empty, leases, other  # noqa: F401
 
 import cudamem as cm
@@ -240,6 +240,16 @@ class TestOrder:
         other("stream = cm.Stream()", handle=buf.ipc_handle())
         assert other("handle.open(stream=stream).stream == stream")
         assert buf.ipc_handle().open(stream=stream).stream == stream
+
+    def test_sharing_waits_for_the_oldest_of_very_many_recorded_streams(self, cuda, pool):
+        streams, buf = new_streams(20), cm.DeviceBuffer.zeros(KIB, pool=pool)
+        buf.ipc_handle()
+        with held_briefly(streams[0]) as released:
+            cuda.memset(buf.ptr, 1, KIB, streams[0].handle)
+            for stream in streams:
+                buf.record_stream(stream)
+            buf.ipc_handle()
+            assert released.is_set()
 
 
 class TestLifetime:

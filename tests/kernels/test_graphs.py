@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import MIB
+from support import KIB, MIB, run_script
 from support.buffers import (
     Foreign,
     StreamOwner,
@@ -444,6 +444,52 @@ class TestReplay:
         with ThreadPoolExecutor(4) as threads:
             list(threads.map(replay, new_streams(4)))
         assert values(target) == {4}
+
+    @pytest.mark.parametrize("when", ["inside", "after"])
+    def test_a_replay_follows_outside_work_on_a_block_that_the_graph_owns(self, pool, when):
+        stream, other = new_streams(2)
+        result = cm.PinnedHostBuffer.zeros(KIB)
+
+        def read_elsewhere(buf):
+            buf.memset(7, other)
+            buf.copy_to_async(result, other)
+
+        with cm.testing.hold(other):
+            with cm.Graph.capture(stream) as graph:
+                temporary = cm.DeviceBuffer.zeros(KIB, stream=stream, pool=pool)
+                if when == "inside":
+                    read_elsewhere(temporary)
+                del temporary
+                kept = pool.allocate(KIB, stream)  # the graph is never told of it
+            if when == "after":
+                read_elsewhere(kept)
+            del kept
+            graph.launch()
+            assert is_stuck(stream)
+        assert values(result) == {7}
+
+    @pytest.mark.sim
+    @pytest.mark.parametrize(
+        "made", ["DeviceBuffer.zeros", "DeviceBuffer.unpooled", "ManagedBuffer"]
+    )
+    def test_a_graph_refuses_to_replay_on_memory_that_another_device_lost(self, made):
+        script = f"""
+            stream, near, far = cm.Stream(0), cm.DeviceBuffer(8, device=0), cm.{made}(8, device=1)
+            with cm.Graph.capture(stream) as graph:
+                near.copy_from(far, stream)
+            with cm.Graph.capture(stream) as local:
+                near.memset(3, stream)
+            graph.launch()
+            stream.synchronize()
+            cm.Device(1).reset()
+            try:
+                graph.launch()
+            except cm.CudaError as error:
+                print("reset" in str(error))
+            local.launch()
+            print(near.to_host()[0], cm.testing.races())
+        """
+        assert run_script(script, CUDAMEM_DRIVER="sim", CUDAMEM_SIM_DEVICES=2) == "True\n3 []\n"
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -362,3 +362,8 @@ class TestTheDefaultPool:
             CUDAMEM_SIM_VMM=0,
         )
         assert "virtual memory" in output
+
+
+def test_a_pool_that_was_never_made_has_no_report():
+    with pytest.raises(ValueError, match="closed"):
+        cm.MemPool.__new__(cm.MemPool).report()

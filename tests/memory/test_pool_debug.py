@@ -1,5 +1,6 @@
 """MemPool(debug=True): poison, guards, and where each buffer was made."""
 
+import gc
 import sys
 
 import numpy as np
@@ -120,6 +121,15 @@ class TestGuards:
         for stream in (None, cm.Stream(), None):
             pool.allocate(7 * MIB, stream)[:4].zero()
         assert pool.stats().total_allocations == 3
+
+    def test_a_debug_pool_in_a_cycle_still_checks_guards(self, cuda):
+        box = [cm.MemPool(debug=True)]
+        box += [box[0].allocate(8), box]
+        cuda.memset(box[1].ptr + 8, 0, 1, rawcuda.LEGACY_STREAM)
+        del box
+        with pytest.warns(RuntimeWarning, match="past the end"):
+            gc.collect()
+            cm.Device().synchronize()
 
 
 class TestOrigins:

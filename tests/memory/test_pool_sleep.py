@@ -3,14 +3,17 @@
 import contextlib
 import threading
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
-from support import MIB, random_bytes, rawcuda
+from support import KIB, MIB, random_bytes, rawcuda, run_script
+from support.buffers import Foreign, settle, values
+from support.driver_table import MOMENT, during
 
 import cudamem as cm
 
+SIZE = 4 * KIB
 PAGE_TABLES = 16 * MIB  # by which the driver's free count may move on its own account
 
 
@@ -271,3 +274,71 @@ class TestFailures:
             if not fault.count:
                 break
         assert nth > 1
+
+
+@pytest.mark.sim
+def test_sleep_waits_for_copies_from_other_devices():
+    script = """
+        pool, far = cm.MemPool(0), cm.Stream(1)
+        buf, source = pool.allocate(8), cm.DeviceBuffer.full(8, 7, "uint8", stream=far)
+        buf.copy_from_async(source, stream=far)
+        pool.sleep()
+        pool.wake()
+        print(buf.to_host()[0], cm.testing.races())
+    """
+    assert run_script(script, CUDAMEM_SIM_DEVICES=2) == "7 []\n"
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("name", ["own", "alias", "address", "graph"])
+def test_sleep_waits_for_a_call_under_any_name(pool, others, name):
+    stream, buf, sleeping = cm.Stream(), cm.DeviceBuffer.full(SIZE, 1, "uint8", pool=pool), []
+    alias = cm.asbuffer(Foreign.over(buf))
+    settle()
+    with cm.Graph.capture(stream) as graph:
+        alias.memset(2, stream=stream)
+    call = {
+        "own": lambda: buf.memset(2, stream=stream),
+        "alias": lambda: alias.memset(2, stream=stream),
+        "address": lambda: cm.memset(buf.ptr, 2, SIZE, stream=stream),
+        "graph": graph.launch,
+    }[name]
+
+    def begin_to_sleep():
+        sleeping.append(others.submit(pool.sleep))
+        assert wait(sleeping, MOMENT).not_done
+
+    symbol, arity = ("cuGraphLaunch", 2) if name == "graph" else ("cuMemsetD8Async", 4)
+    with during(symbol, arity, begin_to_sleep):
+        call()
+    sleeping[0].result()
+    with pytest.raises(RuntimeError, match="asleep"):
+        call()
+    pool.wake()
+    assert values(buf) == {2}
+    pool.sleep()  # the refused call is not waited for
+
+
+@pytest.mark.sim
+def test_sleep_waits_for_a_new_buffers_first_contents(pool, others):
+    ones, sleeping = np.ones(SIZE, "uint8"), []
+    for _ in range(100):  # repeated uploads into new buffers take a faster path
+        cm.DeviceBuffer.from_host(ones, pool=pool)
+
+    def begin_to_sleep():
+        sleeping.append(others.submit(pool.sleep))
+        assert wait(sleeping, MOMENT).not_done
+
+    with during("cuMemcpyHtoDAsync_v2", 4, begin_to_sleep):
+        buf = cm.DeviceBuffer.from_host(ones, pool=pool)
+    sleeping[0].result()
+    pool.wake()
+    assert values(buf) == {1}
+
+
+@pytest.mark.sim
+def test_sleep_does_not_wait_for_a_call_on_other_borrowed_memory(pool, others):
+    _resident, alias = pool.allocate(SIZE), cm.asbuffer(Foreign.over(cm.DeviceBuffer(SIZE)))
+    with during("cuMemsetD8Async", 4, lambda: others.submit(pool.sleep).result(10)):
+        alias.memset(2)
+    assert pool.asleep

@@ -404,3 +404,29 @@ def test_random_programs_on_several_streams_match_numpy(seed):
         assert_same(memory[index].to_host(), model[index])
     assert_same(memory[3].numpy(), model[3])
     assert_same(cm.DeviceBuffer.from_host(memory[4]).to_host(), model[4])
+
+
+@pytest.mark.sim
+def test_streams_that_read_a_buffer():
+    buf, before = cm.DeviceBuffer.zeros(8), cm.testing.handles()["events"]
+    pin = cm.PinnedHostBuffer(8)
+    for _ in range(500):
+        with cm.Stream() as stream:
+            buf.copy_to_async(pin, stream)
+            stream.record().synchronize()
+    assert cm.testing.handles()["events"] < before + 100
+
+
+@pytest.mark.parametrize("reader", ["save", "save by name", "loader"])
+def test_host_arrays_are_read_after_the_downloads_into_them(reader, tmp_path):
+    stream, buf, array = cm.Stream(), cm.DeviceBuffer.full(KIB, 7, "u1"), np.zeros(KIB, "u1")
+    loader = cm.data.Loader(array, KIB)
+    with held_briefly(stream):
+        buf.copy_to_async(array, stream)
+        if reader == "loader":
+            (read,) = loader
+        else:
+            cm.save(tmp_path / "saved", array if reader == "save" else {"x": array})
+    if reader != "loader":
+        read = cm.load(tmp_path / "saved")
+    assert values(read["x"] if isinstance(read, dict) else read) == {7}

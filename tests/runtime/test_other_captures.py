@@ -224,3 +224,27 @@ def test_after_their_captures_a_free_still_waits_for_nothing(name, scope, pool):
             made = [exported(pool)]
             drop_and_allocate(pool, stream, made)
     assert np.array_equal(made[0].shape, [200 * MIB])
+
+
+def test_borrowing_leaves_a_blocking_streams_capture_alone(cuda):
+    stream, buf = cm.Stream(blocking=True), cm.DeviceBuffer.zeros(8)
+    cm.Device().synchronize()
+    with cuda.capture(stream.handle) as graph:
+        cm.DeviceBuffer.from_ptr(buf.ptr, 8).memset(3, stream)
+    graph.launch(stream.handle)
+    assert buf.to_host().tolist() == [3] * 8
+    graph.destroy()
+
+
+@pytest.mark.parametrize("how", ["interface", "dlpack"])
+def test_an_export_ties_the_memory_to_the_graph(cuda, pool, how):
+    stream = cm.Stream()
+    buf = pool.allocate(2 * MIB, stream)
+    address = buf.ptr
+    with cuda.capture(stream.handle) as graph:
+        assert buf.__dlpack__(stream=stream) if how == "dlpack" else buf.__cuda_array_interface__
+        cuda.memset(address, 1, MIB, stream.handle)
+    del buf
+    cm.Device().synchronize()
+    assert pool.allocate(2 * MIB, stream).ptr != address
+    graph.destroy()

@@ -2,11 +2,13 @@
 
 import contextlib
 import threading
+from concurrent.futures import wait
 
 import numpy as np
 import pytest
-from support import run_script
+from support import KIB, MIB, run_script
 from support.driver import RawMemory
+from support.driver_table import MOMENT, during
 from support.peer import eventually, other  # noqa: F401
 from support.rawcuda import Status
 
@@ -113,3 +115,19 @@ def test_releases_that_each_defer_another_do_not_nest():
         thread.join()
     """
     assert run_script(script) == "survived\n"
+
+
+@pytest.mark.sim
+def test_two_threads_both_get_memory_that_a_deferred_release_holds(others):
+    stream, waiting = cm.Stream(), threading.Event()
+    with cm.MemPool(max_size=8 * MIB) as pool:
+        owner = pool.allocate(8 * MIB)
+        alias = cm.DeviceBuffer.from_ptr(owner.ptr, 4 * KIB, owner=owner, stream=stream)
+        with during("cuEventSynchronize", 1, waiting.set), cm.testing.hold(stream):
+            alias.memset(1)
+            del alias, owner
+            wanted = [others.submit(pool.allocate, MIB)]
+            assert waiting.wait(10)
+            wanted.append(others.submit(pool.allocate, MIB))
+            assert not wait(wanted, 10 * MOMENT).done
+        assert [future.result().nbytes for future in wanted] == [MIB, MIB]

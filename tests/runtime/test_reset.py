@@ -331,3 +331,14 @@ def test_other_devices_go_on():
         """,
         CUDAMEM_SIM_DEVICES=2,
     )
+
+
+def test_a_reset_waits_for_other_devices_that_use_its_memory():
+    script = """
+        stream, near = cm.Stream(0), cm.DeviceBuffer(8, device=0)
+        far = cm.DeviceBuffer.full(8, 7, "u1", device=1)
+        near.copy_from(far, stream)
+        cm.Device(1).reset()
+        print(near.to_host()[0], cm.testing.races())
+    """
+    assert run_script(script, CUDAMEM_DRIVER="sim", CUDAMEM_SIM_DEVICES=2) == "7 []\n"

@@ -325,3 +325,15 @@ class TestCapturing:
             seen = stream.is_capturing, stream.capture_status
         assert seen == (True, cm.CaptureStatus.INVALIDATED)
         assert cm.DeviceBuffer.zeros(1, stream=stream).to_host().tolist() == [0]
+
+    def test_a_fork_may_be_dropped_inside(self, cuda):
+        stream = cm.Stream()
+        first, second = (cm.DeviceBuffer(8, stream=stream) for _ in range(2))
+        with cuda.capture(stream.handle) as graph:
+            for byte in (1, 2):  # the second fork would get the first one's handle
+                with stream.fork() as fork:
+                    first.memset(byte, fork)
+            second.copy_from_async(first)
+        graph.launch(stream.handle)
+        assert second.to_host().tolist() == [2] * 8
+        graph.destroy()

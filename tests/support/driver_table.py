@@ -5,6 +5,8 @@ import ctypes
 
 from cudamem.driver import loader
 
+MOMENT = 0.05  # seconds in which another thread would get through, if nothing held it up
+
 
 def _table():
     signature = (ctypes.c_void_p, ctypes.py_object)

@@ -21,3 +21,15 @@ def test_a_moment_of_the_soak():
     done = run_python("-m", "support.soak", "--seconds", 1, "--largest", "20MiB")
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.endswith("passed\n")
+
+
+def test_what_outlives_cudamems_own_modules_at_exit_goes_quietly():
+    run_script("""
+        import sys
+        from support.kernels import empty_kernel
+        stream, buf = cm.Stream(), cm.DeviceBuffer.unpooled(8)
+        with cm.Graph.capture(stream) as graph:
+            buf.zero(stream)
+        pin = cm.PinnedHostBuffer(8, write_combined=True)
+        sys.kept = [empty_kernel(), graph, cm.ManagedBuffer(8), pin, list(sys.modules.values())]
+    """)

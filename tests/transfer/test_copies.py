@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import MIB, run_script
+from support import KIB, MIB, run_script
 from support.buffers import DTYPES, PACKED, PADDED, Foreign, assert_same, sample, values
 from support.rawdlpack import Producer
 
@@ -386,3 +386,30 @@ def test_copies_between_devices_are_ordered_on_a_stream_of_either():
         print(cm.testing.races())
     """
     assert run_script(script, CUDAMEM_DRIVER="sim", CUDAMEM_SIM_DEVICES=3) == "[]\n"
+
+
+@pytest.mark.parametrize("shift", [-100, 100])
+@pytest.mark.parametrize("method", ["copy_from", "copy_from_async", "copy_to", "copy_to_async"])
+@pytest.mark.parametrize("kind", ["managed", "mapped"])
+def test_a_copy_may_overlap_its_own_memory_as_the_host_sees_it(kind, method, shift):
+    expected = np.arange(KIB, dtype="int32")
+    if kind == "managed":
+        buf = cm.ManagedBuffer.from_host(expected)
+        host = buf.numpy()
+    else:
+        host = cm.PinnedHostBuffer.from_host(expected, mapped=True)
+        buf = cm.DeviceBuffer.from_ptr(host.device_ptr, KIB, "int32", owner=host)
+    ours, theirs = slice(200, 700), slice(200 + shift, 700 + shift)
+    getattr(buf[ours], method)(host[theirs])
+    target, source = (ours, theirs) if "from" in method else (theirs, ours)
+    expected[target] = expected[source].copy()
+    assert buf.to_host().tolist() == expected.tolist()
+
+
+def test_copying_managed_memory_onto_itself_needs_no_other():
+    buf = cm.ManagedBuffer.from_host(np.arange(KIB))
+    before = cm.get_pool().stats().total_allocations
+    buf.copy_from(buf.numpy())
+    buf.copy_to(buf.numpy())
+    assert buf.numpy().tolist() == list(range(KIB))
+    assert cm.get_pool().stats().total_allocations == before
