@@ -26,7 +26,7 @@ import cudamem as cm
 SIZE = 4 * KIB
 
 
-class Relay:
+class InterfaceOnly:
     """Passes on a buffer's interface, and hides everything else about it."""
 
     def __init__(self, buf):
@@ -62,7 +62,7 @@ def test_a_dtype_survives_the_interface(dtype):
     data = sample((2, 3), dtype)
     buf = cm.DeviceBuffer.from_host(data)
     assert buf.__cuda_array_interface__["typestr"] == data.dtype.str
-    imported = cm.asbuffer(Relay(buf))
+    imported = cm.asbuffer(InterfaceOnly(buf))
     assert imported.ptr == buf.ptr
     assert_same(imported.to_host(), data)
 
@@ -75,29 +75,29 @@ def test_records_whose_fields_are_out_of_order_are_exported():
 @pytest.mark.parametrize("dtype", SMALL_FLOATS)
 def test_small_floats_are_opaque_rather_than_ieee(dtype):
     buf = cm.DeviceBuffer.full(2, 1.5, dtype)
-    relay = Relay(buf)
-    assert np.dtype(relay.__cuda_array_interface__["typestr"]).kind == "V"
-    assert cm.asbuffer(relay).dtype == np.dtype(f"V{buf.dtype.itemsize}")
-    relay.dtype = buf.dtype  # as a CuPy array has
-    assert_same(cm.asbuffer(relay).to_host(), np.full(2, 1.5, dtype))
+    exporter = InterfaceOnly(buf)
+    assert np.dtype(exporter.__cuda_array_interface__["typestr"]).kind == "V"
+    assert cm.asbuffer(exporter).dtype == np.dtype(f"V{buf.dtype.itemsize}")
+    exporter.dtype = buf.dtype  # as a CuPy array has
+    assert_same(cm.asbuffer(exporter).to_host(), np.full(2, 1.5, dtype))
 
 
 def test_empty_buffers_and_slices_export_pointer_0_and_come_back():
     whole = cm.DeviceBuffer((4, 3), "int16")
     for buf in (cm.DeviceBuffer((0, 3), "int16"), whole[2:2], whole[4:], whole[3:1]):
         assert buf.__cuda_array_interface__["data"] == (0, False)
-        imported = cm.asbuffer(Relay(buf))
-        imported.copy_from(Relay(buf))
-        buf.copy_to_async(Relay(imported))
+        imported = cm.asbuffer(InterfaceOnly(buf))
+        imported.copy_from(InterfaceOnly(buf))
+        buf.copy_to_async(InterfaceOnly(imported))
         assert (imported.ptr, imported.copy().to_host().shape) == (0, (0, 3))
     assert cm.asbuffer(Foreign(whole.ptr, (0,), strides=(7,))).ptr == 0
 
 
 def test_readonly_survives_import_and_export():
     buf = cm.DeviceBuffer.zeros(8)
-    imported = cm.asbuffer(Relay(cm.asbuffer(Relay(buf.as_readonly()))[2:]))
+    imported = cm.asbuffer(InterfaceOnly(cm.asbuffer(InterfaceOnly(buf.as_readonly()))[2:]))
     assert imported.readonly and imported.__cuda_array_interface__["data"] == (buf.ptr + 2, True)
-    for write in (imported.zero, lambda: cm.DeviceBuffer(6).copy_to(Relay(imported))):
+    for write in (imported.zero, lambda: cm.DeviceBuffer(6).copy_to(InterfaceOnly(imported))):
         with pytest.raises(ValueError, match="read-only"):
             write()
     assert buf.__cuda_array_interface__["data"] == (buf.ptr, False)
@@ -143,7 +143,7 @@ def test_exported_memory_is_safe_from_reuse_whatever_stream_reads_it(cuda, scope
 
 def test_a_consumer_that_holds_the_object_keeps_the_memory_past_close(cuda, pool):
     with cm.DeviceBuffer.full(SIZE, 1, "uint8", pool=pool) as buf:
-        consumer = Relay(buf)
+        consumer = InterfaceOnly(buf)
     del buf
     settle()
     with cm.DeviceBuffer.zeros(SIZE, pool=pool):

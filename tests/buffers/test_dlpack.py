@@ -407,7 +407,7 @@ class DLPackView:
         self.__dlpack__, self.__dlpack_device__ = buf.__dlpack__, buf.__dlpack_device__
 
 
-def test_during_a_copy_from_a_foreign_array():
+def test_closing_during_a_copy_from_a_foreign_array_raises():
     buf, source = cm.DeviceBuffer(8, stream=cm.Stream()), DLPackView(cm.DeviceBuffer.zeros(8))
     source.__dlpack_device__ = lambda: buf.close() or (2, 0)
     with pytest.raises(ValueError, match="closed"):
@@ -415,7 +415,7 @@ def test_during_a_copy_from_a_foreign_array():
 
 
 @pytest.mark.sim
-def test_streams_that_took_a_buffer():
+def test_streams_that_took_a_buffer_do_not_pile_up():
     buf, before = cm.DeviceBuffer.zeros(8), cm.testing.handles()["streams"]
     for _ in range(200):
         with cm.Stream() as stream:

@@ -467,7 +467,7 @@ def test_a_long_chain_of_owners_is_dropped():
     assert run_script(script) == "0\n"
 
 
-def test_during_detach(cuda):
+def test_closing_during_detach_frees_nothing(cuda):
     stream, result = cm.Stream(), []
     buf = cm.DeviceBuffer.unpooled(8, stream=stream)
     thread = threading.Thread(target=lambda: result.append(buf.detach()))

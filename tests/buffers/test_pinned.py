@@ -397,7 +397,7 @@ def test_a_registration_outlasts_the_graph_that_uses_it(cuda):
     assert cm.testing.handles()["registrations"] == before
 
 
-def test_a_registration_keeps_its_array_in_order():
+def test_a_closed_registration_keeps_its_array_in_order():
     first, second, array = cm.Stream(), cm.Stream(), np.zeros(MIB, np.uint8)
     source, target = cm.DeviceBuffer.full(MIB, 7, "uint8"), cm.DeviceBuffer(MIB)
     with cm.testing.hold(first):

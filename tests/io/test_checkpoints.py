@@ -66,7 +66,7 @@ class TestNpy:
         assert_same(cm.load(write_npy(tmp_path / "ré sumé.npy", data)).to_host(), data)
 
     @pytest.mark.parametrize("order", "CF")
-    def test_many_slots_of_big_endian_items(self, tmp_path, order):
+    def test_many_staging_buffers_of_big_endian_items(self, tmp_path, order):
         data = np.asarray(np.arange(5_000_001, dtype=">u4").reshape(-1, 3), order=order)
         assert_same(cm.load(write_npy(tmp_path / "a", data)).to_host(), data)
 

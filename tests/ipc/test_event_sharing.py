@@ -10,12 +10,12 @@ from support.sharing import follow_then_lead
 
 import cudamem as cm
 
-PATIENCE = 60  # seconds; only a failing test waits this long
+TIMEOUT = 60  # seconds; only a failing test waits this long
 
 
 def test_two_processes_wait_for_each_other():
     def answer():
-        assert pipe.poll(PATIENCE)
+        assert pipe.poll(TIMEOUT)
         return pipe.recv()
 
     spawn = multiprocessing.get_context("spawn")
@@ -35,7 +35,7 @@ def test_two_processes_wait_for_each_other():
     assert event.query() is False
     pipe.send("seen")
     event.synchronize()
-    child.join(PATIENCE)
+    child.join(TIMEOUT)
     assert child.exitcode == 0
 
 

@@ -258,7 +258,7 @@ class TestReplay:
         source, target, seen = (cm.DeviceBuffer.zeros(64) for _ in range(3))
         graph, busy = copying(stream, source, target), cm.Stream()
         for work in (lambda: source.fill(1, busy), lambda: seen.copy_from(target, busy)):
-            for _ in range(3):  # enough for a replay to take its short cut
+            for _ in range(3):  # replays in a row on one stream take a faster path
                 graph.launch()
             with cm.testing.hold(busy):
                 work()

@@ -13,7 +13,7 @@ from support.rawcuda import Status
 
 import cudamem as cm
 
-PATIENCE = 20  # seconds; only a failing test waits this long
+TIMEOUT = 20  # seconds; only a failing test waits this long
 
 
 def device_error():
@@ -21,13 +21,13 @@ def device_error():
 
 
 async def settle(stream):
-    """Let other tasks begin, and the watcher look at what they await."""
+    """Let other tasks begin, and the completion thread look at what they await."""
     for _ in range(3):
         await stream
 
 
 def run(coroutine):
-    return asyncio.run(asyncio.wait_for(coroutine, PATIENCE))
+    return asyncio.run(asyncio.wait_for(coroutine, TIMEOUT))
 
 
 @pytest.fixture
@@ -47,21 +47,21 @@ class TestOnDone:
             future = stream.on_done(
                 lambda: (seen.tolist(), buf.to_host().tolist(), threading.current_thread().name)
             )
-            for _ in range(3):  # the watcher has had its chances
-                streams[1].on_done(int).result(PATIENCE)
+            for _ in range(3):  # the completion thread has had its chances
+                streams[1].on_done(int).result(TIMEOUT)
             assert not future.done()
         assert isinstance(future, concurrent.futures.Future)
-        assert future.result(PATIENCE) == ([7] * 4, [7] * 4, "cudamem-completion")
+        assert future.result(TIMEOUT) == ([7] * 4, [7] * 4, "cudamem-completion")
 
     def test_does_not_wait_for_later_work_nor_for_a_held_stream(self, streams):
         held, free, _ = streams
         before = held.on_done(lambda: "before")
         with cm.testing.hold(held):
             after = held.on_done(lambda: "after")
-            assert before.result(PATIENCE) == "before"
-            assert free.on_done(lambda: "free").result(PATIENCE) == "free"
+            assert before.result(TIMEOUT) == "before"
+            assert free.on_done(lambda: "free").result(TIMEOUT) == "free"
             assert not after.done()
-        assert after.result(PATIENCE) == "after"
+        assert after.result(TIMEOUT) == "after"
 
     def test_those_of_one_stream_run_in_order_one_at_a_time(self):
         stream, log = cm.Stream(), []
@@ -72,18 +72,18 @@ class TestOnDone:
             log.append(number)
 
         futures = [stream.on_done(lambda n=n: note(n)) for n in range(300)]
-        futures[-1].result(PATIENCE)
+        futures[-1].result(TIMEOUT)
         assert log == sorted([*range(300)] * 2)
 
     def test_one_that_blocks_delays_neither_its_stream_nor_other_streams(self):
         streams, gate = [cm.Stream() for _ in range(10)], threading.Event()
-        blocked = [stream.on_done(lambda: gate.wait(PATIENCE)) for stream in streams]
+        blocked = [stream.on_done(lambda: gate.wait(TIMEOUT)) for stream in streams]
         streams.pop().synchronize()  # and the next stream may be given its handle
         cm.Stream().on_done(gate.set)
-        assert all(future.result(PATIENCE) for future in blocked)
+        assert all(future.result(TIMEOUT) for future in blocked)
 
     @pytest.mark.parametrize(
-        "wait", [lambda f: f.result(PATIENCE), lambda f: concurrent.futures.wait([f], PATIENCE)]
+        "wait", [lambda f: f.result(TIMEOUT), lambda f: concurrent.futures.wait([f], TIMEOUT)]
     )
     def test_may_wait_for_a_later_one_of_its_own_stream(self, wait):
         stream = cm.Stream()
@@ -96,26 +96,26 @@ class TestOnDone:
             wait(inner)
             return inner.result(0) + 1
 
-        assert stream.on_done(lambda: nest(8)).result(PATIENCE) == 8
+        assert stream.on_done(lambda: nest(8)).result(TIMEOUT) == 8
 
     @pytest.mark.parametrize("handle", [0, 2, "theirs"])
     def test_on_streams_that_are_not_ours(self, cuda, own, handle):
         handle = own.stream() if handle == "theirs" else handle
         future = cm.Stream.borrow(handle).on_done(lambda: cuda.get("cuCtxGetCurrent"))
-        assert future.result(PATIENCE) == cuda.context
+        assert future.result(TIMEOUT) == cuda.context
 
     def test_outlives_its_stream(self):
         stream = cm.Stream()
         with cm.testing.hold(stream):
             future = stream.on_done(lambda: 1)
             stream.close()
-        assert future.result(PATIENCE) == 1
+        assert future.result(TIMEOUT) == 1
 
     def test_a_cancelled_one_never_runs(self):
         stream, ran = cm.Stream(), []
         with cm.testing.hold(stream):
             assert stream.on_done(lambda: ran.append(1)).cancel()
-        stream.on_done(int).result(PATIENCE)
+        stream.on_done(int).result(TIMEOUT)
         assert ran == []
 
     def test_the_function_is_released_although_its_future_is_kept(self):
@@ -125,14 +125,14 @@ class TestOnDone:
         alive, stream = weakref.ref(function), cm.Stream()
         future = stream.on_done(function)
         del function
-        stream.on_done(int).result(PATIENCE)
+        stream.on_done(int).result(TIMEOUT)
         assert (alive(), future.result()) == (None, 1)
 
     @pytest.mark.sim
     def test_nothing_is_polled_or_left_once_all_have_finished(self):
         stream = cm.Stream()
         events = cm.testing.handles()["events"]
-        concurrent.futures.wait([stream.on_done(int) for _ in range(50)], PATIENCE)
+        concurrent.futures.wait([stream.on_done(int) for _ in range(50)], TIMEOUT)
         queries = cm.testing.calls()["cuEventQuery"]
         time.sleep(0.02)
         assert cm.testing.calls()["cuEventQuery"] == queries
@@ -147,8 +147,8 @@ class TestFailures:
             raise kind("why")
 
         stream = cm.Stream()
-        assert isinstance(queue(stream, fail).exception(PATIENCE), kind)
-        assert queue(stream, lambda: 1).result(PATIENCE) == 1
+        assert isinstance(queue(stream, fail).exception(TIMEOUT), kind)
+        assert queue(stream, lambda: 1).result(TIMEOUT) == 1
         gc.collect()
         assert not recwarn
 
@@ -158,7 +158,7 @@ class TestFailures:
         try:
             with pytest.warns(RuntimeWarning, match="(?s)nobody asked.*ZeroDivisionError"):
                 queue(stream, lambda: 1 / 0)
-                queue(stream, int).result(PATIENCE)
+                queue(stream, int).result(TIMEOUT)
         finally:
             gc.enable()
 
@@ -180,7 +180,7 @@ class TestFailures:
     def test_somebodys_capture_survives_the_watching(self, cuda, own, queue):
         stream = cm.Stream()
         with cuda.capture(own.stream()) as graph:
-            assert queue(stream, lambda: 1).result(PATIENCE) == 1
+            assert queue(stream, lambda: 1).result(TIMEOUT) == 1
         graph.destroy()
 
     @pytest.mark.sim
@@ -189,7 +189,7 @@ class TestFailures:
         with cm.testing.hold(streams[0]), cm.testing.hold(streams[1]):
             futures = [queue(s, lambda: ran.append(1)) for s in streams[:2] for _ in range(3)]
             with device_error():
-                codes = [future.exception(PATIENCE).code for future in futures]
+                codes = [future.exception(TIMEOUT).code for future in futures]
         cm.Device().synchronize()
         assert (codes, ran) == ([Status.ILLEGAL_ADDRESS] * 6, [])
 
@@ -249,7 +249,7 @@ class TestAwait:
 
         with cm.testing.hold(streams[0]):
             run(main())
-        assert streams[0].on_done(lambda: 1).result(PATIENCE) == 1
+        assert streams[0].on_done(lambda: 1).result(TIMEOUT) == 1
         assert not caplog.records
 
     @pytest.mark.parametrize("change", ["close", "record"])

@@ -11,20 +11,20 @@ from support import MIB, run_script
 
 import cudamem as cm
 
-PATIENCE = 20  # seconds; only a failing test waits this long
+TIMEOUT = 20  # seconds; only a failing test waits this long
 
 
 @contextlib.contextmanager
 def stopped_in_a_host_function(stream):
     """Yield once `stream` is in a host function, which needs the GIL again when the block ends."""
     begun, gate = threading.Event(), threading.Event()
-    future = stream.launch_host_function(lambda: begun.set() or gate.wait(PATIENCE))
+    future = stream.launch_host_function(lambda: begun.set() or gate.wait(TIMEOUT))
     try:
-        assert begun.wait(PATIENCE)
+        assert begun.wait(TIMEOUT)
         yield
     finally:
         gate.set()
-    assert future.result(PATIENCE)
+    assert future.result(TIMEOUT)
 
 
 def test_runs_between_the_work_before_and_after_it():
@@ -42,7 +42,7 @@ def test_runs_between_the_work_before_and_after_it():
             futures.append(stream.launch_host_function(double))
             buf.copy_from_async(pin)
     assert buf.to_host().tolist() == [24] * 4
-    assert [future.result(PATIENCE) for future in futures] == [6, 12, 24]
+    assert [future.result(TIMEOUT) for future in futures] == [6, 12, 24]
 
 
 @pytest.mark.filterwarnings("error")
@@ -51,7 +51,7 @@ def test_housekeeping_is_left_for_another_thread():
     with stopped_in_a_host_function(stream):
         future = stream.launch_host_function(lambda: nothing.copy_to(pin))
         cm.DriverMemPool().allocate(8, stream).close()  # leaves a pool to be destroyed
-    assert future.exception(PATIENCE) is None
+    assert future.exception(TIMEOUT) is None
 
 
 def test_its_stream_waits_and_others_do_not():
@@ -60,7 +60,7 @@ def test_its_stream_waits_and_others_do_not():
     with stopped_in_a_host_function(stream):
         assert not any(stream.query() for _ in range(10))
         buf.memset(5)
-        assert other.on_done(lambda: 1).result(PATIENCE) == 1
+        assert other.on_done(lambda: 1).result(TIMEOUT) == 1
     assert buf.to_host().tolist() == [5] * 4
 
 
@@ -70,7 +70,7 @@ def test_may_read_a_pinned_buffer_that_earlier_work_filled():
     with cm.testing.hold(stream):
         buf.copy_to_async(pin)
         future = stream.launch_host_function(lambda: pin.numpy().tolist())
-    assert future.result(PATIENCE) == [9] * 4
+    assert future.result(TIMEOUT) == [9] * 4
 
 
 def test_may_read_a_pinned_buffer_that_later_work_on_its_stream_fills_again():
@@ -81,7 +81,7 @@ def test_may_read_a_pinned_buffer_that_later_work_on_its_stream_fills_again():
             buf.memset(value)
             buf.copy_to_async(pin)
             futures.append(stream.launch_host_function(lambda: pin.numpy()[0]))
-    assert [future.result(PATIENCE) for future in futures] == [0, 1, 2]
+    assert [future.result(TIMEOUT) for future in futures] == [0, 1, 2]
 
 
 def test_may_not_read_what_another_stream_has_yet_to_fill_although_its_own_will_again():
@@ -89,11 +89,11 @@ def test_may_not_read_what_another_stream_has_yet_to_fill_although_its_own_will_
     queued = threading.Event()
     with cm.testing.hold(other):
         buf.copy_to_async(pin, other)
-        future = stream.launch_host_function(lambda: queued.wait(PATIENCE) and pin.numpy())
+        future = stream.launch_host_function(lambda: queued.wait(TIMEOUT) and pin.numpy())
         buf.copy_to_async(pin, stream)
         queued.set()
         with pytest.raises(cm.CudaError, match="NOT_PERMITTED"):
-            future.result(PATIENCE)
+            future.result(TIMEOUT)
 
 
 def test_calling_cuda_fails_clearly_where_it_would_deadlock():
@@ -109,10 +109,10 @@ def test_calling_cuda_fails_clearly_where_it_would_deadlock():
         event.record(stream)
         later.append(stream.on_done(int))
     for future in futures:
-        error = future.exception(PATIENCE)
+        error = future.exception(TIMEOUT)
         assert isinstance(error, cm.CudaError)
         assert (error.name, "host function" in str(error)) == ("CUDA_ERROR_NOT_PERMITTED", True)
-    later[0].result(PATIENCE)
+    later[0].result(TIMEOUT)
 
 
 def test_may_drop_buffers_streams_and_events(recwarn):
@@ -120,7 +120,7 @@ def test_may_drop_buffers_streams_and_events(recwarn):
     things = [pool.allocate(MIB, stream), cm.DeviceBuffer.unpooled(8), cm.PinnedHostBuffer(MIB)]
     things[0].copy_to_async(things[2])
     things += [cm.Stream(), cm.Event(), cm.PinnedHostBuffer.register(np.zeros(MIB))]
-    stream.launch_host_function(things.clear).result(PATIENCE)
+    stream.launch_host_function(things.clear).result(TIMEOUT)
     cm.Device().synchronize()
     assert pool.stats().allocations == 0
     assert not recwarn
@@ -141,7 +141,7 @@ def test_neither_its_release_nor_the_collector_holds_up_the_stream():
         future = stream.launch_host_function(Synchronising())
         future.add_done_callback(lambda _: log.append(stream.synchronize() or "called back"))
         last = stream.launch_host_function(int)
-    last.result(PATIENCE)
+    last.result(TIMEOUT)
     assert (future.result(), gc.isenabled()) == (False, True)
     assert sorted(log) == ["called back", "released"]
 
@@ -167,7 +167,7 @@ def test_memory_is_still_let_go_while_one_is_pending():
             if alive() is None:
                 break
         assert alive() is None
-    future.result(PATIENCE)
+    future.result(TIMEOUT)
 
 
 def test_spinning_needs_a_recent_driver():
@@ -176,7 +176,7 @@ def test_spinning_needs_a_recent_driver():
 
     stream, alive = cm.Stream(), weakref.ref(function)
     if cm.driver_version() >= 13020:
-        assert stream.launch_host_function(function, spin=True).result(PATIENCE) == 1
+        assert stream.launch_host_function(function, spin=True).result(TIMEOUT) == 1
     else:
         with pytest.raises(cm.NotSupportedError, match="13.2"):
             stream.launch_host_function(function, spin=True)
@@ -203,4 +203,4 @@ def test_a_refused_launch_releases_the_function():
         stream.launch_host_function(function)
     del function
     assert alive() is None
-    assert stream.launch_host_function(lambda: 1).result(PATIENCE) == 1
+    assert stream.launch_host_function(lambda: 1).result(TIMEOUT) == 1

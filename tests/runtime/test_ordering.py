@@ -407,7 +407,7 @@ def test_random_programs_on_several_streams_match_numpy(seed):
 
 
 @pytest.mark.sim
-def test_streams_that_read_a_buffer():
+def test_events_of_streams_that_read_a_buffer_do_not_pile_up():
     buf, before = cm.DeviceBuffer.zeros(8), cm.testing.handles()["events"]
     pin = cm.PinnedHostBuffer(8)
     for _ in range(500):

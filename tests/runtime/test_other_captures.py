@@ -54,13 +54,13 @@ def release_the_rest(pool, stream, made):
     stream.synchronize()
 
 
-CHORES = [drop_and_allocate, drop_and_trim, read, export_batches, release_the_rest]
+HOUSEKEEPING = [drop_and_allocate, drop_and_trim, read, export_batches, release_the_rest]
 
 
 @pytest.mark.parametrize("mode", [rawcuda.GLOBAL, rawcuda.THREAD_LOCAL, rawcuda.RELAXED])
-@pytest.mark.parametrize("chore", CHORES)
+@pytest.mark.parametrize("housekeeping", HOUSEKEEPING)
 @pytest.mark.parametrize("run", [lambda work: work(), on_new_thread], ids=["here", "on a thread"])
-def test_a_capture_that_nobody_told_us_of(cuda, scope, pool, mode, chore, run):
+def test_a_capture_that_nobody_told_us_of(cuda, scope, pool, mode, housekeeping, run):
     theirs, target, stream, made = scope.stream(), scope.memory(8), cm.Stream(), [exported(pool)]
     made += [cm.PinnedHostBuffer.register(whole_pages(4096)), cm.ManagedBuffer(8)]
     made += [cm.DeviceBuffer.unpooled(8), cm.Module.from_ptx(HEADER + entry("empty"))]
@@ -68,7 +68,7 @@ def test_a_capture_that_nobody_told_us_of(cuda, scope, pool, mode, chore, run):
     settle()
     with cuda.capture(theirs, mode) as graph:
         cuda.memset(target, 7, 8, theirs)
-        run(lambda: chore(pool, stream, made))
+        run(lambda: housekeeping(pool, stream, made))
     graph.launch(theirs)
     assert set(cuda.download(target, 8, theirs)) == {7}
     graph.destroy()

@@ -225,10 +225,10 @@ class TestDeferral:
 
         def work(index):
             cuda.make_current()
-            slot, target = pinned + index * size, memory + index * size
+            staging, target = pinned + index * size, memory + index * size
             for value in range(index, index + 20):
-                ctypes.memset(slot, value, size)
-                cuda.copy(target, slot, size, PER_THREAD_STREAM)
+                ctypes.memset(staging, value, size)
+                cuda.copy(target, staging, size, PER_THREAD_STREAM)
                 cuda.synchronize(PER_THREAD_STREAM if value % 2 else None)
 
         with ThreadPoolExecutor(threads) as pool:

@@ -413,7 +413,7 @@ def holdings(fixed):
         pool.trim_to(0)
     drop_spares()
     handles = cm.testing.handles()
-    # The copy engine pins its slots as it comes to need them, and each is a multiple of this.
+    # The copy engine pins staging buffers as it needs them, and each is a multiple of this.
     handles["pinned_bytes"] %= 2 * MIB
     del handles["registrations"]
     return {

@@ -183,7 +183,7 @@ class Program:
         else:
             compare(pair.buf.to_host(stream=self.stream()), pair.model)
 
-    def step_aside(self):
+    def work_beside_the_capture(self):
         """Work on other streams while a capture runs, which takes effect at once."""
         self.aside = True
         try:
@@ -199,7 +199,7 @@ class Program:
             if self.random.random() < 0.4:
                 self.capturing.append(stream.fork())
             steps = [self.make, self.fill, self.copy, self.clone, self.launch, self.drop] * 2
-            steps += [self.alias, self.drop, self.step_aside, self.drop_graph]
+            steps += [self.alias, self.drop, self.work_beside_the_capture, self.drop_graph]
             self.run(steps, self.random.randrange(1, 12))
             for fork in self.capturing[1:]:
                 stream.wait(fork)

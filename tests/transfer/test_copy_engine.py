@@ -22,7 +22,7 @@ from support.buffers import (
 
 import cudamem as cm
 
-# Where the engine changes its route, slot, piece size or number of legs.
+# Where the engine changes its route, staging buffer, piece size or number of chunks.
 THRESHOLDS = [32 * KIB, 64 * KIB, 192 * KIB, 256 * KIB, 384 * KIB]
 THRESHOLDS += [2 * MIB, 8 * MIB, 16 * MIB, 32 * MIB, 64 * MIB]
 SPAN = 80 * MIB
@@ -93,7 +93,7 @@ LARGE_LAYOUTS = {
     "transposed": lambda raw: shaped(raw, "u8", 37, 60_011).T,
     "reversed": lambda raw: shaped(raw, "u2", 3, 101, 9001)[::-1, ::2, ::-1],
     "swapped": lambda raw: shaped(raw, ">u8", 9 * MIB + 1),
-    "swapped, filling a slot": lambda raw: shaped(raw, ">u4", MIB // 2),
+    "swapped, filling a staging buffer": lambda raw: shaped(raw, ">u4", MIB // 2),
     "swapped records": lambda raw: shaped(raw, PACKED.newbyteorder(), 1_100_001),
     "swapped and strided": lambda raw: shaped(raw, ">c16", 1201, 1001)[::-1, 3:],
     "swapped wide records": lambda raw: shaped(raw, [("a", ">u4", (10_001,))], 451),
@@ -162,7 +162,7 @@ def test_async_copies_return_while_the_stream_is_held(noise, scratch, size):
 
 
 @pytest.mark.parametrize("size", [40 * KIB, 200 * KIB])
-def test_more_queued_uploads_than_there_are_slots(noise, size):
+def test_more_queued_uploads_than_there_are_staging_buffers(noise, size):
     streams = new_streams(6)
     source = noise[13 : 13 + 30 * size].reshape(30, size)
     buf = cm.DeviceBuffer(source.shape)
@@ -175,12 +175,12 @@ def test_more_queued_uploads_than_there_are_slots(noise, size):
     assert_same(contents(buf), source)
 
 
-def test_a_held_stream_that_has_the_slots_does_not_stall_another(noise, scratch):
+def test_a_held_stream_that_has_the_staging_buffers_does_not_stall_another(noise, scratch):
     held, free = new_streams(2)
-    parked = cm.DeviceBuffer((14, 100 * KIB), stream=held)
+    waiting = cm.DeviceBuffer((14, 100 * KIB), stream=held)
     buf = cm.DeviceBuffer(20 * MIB, stream=free)
     with cm.testing.hold(held):
-        for row in parked:
+        for row in waiting:
             row.copy_from_async(noise[: 100 * KIB])
         for size in (100 * KIB, 20 * MIB):
             source, target = noise[17 : 17 + size], scratch[:size]

@@ -159,7 +159,7 @@ def staged_copies(kit):
 
 def large(direction):
     def copy_large(kit):
-        # A size at which it takes the main slot, or two legs of a relay.
+        # A size at which it takes the main staging buffer, or two chunks of a stream-ordered copy.
         data, out = NOISE[: 16 * MIB + 4 * KIB], NOISE[17 * MIB : 33 * MIB + 4 * KIB]
         out[:: 2 * KIB] = 0
         buf = cm.DeviceBuffer(len(data), stream=kit.first)

@@ -81,7 +81,7 @@ def in_a_capture():
 
 
 def beside_another_device():
-    """Staging slots are shared, and what the failed device left in them stops nobody."""
+    """Staging buffers are shared, and what the failed device left in them stops nobody."""
     warnings.simplefilter("ignore", RuntimeWarning)
     doomed = [cm.DeviceBuffer(len(LARGE), stream=cm.Stream(0)) for _ in range(4)]
     for buf in doomed:
