@@ -26,7 +26,6 @@ _NAMES = {
     "rmm": "RMM",
     "cuda-core": "cuda.core",
     "kvikio": "KvikIO",
-    "instanttensor": "InstantTensor",
 }
 # Mid tones on a clear background, to be read on white and on black.
 _OURS, _THEIRS, _TEXT = "#2f81f7", "#9198a1", "#767e88"

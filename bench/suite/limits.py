@@ -14,7 +14,7 @@ from suite.timing import Timer
 def compile_limits(folder: Path) -> Path | None:
     """Return the library built in `folder`, or None, with a warning, if it cannot be built."""
     source, output = Path(__file__).with_suffix(".cpp"), folder / "limits.so"
-    flags = ["-O2", "-std=c++17", "-shared", "-fPIC", "-pthread"]
+    flags = ["-O2", "-std=c++17", "-shared", "-fPIC"]
     try:
         subprocess.run(["g++", *flags, source, "-o", output, "-ldl"], check=True)
     except (OSError, subprocess.CalledProcessError) as error:

@@ -56,12 +56,11 @@ class Target:
 
     speedup  at least `threshold` times as good as the reference
     ratio    subject over reference is at most `threshold`
-    within   subject minus reference is at most `threshold`
-    rounded  as `within`, with both rounded to two decimals
+    rounded  subject minus reference, both rounded to two decimals, is at most `threshold`
     bound    at least as good as `threshold` itself; there is no reference
     """
 
-    kind: Literal["speedup", "ratio", "within", "rounded", "bound"]
+    kind: Literal["speedup", "ratio", "rounded", "bound"]
     threshold: float | None  # None: report the figure and judge nothing
     against: str = "peer"  # a role, or a cell's name
 

@@ -35,7 +35,7 @@ def _phrase(unit: str, verdict: Record) -> str:
         return "" if threshold is None else f"not judged{lacking}"
     if kind == "bound":
         text = "bound"
-    elif kind in ("within", "rounded"):
+    elif kind in ("within", "rounded"):  # only stored results have "within"
         text = f"{value:+.{2 if kind == 'rounded' else 0}f} on {reference}"
     else:
         text = f"{value:.{3 if kind == 'ratio' else 2}f}x {reference}"

@@ -18,8 +18,6 @@ class Verdict:
 
 
 def _compare(row: Row, target: Target, ours: float, theirs: float) -> float:
-    if target.kind == "within":
-        return ours - theirs
     if target.kind == "rounded":
         return round(ours, 2) - round(theirs, 2)
     if target.kind == "speedup" and not row.more_is_better:

@@ -34,8 +34,6 @@ def row_with(target, unit="ns"):
         ("GB/s", Target("speedup", 0.85), 45, [10, 50], 0.9, True),
         ("GB/s", Target("speedup", 0.85), 40, [10, 50], 0.8, False),
         ("GB/s", Target("speedup", None), 40, [50], 0.8, None),
-        ("ns", Target("within", 200), 1500, [1300], 200, True),
-        ("ns", Target("within", 200), 1501, [1300], 201, False),
         ("ms", Target("ratio", 3), 30, [10], 3, True),
         ("ms", Target("ratio", 3), 31, [10], 3.1, False),
         ("MiB", Target("ratio", 1), 0, [0], 1, True),
@@ -66,7 +64,7 @@ def test_verdict_takes_medians_of_the_named_cells_only():
 
 
 @pytest.mark.parametrize(
-    ("target", "value"), [(Target("speedup", 2), 2), (Target("within", 0), -10)]
+    ("target", "value"), [(Target("speedup", 2), 2), (Target("rounded", 0), -10)]
 )
 def test_paired_cells_are_judged_round_by_round(target, value):
     cells = [

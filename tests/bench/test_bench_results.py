@@ -77,6 +77,24 @@ def test_show_merges_files_of_version_1(tmp_path):
     assert shown.stdout == table.render(documents.read(tmp_path / "old.json")) + "\n"
 
 
+def test_show_opens_the_released_results(tmp_path):
+    released = BENCH.parent / "tests" / "released" / "benchmark.json"
+    shown = python(BENCH / "run.py", "--show", released, cwd=tmp_path)
+    assert shown.returncode == 0, shown.stderr
+    assert "4.68x cupy (>=4) met" in shown.stdout
+
+
+def test_show_keeps_a_stored_row_that_is_no_longer_measured(tmp_path):
+    (row,) = VERSION_1["rows"]
+    target = {"kind": "within", "threshold": 200, "against": "limit"}
+    verdict = {**row["verdicts"][0], "target": target, "value": 135, "reference": "driver"}
+    memset = {**row, "name": "memset", "verdicts": [verdict]}
+    save(tmp_path, old={**VERSION_1, "rows": [memset]}, new=VERSION_1)
+    shown = python(BENCH / "run.py", "--show", "old.json", "new.json", cwd=tmp_path)
+    assert shown.returncode == 0, shown.stderr
+    assert "+135 on driver (<=200) met" in shown.stdout
+
+
 @pytest.mark.parametrize("arguments", [["--only", "allocate"], ["--show", "other.json"]])
 def test_another_card_is_refused(arguments, tmp_path):
     save(tmp_path, old=VERSION_1, other=measured("another"))

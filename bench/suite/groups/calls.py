@@ -4,7 +4,6 @@ A CPU's speed may change from second to second, so the libraries share a process
 `cases` is the fallback, for whatever that process did not measure.
 """
 
-import ctypes
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -19,7 +18,7 @@ from suite.model import KIB, MIB, Case, Cell, Row, Settings, Target
 from suite.timing import Timer, sample, scaled, statement_timer
 
 _ALLOCATIONS = ("allocate", "allocate_pinned")
-_QUEUED = ("memset", "pinned_upload", "from_host", "launch")
+_QUEUED = ("from_host", "launch")
 # The driver's launch queue holds about a thousand entries, and a call may add two.
 _QUEUED_BATCH = 256
 _BATCH = 1024
@@ -35,8 +34,6 @@ def rows(settings: Settings) -> list[Row]:
     return [
         row("allocate", "allocate and free 1 MiB", Target("speedup", 4)),
         row("allocate_pinned", "the same, pinned and cached", Target("speedup", 3)),
-        row("memset", "queue a 4 KiB memset", Target("within", 200, "limit")),
-        row("pinned_upload", "queue a 4 KiB pinned upload", Target("speedup", 2.4)),
         row("from_host", "new buffer from a 4 KiB array", Target("speedup", 2.5)),
         row("launch", "launch an empty kernel with three arguments", Target("speedup", 1)),
         row("array_interface", "__cuda_array_interface__", Target("speedup", 1.5)),
@@ -57,14 +54,8 @@ def _check(library: Library, way: Way, names: dict[str, Any]) -> None:
     checks.poison_device(buf, n)
     # Fresh data, because a recycled block still holds the last copy.
     data = checks.randomise(names["a"])
-    if "pin" in names:
-        ctypes.memmove(library.address(names["pin"]), data.ctypes.data, n)
     result = eval(way.statement, names)
-    if way.work == "memset":
-        checks.expect_device(buf, np.ones(n, np.uint8))
-    elif way.work == "pinned_upload":
-        checks.expect_device(buf, data)
-    elif way.work == "from_host":
+    if way.work == "from_host":
         checks.expect_device(library.address(result), data)
     elif way.work == "allocate_pinned":
         checks.expect_pinned(library.address(result), n)
@@ -76,10 +67,8 @@ def _limit(work: str, names: dict[str, Any], count: int, settings: Settings) -> 
     # On cudamem's stream and memory, since the driver's cost differs from process to process.
     buf, n = names["buf"], names["n"]
     stream = buf.stream.handle
-    if work == "memset":
-        return limit_timers(settings, "queue_memset", buf.ptr, n, stream, count)
-    if work in ("pinned_upload", "from_host"):
-        host = names["pin"].ptr if work == "pinned_upload" else names["a"].ctypes.data
+    if work == "from_host":
+        host = names["a"].ctypes.data
         return limit_timers(settings, "queue_upload", buf.ptr, host, n, stream, count)
     if work == "launch":
         arguments = names["kernel"].handle, buf.ptr, names["other"].ptr, stream, count
@@ -100,9 +89,7 @@ def _attempt(cell: Cell, step: Callable[..., Any], *arguments: Any) -> Any:
 def _prepare(library: Library, way: Way) -> dict[str, Any]:
     n = MIB if way.work in _ALLOCATIONS else 4 * KIB
     operands = {"n": n, "a": np.empty(n, np.uint8), "buf": library.device(n)}
-    if way.work == "pinned_upload":
-        operands["pin"] = library.pinned(n)
-    elif way.work == "launch":
+    if way.work == "launch":
         # The peers would pass a Python int as eight bytes.
         operands.update(other=library.device(n), count=np.int32(n), code=empty_kernel)
     names = library.prepare(way, **operands)

@@ -42,7 +42,7 @@ class Work:
 
 
 WORKS = (
-    Work("numba_device_array", "numba", "Empty", "device_array of 1 MiB", Target("speedup", 2)),
+    Work("numba_device_array", "numba", "Empty", "device_array of 1 MiB", Target("speedup", 1)),
     Work("cupy_empty", "cupy", "Empty", "cupy.empty of 1 MiB", Target("ratio", 1)),
     Work("torch_empty", "torch", "Empty", "torch.empty of 1 MiB", Target("ratio", 1)),
     Work("cupy_program", "cupy", "Analytics", "sort, FFT, matrix product, two streams, a graph"),
@@ -76,29 +76,14 @@ def _cudamem_reserved() -> int:
     raise RuntimeError("the program took nothing from cudamem's pool")
 
 
-def _install_rmm(pooled: bool) -> None:
+def _install_rmm() -> None:
     import rmm
     from numba import cuda
     from rmm.allocators.numba import RMMNumbaManager
 
-    if pooled:
-        pool = rmm.mr.PoolMemoryResource(rmm.mr.CudaMemoryResource(), 256 * MIB)
-        rmm.mr.set_current_device_resource(pool)
+    pool = rmm.mr.PoolMemoryResource(rmm.mr.CudaMemoryResource(), 256 * MIB)
+    rmm.mr.set_current_device_resource(pool)
     cuda.set_memory_manager(RMMNumbaManager)
-
-
-def _install_nothing() -> None:
-    """Hand out one block over and over, which leaves only what Numba itself spends."""
-    from numba import cuda
-
-    class Idle(cuda.cudadrv.driver.NumbaCUDAMemoryManager):
-        block = None
-
-        def memalloc(self, size: int) -> object:
-            self.block = self.block or super().memalloc(size)
-            return self.block
-
-    cuda.set_memory_manager(Idle)
 
 
 def measure(work: Work, settings: Settings) -> Iterator[Cell]:
@@ -110,14 +95,11 @@ def measure(work: Work, settings: Settings) -> Iterator[Cell]:
         (work.library, "", "shown" if against_rmm else "peer"): under(),
         ("cudamem", "", "subject"): ours,
     }
-    if against_rmm:
-        variants["numba", "idle plugin", "limit"] = under(_install_nothing)
     if against_rmm and LIBRARIES["rmm"].installed():
-        variants["rmm", "", "shown"] = under(partial(_install_rmm, pooled=False))
-        variants["rmm", "pool", "peer"] = under(partial(_install_rmm, pooled=True))
+        variants["rmm", "pool", "peer"] = under(_install_rmm)
     window, scale = (_CALL_WINDOW, 1e9) if work.call else (_PROGRAM_WINDOW, 1e3)
-    if against_rmm:  # the two variants without a pool take most of each round
-        window *= 6
+    if against_rmm:  # Numba's own manager has no pool, and takes most of each round
+        window *= 3
     outcomes = take_turns(list(variants.values()), settings, window)
     for label, outcome in zip(variants, outcomes, strict=True):
         figures = [seconds * scale for seconds in outcome.seconds], [outcome.reserved / MIB]

@@ -12,10 +12,13 @@ from suite.traces import replay
 
 CAPS = (1.01, 1.02, 1.03, 1.05, 1.075, 1.1, 1.15, 1.2, 1.3, 1.4, 1.5, 1.75, 2)
 _PACE_SETTER = "torch expandable"
+# This trace leaves out the program's kernels, which take most of its time, so a replay of it
+# overstates what the allocator costs.
+_UNTIMED = "cupy_analytics"
 
 
 def rows(settings: Settings) -> list[Row]:
-    """Return three rows for each trace."""
+    """Return the rows of each trace."""
     kinds = (
         (
             "footprint",
@@ -30,6 +33,7 @@ def rows(settings: Settings) -> list[Row]:
         Row(f"{kind}_{trace}", f"{trace}: {title}", unit, targets, trace)
         for kind, title, unit, targets in kinds
         for trace in settings.traces
+        if (kind, trace) != ("replay", _UNTIMED)
     ]
 
 
@@ -40,7 +44,8 @@ def cases(library: Library, settings: Settings) -> Iterator[Case]:
             process = f"{variant} {name}".strip()
             case = partial(Case, variant=variant, role=library.role, process=process)
             arguments = (library, variant, name, settings)
-            yield case((f"footprint_{name}", f"replay_{name}"), partial(_measure, *arguments))
+            timed = () if name == _UNTIMED else (f"replay_{name}",)
+            yield case((f"footprint_{name}", *timed), partial(_measure, *arguments))
             if settings.full or library.role == "subject":
                 yield case((f"cap_{name}",), partial(_measure_cap, *arguments))
 
@@ -74,7 +79,8 @@ def _measure(library: Library, variant: str, name: str, settings: Settings) -> I
     repeats = 3 if judged or settings.full else 1
     (seconds,) = sample([partial(run, trace)], settings, budget=0, least=repeats, most=repeats)
     yield Cell(f"footprint_{name}", library.name, variant, library.role, footprints)
-    yield Cell(f"replay_{name}", library.name, variant, library.role, scaled(seconds, 1e3))
+    if name != _UNTIMED:
+        yield Cell(f"replay_{name}", library.name, variant, library.role, scaled(seconds, 1e3))
 
 
 def _measure_cap(library: Library, variant: str, name: str, settings: Settings) -> Iterator[Cell]:

@@ -1,6 +1,5 @@
 """Bulk copies between ordinary arrays and the device, and pinning."""
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -12,7 +11,6 @@ import numpy as np
 from suite import checks
 from suite.libraries.base import Library, Way
 from suite.libraries.raw import LINKS, RawDriver
-from suite.limits import limit_timers
 from suite.machine import resident_bytes
 from suite.model import GIB, KIB, MIB, Case, Cell, Row, Settings, Target
 from suite.timing import Timer, function_timer, rates, sample, scaled
@@ -79,8 +77,6 @@ def cases(library: Library, settings: Settings) -> Iterator[Case]:
     for way in library.ways_to("pin"):
         measure = partial(_measure_pin, library, way, settings)
         yield Case(("pin", "pin_ram"), measure, way.variant, library.role_of(way))
-    if library.name == "driver":
-        yield Case(("pin",), partial(_measure_pin_limit, settings), "huge pages", "limit")
 
 
 @cache
@@ -190,10 +186,3 @@ def _measure_pin(library: Library, way: Way, settings: Settings) -> Iterator[Cel
     # Pinned memory is resident, so much less than its size means that it was not counted here.
     cell = library.cell("pin_ram", way, [ratio for ratio in ram if ratio > 0.9])
     yield cell if cell.samples else replace(cell, note="unseen")
-
-
-def _measure_pin_limit(settings: Settings) -> Iterator[Cell]:
-    threads = min(len(os.sched_getaffinity(0)), 16)
-    timers = limit_timers(settings, "pin", settings.size(_PIN_BYTES), threads)
-    for seconds in sample(timers, settings, budget=0, least=2, most=5):
-        yield Cell("pin", "driver", "huge pages", "limit", scaled(seconds, 1e3))

@@ -9,7 +9,7 @@ from suite.libraries.kvikio import Kvikio
 from suite.libraries.numba import Numba
 from suite.libraries.raw import RawDriver
 from suite.libraries.rmm import Rmm
-from suite.libraries.safetensors import InstantTensor, Safetensors
+from suite.libraries.safetensors import Safetensors
 from suite.libraries.torch import Torch
 
 LIBRARIES: dict[str, Library] = {
@@ -25,7 +25,6 @@ LIBRARIES: dict[str, Library] = {
         CudaBindings(),
         CudamemTorch(),
         Kvikio(),
-        InstantTensor(),
         Safetensors(),
     )
 }

@@ -17,10 +17,10 @@ class Way:
     """How a library does one kind of work, as source text, so that no wrapper is timed with it.
 
     The text sees the library's `names()` and what the work involves: `n` (bytes), `buf` (device
-    memory), `pin` (pinned memory) and `a` (a NumPy array). Work that makes something is an
-    expression. A launch passes `buf`, `other` and `count` to the kernel in `code`. Loading a file
-    has its `path`. Batches of `n` rows come from `source`: `setup` makes the loader, the statement
-    gives one epoch, and `reset` ends it.
+    memory) and `a` (a NumPy array). Work that makes something is an expression. A launch passes
+    `buf`, `other` and `count` to the kernel in `code`. Loading a file has its `path`. Batches of
+    `n` rows come from `source`: `setup` makes the loader, the statement gives one epoch, and
+    `reset` ends it.
     """
 
     work: str
@@ -76,10 +76,6 @@ class Library:
 
     def device(self, nbytes: int) -> Any:
         """Return new device memory."""
-        raise NotImplementedError
-
-    def pinned(self, nbytes: int) -> Any:
-        """Return new pinned memory."""
         raise NotImplementedError
 
     def address(self, memory: Any) -> int:

@@ -1,9 +1,9 @@
-"""cuda-bindings, and through it the driver's stream-ordered pool."""
+"""The driver's stream-ordered pool, through cuda-bindings."""
 
 import importlib
 from typing import Any
 
-from suite.libraries.base import Library, Pool, Way
+from suite.libraries.base import Library, Pool
 from suite.model import MIB
 
 
@@ -20,30 +20,10 @@ class CudaBindings(Library):
     name = "cuda-bindings"
     module = "cuda.bindings"
     pools = ("driver pool",)
-    ways = (
-        Way("memset", "cuMemsetD8Async(buf, 1, n, stream)"),
-        Way("pinned_upload", "cuMemcpyHtoDAsync(buf, pin, n, stream)", role="shown"),
-    )
 
     def load(self) -> str:
         self._cu: Any = importlib.import_module("cuda.bindings.driver")
         return super().load()
-
-    def names(self) -> dict[str, Any]:
-        return {
-            "cuMemsetD8Async": self._cu.cuMemsetD8Async,
-            "cuMemcpyHtoDAsync": self._cu.cuMemcpyHtoDAsync,
-            "stream": self._cu.CUstream(0),
-        }
-
-    def device(self, nbytes: int) -> Any:
-        return _checked(self._cu.cuMemAlloc(nbytes))
-
-    def pinned(self, nbytes: int) -> Any:
-        return _checked(self._cu.cuMemHostAlloc(nbytes, 0))
-
-    def address(self, memory: Any) -> int:
-        return int(memory)
 
     def pool(self, variant: str, cap: int | None) -> Pool:
         cu = self._cu

@@ -18,9 +18,6 @@ class CudaCore(Library):
     module = "cuda.core"
     ways = (
         Way("allocate", "allocate(n, stream=stream)"),
-        Way("memset", "buf.fill(1, stream=stream)"),
-        # This does not keep the source alive until the copy is done.
-        Way("pinned_upload", "buf.copy_from(pin, stream=stream)", role="shown"),
         Way("launch", "launch(stream, config, kernel, buf, other, count)", setup=_KERNEL),
         Way("dlpack", "buf.__dlpack__()", role="extra"),
     )
@@ -36,9 +33,6 @@ class CudaCore(Library):
 
     def device(self, nbytes: int) -> Any:
         return self._device.allocate(nbytes, stream=self._stream)
-
-    def pinned(self, nbytes: int) -> Any:
-        return self.api.LegacyPinnedMemoryResource().allocate(nbytes, stream=self._stream)
 
     def address(self, memory: Any) -> int:
         return int(memory.handle)

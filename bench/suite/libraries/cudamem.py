@@ -22,8 +22,6 @@ class Cudamem(Library):
         Way("allocate", "DeviceBuffer(n)"),
         Way("allocate", "pool.allocate(n)", "pool.allocate", "shown", "pool = cm.get_pool()"),
         Way("allocate_pinned", "PinnedHostBuffer(n)"),
-        Way("memset", "buf.memset(1)"),
-        Way("pinned_upload", "buf.copy_from_async(pin)"),
         Way("from_host", "DeviceBuffer.from_host(a)"),
         Way("launch", "kernel.launch(config, buf, other, count)", setup=_KERNEL),
         Way("array_interface", "buf.__cuda_array_interface__"),
@@ -47,9 +45,6 @@ class Cudamem(Library):
 
     def device(self, nbytes: int) -> Any:
         return self.api.DeviceBuffer(nbytes)
-
-    def pinned(self, nbytes: int) -> Any:
-        return self.api.PinnedHostBuffer(nbytes)
 
     def pool(self, variant: str, cap: int | None) -> Pool:
         pool = self.api.MemPool(max_size=cap)

@@ -19,15 +19,6 @@ class Cupy(Library):
     ways = (
         Way("allocate", "alloc(n)"),
         Way("allocate_pinned", "alloc_pinned_memory(n)"),
-        Way("memset", "memory.memset_async(1, n)", setup="memory = buf.data"),
-        Way("pinned_upload", "buf.set(pin)"),
-        Way(
-            "pinned_upload",
-            "memory.copy_from_host_async(address, n)",
-            "bare address",
-            "shown",
-            "memory, address = buf.data, pin.ctypes.data",
-        ),
         Way("from_host", "asarray(a)"),
         Way("launch", "kernel((1,), (1,), (buf, other, count))", setup=_KERNEL),
         Way("array_interface", "buf.__cuda_array_interface__"),
@@ -55,12 +46,7 @@ class Cupy(Library):
     def device(self, nbytes: int) -> Any:
         return self.api.empty(nbytes, np.uint8)
 
-    def pinned(self, nbytes: int) -> np.ndarray:
-        return np.ndarray(nbytes, np.uint8, self.api.cuda.alloc_pinned_memory(nbytes))
-
     def address(self, memory: Any) -> int:
-        if isinstance(memory, np.ndarray):
-            return memory.ctypes.data
         return memory.data.ptr if isinstance(memory, self.api.ndarray) else memory.ptr
 
     def pool(self, variant: str, cap: int | None) -> Pool:

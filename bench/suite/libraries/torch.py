@@ -9,7 +9,6 @@ from suite.libraries.base import Library, Pool, Way
 _PINNED = "empty(n, dtype=uint8, pin_memory=True)"
 _HOST = "host = from_numpy(a)"
 _EMPTY_CACHE = "torch._C._host_emptyCache()"
-_REGISTER = "configure('pinned_use_cuda_host_register:True,pinned_num_register_threads:8')"
 _RING = "epoch = pinned_ring(from_numpy(source), n, {})"
 _RING_SLOTS = 4
 _WORKERS = 8
@@ -24,8 +23,6 @@ class Torch(Library):
     ways = (
         Way("allocate", "empty(n, dtype=uint8, device=gpu)"),
         Way("allocate_pinned", _PINNED),
-        Way("memset", "buf.fill_(1)"),
-        Way("pinned_upload", "buf.copy_(pin, non_blocking=True)"),
         Way("from_host", "from_numpy(a).to(gpu)"),
         Way("from_host", "from_numpy(a).to(gpu, non_blocking=True)", "non_blocking", "extra"),
         Way("array_interface", "buf.__cuda_array_interface__"),
@@ -46,8 +43,6 @@ class Torch(Library):
             setup="loader = data_loader(from_numpy(source), n)",
             reset="loader = None",
         ),
-        # Last, because the setting stays for the rest of the process.
-        Way("pin", _PINNED, "host_register", "extra", _REGISTER, _EMPTY_CACHE),
     )
 
     def load(self) -> str:
@@ -72,7 +67,6 @@ class Torch(Library):
             "from_numpy": torch.from_numpy,
             "uint8": torch.uint8,
             "gpu": torch.device("cuda", 0),
-            "configure": self._configure,
             "pinned_ring": self._pinned_ring,
             "data_loader": self._data_loader,
         }
@@ -112,9 +106,6 @@ class Torch(Library):
 
     def device(self, nbytes: int) -> Any:
         return self.api.empty(nbytes, dtype=self.api.uint8, device="cuda")
-
-    def pinned(self, nbytes: int) -> Any:
-        return self.api.empty(nbytes, dtype=self.api.uint8, pin_memory=True)
 
     def address(self, memory: Any) -> int:
         return memory.data_ptr()

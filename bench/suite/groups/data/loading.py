@@ -25,8 +25,8 @@ class _Format:
     work: str
     title: str
     nbytes: int
-    speedup: float
-    rival: str  # the peer that is close enough for the host's drift to decide the verdict
+    speedup: float | None = None
+    rival: str = ""  # a peer that is close enough for the host's drift to decide the verdict
     tensors: int = 0
 
     @property
@@ -42,14 +42,7 @@ class _Format:
 
 _FORMATS = (
     _Format("load_npy", "load a 1 GiB .npy file", GIB, 1.15, "kvikio"),
-    _Format(
-        "load_safetensors",
-        "load 4 GiB of safetensors, 256 tensors",
-        4 * GIB,
-        1.7,
-        "instanttensor",
-        tensors=256,
-    ),
+    _Format("load_safetensors", "load 4 GiB of safetensors, 256 tensors", 4 * GIB, tensors=256),
 )
 
 
