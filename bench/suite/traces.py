@@ -27,7 +27,7 @@ def find(others: list[Path]) -> dict[str, Path]:
 
 def load(path: Path, tiny: bool) -> Trace:
     """Parse a trace; a `tiny` one keeps only its start, with smaller blocks."""
-    from cudamem.memory.trace import read_trace
+    from cudamem.cli.trace_reader import read_trace
 
     events: list[tuple[int, int | None]] = []
     slot_of: dict[str, int] = {}

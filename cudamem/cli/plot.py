@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudamem.cli.pictures import choose_output
-from cudamem.memory.trace import read_trace
+from cudamem.cli.trace_reader import read_trace
 from cudamem.runtime.options import format_size
 
 MAX_OWNERS = 8

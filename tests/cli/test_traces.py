@@ -3,13 +3,15 @@
 import csv
 import gzip
 import re
+import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import MIB
 
 import cudamem as cm
-from cudamem.memory.trace import read_trace
+from cudamem.cli.trace_reader import read_trace
 
 # As the first release wrote it. Never change this: such files must always load.
 VERSION_1 = """\
@@ -113,6 +115,8 @@ VARIANTS = {
     "no-last-newline": PLAIN.rstrip(),
     "bom": "\ufeff" + PLAIN,
     "utf-16": PLAIN.replace(",", "\t").encode("utf-16"),
+    "utf-16-big-endian": ("\ufeff" + PLAIN).encode("utf-16-be"),
+    "gzip-utf-16": gzip.compress(PLAIN.encode("utf-16")),
     "gzip-named-csv": gzip.compress(("\ufeff" + PLAIN).encode()),
     "semicolons": PLAIN.replace(",", ";"),
     "sep-line": "sep=;\n" + PLAIN.replace(",", ";"),
@@ -124,6 +128,7 @@ VARIANTS = {
     "empty-columns": PLAIN.replace("\n", ",,\n"),
     "comments": "# run 7\n" + PLAIN + "# end\n",
     "title": "Memory trace of run 7,,\n,,\n" + PLAIN,
+    "code-page-title": ("Mémoire,,\n" + PLAIN).encode("cp1252"),
     "index-column": ",op,id,nbytes\n0,alloc,0,1234567\n1,alloc,1,8\n2,free,0,1234567\n",
     "reordered": "nbytes,note,id,op\n1234567,é,0,alloc\n8,,1,alloc\n,,0,free\n".encode("cp1252"),
     "thousands": PLAIN.replace("1234567", '"1,234,567"'),
@@ -148,6 +153,45 @@ class TestReading:
     def test_however_it_was_saved(self, path, content):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         assert events(path) == EVENTS
+
+    @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+    @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+    def test_names_and_line_numbers_hold_through_a_long_file(self, path, encoding, ending):
+        owners = ["weights"] * 2000 + [f"权重\u2028é{n}" for n in range(8000)]
+        rows = "".join(f"alloc,{n},8,{owner}\n" for n, owner in enumerate(owners))
+        path.write_text(f"op,id,nbytes,owner\n{rows}grow,0,8\n", encoding, newline=ending)
+        found = []
+        with pytest.raises(ValueError, match="line 10002: .*grow"):
+            found.extend(row.owner for row in read_trace(path))
+        assert found == owners
+
+    @pytest.mark.parametrize(
+        ("encoding", "names"), [("cp1252", "é è"), ("cp1251", "вес кэш"), ("cp932", "重み 勾配")]
+    )
+    def test_owners_in_a_legacy_code_page_stay_apart(self, path, encoding, names):
+        text = "op,id,owner,nbytes\nalloc,0,{},8\nalloc,1,{},9\n".format(*names.split())
+        path.write_text(text, encoding)
+        first, second = read_trace(path)
+        assert (first.nbytes, second.nbytes) == (8, 9)
+        assert first.owner != second.owner
+
+    def test_a_line_without_end_is_refused_before_it_fills_memory(self, path):
+        path.write_bytes(gzip.compress(PLAIN.encode() + b"x" * 32 * MIB))
+        tracemalloc.start()
+        try:
+            with pytest.raises(ValueError, match="line 5: .*too long"):
+                events(path)
+            assert tracemalloc.get_traced_memory()[1] < 8 * MIB
+        finally:
+            tracemalloc.stop()
+
+    def test_only_reading_needs_the_plot_extra(self, pool, path, monkeypatch):
+        monkeypatch.setitem(sys.modules, "webencodings", None)
+        path.write_text(PLAIN)
+        with pool.record(path):
+            pool.allocate(1).close()
+        with pytest.raises(ModuleNotFoundError, match="'plot' extra"):
+            events(path)
 
     def test_decimal_commas_in_the_times(self, path):
         path.write_text(VERSION_1.replace(",", ";").replace(".", ","))

@@ -9,9 +9,34 @@ import pytest
 from support import run_python
 
 import cudamem as cm
-from cudamem.memory.trace import read_trace
+from cudamem.cli.trace_reader import read_trace
 
 EARLIER = b"op,id,nbytes\n" + b"".join(b"alloc,%d,8\n" % n for n in range(100))
+RECORDED = (
+    b"op,id,nbytes,owner,seconds,reserved,version\nalloc,0,8,\xc3\xa9,0.000142,2097152,1\n"
+)
+REPLACEABLE = {
+    "empty": b"",
+    "plain": EARLIER,
+    "gzip": gzip.compress(EARLIER),
+    "spreadsheet": b"\xef\xbb\xbf" + RECORDED.replace(b",", b";").replace(b"\n", b";\r\n"),
+    "killed": RECORDED + b"all",
+    "killed-gzip": gzip.compress(RECORDED) + gzip.compress(b"free,0,8", 0)[:18],
+}
+OTHER_FILES = {
+    "table": b"name,age\nAda,36\n",
+    "script": b'"""Reads files like:\nop,id,nbytes\n',
+    "notes": b"op,id,nbytes\nare the columns that I need\n",
+    "unfinished-notes": b"op,id,nbytes\nare the columns that I need",
+    "annotated": b"op,id,nbytes,my notes\nalloc,0,8,a leak?\n",
+    "note-beside-a-row": b"op,id,nbytes\nalloc,0,8,a leak?\n",
+    "note-in-a-cell": b"op,id,nbytes\nalloc,0,8 or so\n",
+    "comment": EARLIER + b"# a leak?\n",
+    "later-version": RECORDED.replace(b",1\n", b",2\n"),
+    "gzip": gzip.compress(b"name,age\n"),
+    "cut-gzip": b"\x1f\x8b",
+    "zeros": bytes(5000),
+}
 NAMES = ["trace.csv", "trace.csv.gz"]
 KILLED = """
 import os, sys, cudamem as cm
@@ -33,19 +58,7 @@ def record_one(pool, path):
 
 
 class TestReplacing:
-    @pytest.mark.parametrize(
-        "content",
-        [
-            b"name,age\nAda,36\n",
-            b'"""Reads files like:\nop,id,nbytes\n',
-            b"op,id,nbytes\nare the columns that I need\n",
-            b"op,id,nbytes,my notes\nalloc,0,8,a leak?\n",
-            gzip.compress(b"name,age\n"),
-            b"\x1f\x8b",
-            bytes(5000),
-        ],
-        ids=["table", "script", "notes", "annotated", "gzip", "cut-gzip", "zeros"],
-    )
+    @pytest.mark.parametrize("content", OTHER_FILES.values(), ids=OTHER_FILES)
     def test_any_other_file_is_left_alone(self, pool, tmp_path, content):
         (tmp_path / "mine.csv").write_bytes(content)
         (tmp_path / "link.csv.gz").symlink_to("mine.csv")
@@ -55,9 +68,7 @@ class TestReplacing:
         assert (tmp_path / "mine.csv").read_bytes() == content
 
     @pytest.mark.parametrize("name", NAMES)
-    @pytest.mark.parametrize(
-        "content", [b"", EARLIER, gzip.compress(EARLIER)], ids=["empty", "plain", "gzip"]
-    )
+    @pytest.mark.parametrize("content", REPLACEABLE.values(), ids=REPLACEABLE)
     def test_a_trace_or_an_empty_file_is_replaced(self, pool, tmp_path, name, content):
         (tmp_path / name).write_bytes(content)
         record_one(pool, tmp_path / name)
