@@ -9,7 +9,7 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from cudamem.cli.trace_numbers import Numbers
 from cudamem.memory.trace import (
@@ -42,9 +42,8 @@ def _decode(file: io.BufferedIOBase) -> Iterator[str]:
     """Return the text in pieces. It is UTF-8 unless a byte order mark says otherwise."""
     pieces = iter(partial(file.read1, io.DEFAULT_BUFFER_SIZE), b"")
     # A legacy code page keeps its ASCII. Its other bytes are escaped, so two names never merge.
-    text: Iterator[str]
     text, _ = import_module("webencodings").iter_decode(pieces, "utf-8", "backslashreplace")
-    return text
+    return cast(Iterator[str], text)
 
 
 def _split_lines(text: Iterator[str]) -> Iterator[str]:

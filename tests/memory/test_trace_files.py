@@ -12,9 +12,7 @@ import cudamem as cm
 from cudamem.cli.trace_reader import read_trace
 
 EARLIER = b"op,id,nbytes\n" + b"".join(b"alloc,%d,8\n" % n for n in range(100))
-RECORDED = (
-    b"op,id,nbytes,owner,seconds,reserved,version\nalloc,0,8,\xc3\xa9,0.000142,2097152,1\n"
-)
+RECORDED = b"op,id,nbytes,owner,seconds,reserved,version\nalloc,0,8,\xc3\xa9,0.000142,2097152,1\n"
 REPLACEABLE = {
     "empty": b"",
     "plain": EARLIER,
