@@ -109,10 +109,25 @@ def _command(target: Target) -> list[str]:
         f"-D_GLIBCXX_USE_CXX11_ABI={int(target.cxx11_abi)}",
         *(f"-I{folder}" for folder in (get_include(), headers, _cuda_headers(target))),
         str(_SOURCE),
-        # No search path is recorded: PyTorch has loaded these, and the CUDA runtime, already.
-        f"-L{target.folder / 'lib'}",
-        *_LIBRARIES,
     ]
+
+
+def compile_shim(target: Target, output: Path, *options: str) -> None:
+    """Compile the allocator to `output`, with further compiler `options`, or raise RuntimeError.
+
+    Stand-in headers are written beside `output`, so give it a folder of its own.
+    """
+    command = [*_command(target), *options, f"-I{output.parent}", "-o", str(output)]
+    stand_ins = output.parent / "crt"
+    stand_ins.mkdir()
+    for name, text in _STAND_INS.items():
+        (stand_ins / name).write_text(text)
+    done = subprocess.run(command, capture_output=True, errors="replace", check=False)
+    if done.returncode:
+        raise RuntimeError(
+            f"cudamem could not compile its allocator for PyTorch {target.version}. It is "
+            f"written for PyTorch 2.11.\n{shlex.join(command)}\n{done.stderr[:4000]}"
+        )
 
 
 def build(target: Target) -> Path:
@@ -120,7 +135,6 @@ def build(target: Target) -> Path:
     library = cache_folder() / f"torch-{_key(target)}.so"
     if os.path.isfile(library):
         return library
-    command = _command(target)
     try:
         library.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=library.parent)
@@ -130,16 +144,8 @@ def build(target: Target) -> Path:
         ) from error
     # Each process builds apart and then renames, so none waits for a lock or loads half a file.
     with scratch as folder:
-        Path(folder, "crt").mkdir()
-        for name, text in _STAND_INS.items():
-            Path(folder, "crt", name).write_text(text)
         output = Path(folder, library.name)
-        command += [f"-I{folder}", "-o", str(output)]
-        done = subprocess.run(command, capture_output=True, errors="replace", check=False)
-        if done.returncode:
-            raise RuntimeError(
-                f"cudamem could not compile its allocator for PyTorch {target.version}. It is "
-                f"written for PyTorch 2.11.\n{shlex.join(command)}\n{done.stderr[:4000]}"
-            )
+        # No search path is recorded: PyTorch has loaded these, and the CUDA runtime, already.
+        compile_shim(target, output, f"-L{target.folder / 'lib'}", *_LIBRARIES)
         output.replace(library)
     return library
