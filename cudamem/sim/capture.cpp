@@ -9,13 +9,13 @@ namespace {
 
 auto& captures = *new std::set<Capture*>;  // in progress
 
-// Fails with `code` if any capture objects, and ruins each one that does.
-template <class Objects>
-void check_captures(CUresult code, Objects objects) {
+// Fails with `code` if any capture forbids the call, and invalidates each one that does.
+template <class Forbids>
+void check_captures(CUresult code, Forbids forbids) {
   bool allowed = true;
   for (Capture* capture : captures) {
-    if (!objects(*capture)) continue;
-    capture->ruined = true;
+    if (!forbids(*capture)) continue;
+    capture->invalidated = true;
     allowed = false;
   }
   require(allowed, code);
@@ -36,7 +36,7 @@ void join(Stream& stream, const std::shared_ptr<Capture>& capture) {
 }
 
 size_t add_step(Stream& stream, Graph::Kind kind, size_t record = 0, Work work = {}) {
-  require(!stream.capture->ruined, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+  require(!stream.capture->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
   auto& steps = find_graph(stream.capture->graph).steps;
   steps.push_back({kind, stream.branch, record, this_thread().function, std::move(work)});
   return steps.size() - 1;
@@ -68,7 +68,7 @@ void describe(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id, CU
   }
   if (!stream.capture) {
     *status = CU_STREAM_CAPTURE_STATUS_NONE;
-  } else if (stream.capture->ruined) {
+  } else if (stream.capture->invalidated) {
     *status = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
   } else {
     *status = CU_STREAM_CAPTURE_STATUS_ACTIVE;
@@ -79,8 +79,8 @@ void describe(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id, CU
 
 }  // namespace
 
-void ruin(Capture& capture, CUresult code) {
-  capture.ruined = true;
+void invalidate(Capture& capture, CUresult code) {
+  capture.invalidated = true;
   fail(code);
 }
 
@@ -95,7 +95,7 @@ void check_unsafe_call() {
 }
 
 void check_not_capturing(Stream& stream) {
-  if (stream.capture) ruin(*stream.capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  if (stream.capture) invalidate(*stream.capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
 }
 
 void check_not_capturing(Context& context) {
@@ -121,13 +121,13 @@ CapturedRecord capture_record(Stream& stream) {
 void capture_wait(Stream& stream, const CapturedRecord& record) {
   Capture& capture = *record.capture;
   require(!capture.ended);
-  require(!capture.ruined, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
-  if (stream.legacy()) ruin(capture, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+  require(!capture.invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+  if (stream.legacy()) invalidate(capture, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
   if (!stream.capture) {
     join(stream, record.capture);
   } else if (stream.capture != record.capture) {
-    stream.capture->ruined = true;
-    ruin(capture, CUDA_ERROR_STREAM_CAPTURE_MERGE);
+    stream.capture->invalidated = true;
+    invalidate(capture, CUDA_ERROR_STREAM_CAPTURE_MERGE);
   }
   add_step(stream, Graph::Kind::kWait, record.step);
   Progress& progress = capture.progress[stream.branch];
@@ -169,11 +169,11 @@ CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
     if (graph) *graph = nullptr;
     auto capture = stream.capture;
     require(capture != nullptr, CUDA_ERROR_ILLEGAL_STATE);
-    if (stream.branch != 0) ruin(*capture, CUDA_ERROR_STREAM_CAPTURE_UNMATCHED);
+    if (stream.branch != 0) invalidate(*capture, CUDA_ERROR_STREAM_CAPTURE_UNMATCHED);
     CUresult status = CUDA_SUCCESS;
     if (capture->mode != CU_STREAM_CAPTURE_MODE_RELAXED && capture->thread != this_thread().id) {
       status = CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD;
-    } else if (capture->ruined) {
+    } else if (capture->invalidated) {
       status = CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
     } else if (!all_joined(*capture)) {
       status = CUDA_ERROR_STREAM_CAPTURE_UNJOINED;

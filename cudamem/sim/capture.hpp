@@ -7,7 +7,7 @@ namespace sim {
 
 struct Reference;  // to a user object
 
-// A script of the captured calls. Each stream that took part is a branch; the origin is branch 0.
+// The captured calls, in order. Each stream that took part is a branch; the origin is branch 0.
 struct Graph {
   enum class Kind { kWork, kRecord, kWait };
   struct Step {
@@ -34,7 +34,7 @@ struct Capture {
   uint64_t thread = this_thread().id;
   CUstreamCaptureMode mode;
   CUgraph graph;
-  bool ruined = false;
+  bool invalidated = false;
   bool ended = false;
   std::vector<Stream*> streams;    // by branch; null once destroyed
   std::vector<Progress> progress;  // by branch
@@ -47,7 +47,7 @@ struct CapturedRecord {
   Progress progress;
 };
 
-[[noreturn]] void ruin(Capture& capture, CUresult code);
+[[noreturn]] void invalidate(Capture& capture, CUresult code);
 CapturedRecord capture_record(Stream& stream);
 // Brings `stream` into the record's capture if it is not there yet.
 void capture_wait(Stream& stream, const CapturedRecord& record);

@@ -39,7 +39,7 @@ void activate(Context& context) {
 // Pages, their mappings and pools belong to the device, and survive.
 void deactivate(Context& context) {
   // Other threads can queue more while this one waits.
-  while (!context.mark().heads.empty()) synchronize(context.mark());
+  while (!context.wait_target().heads.empty()) synchronize(context.wait_target());
   if (!context.active) return;
   context.active = false;
   context.fault = CUDA_SUCCESS;
@@ -69,7 +69,7 @@ unsigned checked_flags(unsigned flags, unsigned allowed = CU_CTX_FLAGS_MASK & ~C
   return flags;
 }
 
-Mark combine(const std::set<Stream*>& streams, std::vector<Point> points) {
+WaitTarget combine(const std::set<Stream*>& streams, std::vector<Point> points) {
   for (Stream* stream : streams) {
     if (stream->queue.tail().seen()) continue;
     points.push_back(stream->queue.tail());
@@ -92,10 +92,10 @@ void create(CUcontext* out, unsigned flags, CUdevice device) {
 
 }  // namespace
 
-Mark Context::mark() const { return combine(streams, retired.points()); }
+WaitTarget Context::wait_target() const { return combine(streams, retired.points()); }
 
-Mark Context::legacy_mark() const {
-  Clock rest = legacy.mark().clock;
+WaitTarget Context::legacy_wait_target() const {
+  Clock rest = legacy.wait_target().clock;
   rest.merge(retired_ahead_of_legacy);
   return combine(ahead_of_legacy, rest.points());
 }
@@ -117,14 +117,14 @@ bool crash(CUdevice device, CUresult code) {
   Context* context = device >= 0 && device < kMaxDevices ? primaries[device] : nullptr;
   if (!context || !context->active) return false;
   if (context->fault == CUDA_SUCCESS) context->fault = code;
-  for (Point point : context->mark().heads) {
+  for (Point point : context->wait_target().heads) {
     if (point.queue->context == context) point.queue->abandoned = point.queue->issued;
   }
   return true;
 }
 
-void wait_for(const Context& context, Mark mark) {
-  synchronize(std::move(mark));
+void wait_for(const Context& context, WaitTarget target) {
+  synchronize(std::move(target));
   trim_pools();
   context.check();
 }
@@ -265,7 +265,7 @@ CUresult cuCtxSynchronize() {
   return call(__func__, [&] {
     Context& context = current_context();
     check_not_capturing(context);
-    wait_for(context, context.mark());
+    wait_for(context, context.wait_target());
   });
 }
 

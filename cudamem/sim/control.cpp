@@ -10,7 +10,7 @@
 namespace sim {
 namespace {
 
-// A runaway loop must not fill memory with copies of one complaint.
+// A runaway loop must not fill memory with copies of one report.
 constexpr size_t kMaxReportBytes = 1 << 20;
 
 struct Rule {
@@ -18,7 +18,7 @@ struct Rule {
   long skip;       // matching calls to let through first
   long remaining;  // negative: no end
   CUresult code;
-  bool sticky;  // it crashes the device, and the call fares as it then would
+  bool sticky;  // crashes the device first, then lets the call go ahead
   long failed = 0;
 
   bool matches(std::string_view name) const {

@@ -32,7 +32,7 @@ Span locate(Endpoint endpoint, size_t size, Use use, const Context& context) {
   const Region* region = find_region(endpoint.address);
   if (region || endpoint.side == Side::kDevice) {
     require(endpoint.side != Side::kHost || region->storage->on_host());
-    // A host pool's memory is no device side, and needs a copy that names no direction.
+    // A host pool's memory does not count as device memory, so its copies must name no direction.
     require(endpoint.side != Side::kDevice || !region || region->kind != Region::Kind::kPooled ||
             !region->storage->on_host());
     return resolve(endpoint.address, size, use, context);
@@ -133,7 +133,7 @@ void copy(Endpoint destination, Endpoint source, size_t size, CUstream handle) {
   stream.order_with_legacy();
   if (pageable(to)) {
     enqueue_copy(stream, to, from, size);
-    wait_for(stream.context, stream.mark());
+    wait_for(stream.context, stream.wait_target());
   } else if (!pageable(from)) {
     enqueue_copy(stream, to, from, size);
   } else if (size <= kInlineUpload) {
@@ -254,9 +254,9 @@ CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void* from, size_t size) {
     Stream& legacy = use_stream(CU_STREAM_LEGACY);
     // From pageable memory the call returns once the bytes are staged, perhaps before they land.
     const bool staged = !find_region(reinterpret_cast<uintptr_t>(from));
-    if (staged) synchronize(legacy.context.legacy_mark());
+    if (staged) synchronize(legacy.context.legacy_wait_target());
     copy(to, from, size, CU_STREAM_LEGACY);
-    if (!staged) synchronize(legacy.mark());
+    if (!staged) synchronize(legacy.wait_target());
   });
 }
 
@@ -264,7 +264,7 @@ CUresult cuMemcpyDtoH_v2(void* to, CUdeviceptr from, size_t size) {
   return call(__func__, [&] {
     const Stream& legacy = current_context().legacy;
     copy(to, from, size, CU_STREAM_LEGACY);
-    synchronize(legacy.mark());
+    synchronize(legacy.wait_target());
   });
 }
 

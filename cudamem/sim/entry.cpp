@@ -19,9 +19,9 @@ enum Needs : unsigned {
   kInit = 1,
   kContext = 2 | kInit,
   kNoCapture = 4 | kContext,  // what cuda.h calls "potentially unsafe"
-  kHealth = 8 | kInit,        // needs no context, but fails if the current one has crashed
-  kVmm = 16 | kHealth,
-  kPure = 32,  // works even inside a callback
+  kNoFault = 8 | kInit,       // needs no context, but fails if the current one has crashed
+  kVmm = 16 | kNoFault,
+  kAllowedInCallback = 32,  // works even inside a callback
 };
 
 struct Entry {
@@ -42,8 +42,8 @@ const Entry functions[] = {
     ROW(cuGetProcAddress, _v2, 12000, kNothing),
     ROW(cuInit, , 2000, kNothing),
     ROW(cuDriverGetVersion, , 2020, kNothing),
-    ROW(cuGetErrorName, , 6000, kPure),
-    ROW(cuGetErrorString, , 6000, kPure),
+    ROW(cuGetErrorName, , 6000, kAllowedInCallback),
+    ROW(cuGetErrorString, , 6000, kAllowedInCallback),
 
     ROW(cuDeviceGet, , 2000, kInit),
     ROW(cuDeviceGetCount, , 2000, kInit),
@@ -98,14 +98,14 @@ const Entry functions[] = {
     ROW(cuMemRangeGetAttribute, , 8000, kContext),
     ROW(cuStreamAttachMemAsync, , 6000, kContext),
 
-    ROW(cuMemPoolCreate, , 11020, kHealth),
-    ROW(cuMemPoolDestroy, , 11020, kHealth),
-    ROW(cuDeviceGetDefaultMemPool, , 11020, kHealth),
-    ROW(cuMemPoolGetAttribute, , 11020, kHealth),
-    ROW(cuMemPoolSetAttribute, , 11020, kHealth),
-    ROW(cuMemPoolGetAccess, , 11020, kHealth),
-    ROW(cuMemPoolSetAccess, , 11020, kHealth),
-    ROW(cuMemPoolTrimTo, , 11020, kHealth),
+    ROW(cuMemPoolCreate, , 11020, kNoFault),
+    ROW(cuMemPoolDestroy, , 11020, kNoFault),
+    ROW(cuDeviceGetDefaultMemPool, , 11020, kNoFault),
+    ROW(cuMemPoolGetAttribute, , 11020, kNoFault),
+    ROW(cuMemPoolSetAttribute, , 11020, kNoFault),
+    ROW(cuMemPoolGetAccess, , 11020, kNoFault),
+    ROW(cuMemPoolSetAccess, , 11020, kNoFault),
+    ROW(cuMemPoolTrimTo, , 11020, kNoFault),
     ROW(cuMemAllocFromPoolAsync, , 11020, kInit),
 
     ROW(cuMemGetAllocationGranularity, , 10020, kVmm),
@@ -119,10 +119,10 @@ const Entry functions[] = {
 
     ROW(cuMemExportToShareableHandle, , 10020, kVmm),
     ROW(cuMemImportFromShareableHandle, , 10020, kVmm),
-    ROW(cuMemPoolExportToShareableHandle, , 11020, kHealth),
-    ROW(cuMemPoolImportFromShareableHandle, , 11020, kHealth),
-    ROW(cuMemPoolExportPointer, , 11020, kHealth),
-    ROW(cuMemPoolImportPointer, , 11020, kHealth),
+    ROW(cuMemPoolExportToShareableHandle, , 11020, kNoFault),
+    ROW(cuMemPoolImportFromShareableHandle, , 11020, kNoFault),
+    ROW(cuMemPoolExportPointer, , 11020, kNoFault),
+    ROW(cuMemPoolImportPointer, , 11020, kNoFault),
     ROW(cuIpcGetMemHandle, , 4010, kContext),
     ROW(cuIpcOpenMemHandle, _v2, 11000, kContext),
     ROW(cuIpcCloseMemHandle, , 4010, kContext),
@@ -237,17 +237,17 @@ const Entry& by_symbol(const char* symbol) {
   return *index.at(symbol);
 }
 
-void admit(const Entry& function, const Thread& thread) {
+void check_preconditions(const Entry& function, const Thread& thread) {
   auto needs = [&](Needs what) { return (function.needs & what) == what; };
   count_call(function.name);
-  if (needs(kPure)) return;
+  if (needs(kAllowedInCallback)) return;
   require(!thread.in_callback, CUDA_ERROR_NOT_PERMITTED);
   require(!forked, CUDA_ERROR_NOT_INITIALIZED);
   if (!needs(kInit)) return;
   require(settings.initialised, CUDA_ERROR_NOT_INITIALIZED);
   require(function.version <= driver_version(), CUDA_ERROR_NOT_SUPPORTED);
   if (needs(kVmm)) require(settings.vmm, CUDA_ERROR_NOT_SUPPORTED);
-  if (needs(kHealth) && !thread.contexts.empty()) thread.contexts.back()->check();
+  if (needs(kNoFault) && !thread.contexts.empty()) thread.contexts.back()->check();
   if (needs(kContext)) current_context();
   if (needs(kNoCapture)) check_unsafe_call();
 }
@@ -306,7 +306,7 @@ CUresult dispatch(const char* symbol, CUresult (*invoke)(void*), void* body) {
   const char* outer = std::exchange(thread.function, function.name);
   CUresult status;
   try {
-    admit(function, thread);
+    check_preconditions(function, thread);
     status = invoke(body);
   } catch (CUresult code) {
     status = code;

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "beacon.hpp"
 #include "capture.hpp"
+#include "shared_event_state.hpp"
 
 namespace sim {
 namespace {
@@ -14,10 +14,10 @@ struct Event {
   Context* context = nullptr;
   unsigned flags = 0;
   int64_t recorded_ns = 0;  // 0: never recorded
-  Mark mark;
-  std::vector<Point> asked;  // by the last query
+  WaitTarget target;
+  std::vector<Point> last_query;  // the work that it asked about
   CapturedRecord captured;
-  std::optional<Beacon> beacon;  // if it is interprocess
+  std::optional<SharedEventState> shared_state;  // if it is interprocess
 };
 
 auto& events = *new std::map<CUevent, Event>;
@@ -36,27 +36,28 @@ int64_t timestamp() {
   return last = std::max<int64_t>(last + 1000, now.tv_sec * 1'000'000'000LL + now.tv_nsec);
 }
 
-void record(Event& event, Mark mark, CapturedRecord captured = {}) {
+void record(Event& event, WaitTarget target, CapturedRecord captured = {}) {
   event.recorded_ns = timestamp();
-  event.mark = std::move(mark);
+  event.target = std::move(target);
   event.captured = std::move(captured);
-  event.asked.clear();
+  event.last_query.clear();
 }
 
 // As find_event, with the last record of any process.
 Event& latest(CUevent handle) {
   Event& event = find_event(handle);
-  if (!event.beacon) return event;
-  if (auto mark = event.beacon->news(*event.context)) record(event, std::move(*mark));
+  if (!event.shared_state) return event;
+  if (auto target = event.shared_state->newer_record(*event.context))
+    record(event, std::move(*target));
   return event;
 }
 
-CUevent create(unsigned flags, std::optional<Beacon> beacon) {
+CUevent create(unsigned flags, std::optional<SharedEventState> shared_state) {
   const auto handle = new_handle<CUevent>();
   Event& event = events[handle];
   event.context = &current_context();
   event.flags = flags;
-  event.beacon = std::move(beacon);
+  event.shared_state = std::move(shared_state);
   ++live.events;
   return handle;
 }
@@ -65,7 +66,7 @@ Event& event_to_wait_for(CUevent handle) {
   Event& event = latest(handle);
   if (event.captured.capture) {
     require(!event.captured.capture->ended);
-    ruin(*event.captured.capture, CUDA_ERROR_CAPTURED_EVENT);
+    invalidate(*event.captured.capture, CUDA_ERROR_CAPTURED_EVENT);
   }
   check_unsafe_call();
   return event;
@@ -73,7 +74,7 @@ Event& event_to_wait_for(CUevent handle) {
 
 CUresult query_event(CUevent handle) {
   Event& event = event_to_wait_for(handle);
-  return query(event.mark, std::exchange(event.asked, event.mark.heads));
+  return query(event.target, std::exchange(event.last_query, event.target.heads));
 }
 
 CUresult elapsed(float* milliseconds, CUevent start, CUevent end) {
@@ -110,7 +111,8 @@ CUresult cuEventCreate(CUevent* out, unsigned flags) {
         CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING | CU_EVENT_INTERPROCESS;
     require(out && !(flags & ~known));
     require(!(flags & CU_EVENT_INTERPROCESS) || (flags & CU_EVENT_DISABLE_TIMING));
-    *out = create(flags, flags & CU_EVENT_INTERPROCESS ? std::optional(Beacon()) : std::nullopt);
+    *out = create(flags,
+                  flags & CU_EVENT_INTERPROCESS ? std::optional(SharedEventState()) : std::nullopt);
   });
 }
 
@@ -128,8 +130,8 @@ CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
     require(event.context == &stream.context, CUDA_ERROR_INVALID_HANDLE);
     if (stream.capture) return record(event, {}, capture_record(stream));
     stream.order_with_legacy();
-    if (event.beacon) event.beacon->record(stream);
-    record(event, stream.mark());
+    if (event.shared_state) event.shared_state->record(stream);
+    record(event, stream.wait_target());
   });
 }
 
@@ -138,9 +140,9 @@ CUresult cuCtxRecordEvent(CUcontext context_handle, CUevent handle) {
     Context& context = context_handle ? find_context(context_handle) : current_context();
     Event& event = find_event(handle);
     require(event.context == &context, CUDA_ERROR_INVALID_HANDLE);
-    require(!event.beacon, CUDA_ERROR_NOT_SUPPORTED);
+    require(!event.shared_state, CUDA_ERROR_NOT_SUPPORTED);
     check_not_capturing(context);
-    record(event, context.mark());
+    record(event, context.wait_target());
   });
 }
 
@@ -153,9 +155,9 @@ CUresult cuStreamWaitEvent(CUstream stream_handle, CUevent handle, unsigned flag
     if (event.captured.capture) return capture_wait(stream, event.captured);
     if (!stream.capture) {
       stream.order_with_legacy();
-      stream.wait(event.mark);
+      stream.wait(event.target);
     } else if (event.recorded_ns) {
-      ruin(*stream.capture, CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
+      invalidate(*stream.capture, CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
     }
   });
 }
@@ -167,7 +169,7 @@ CUresult cuEventQuery(CUevent handle) {
 CUresult cuEventSynchronize(CUevent handle) {
   return call(__func__, [&] {
     const Event& event = event_to_wait_for(handle);
-    wait_for(*event.context, event.mark);
+    wait_for(*event.context, event.target);
   });
 }
 
@@ -183,14 +185,15 @@ CUresult cuIpcGetEventHandle(CUipcEventHandle* out, CUevent handle) {
   return call(__func__, [&] {
     Event& event = find_event(handle);
     require(out);
-    require(event.beacon.has_value(), CUDA_ERROR_INVALID_HANDLE);
-    pack(event.beacon->share(), *out);
+    require(event.shared_state.has_value(), CUDA_ERROR_INVALID_HANDLE);
+    pack(event.shared_state->share(), *out);
   });
 }
 
 CUresult cuIpcOpenEventHandle(CUevent* out, CUipcEventHandle handle) {
   return call(__func__, [&] {
     require(out);
-    *out = create(CU_EVENT_INTERPROCESS | CU_EVENT_DISABLE_TIMING, Beacon(unpack<Locator>(handle)));
+    *out = create(CU_EVENT_INTERPROCESS | CU_EVENT_DISABLE_TIMING,
+                  SharedEventState(unpack<ExportHandle>(handle)));
   });
 }

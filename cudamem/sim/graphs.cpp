@@ -20,7 +20,7 @@ struct Executable {
   Context& context;
   Graph graph;
   std::vector<Stream> branches;  // all but the first, which is the stream of the launch
-  Mark last_launch;
+  WaitTarget last_launch;
 };
 
 auto& objects = *new std::map<CUuserObject, UserObject>;
@@ -52,13 +52,13 @@ void destroy_if_unused(CUuserObject handle) {
 bool replay(Executable& executable, Stream& origin) {
   const auto& steps = executable.graph.steps;
   const char* launcher = this_thread().function;
-  std::map<size_t, Mark> records;
+  std::map<size_t, WaitTarget> records;
   bool intact = true;
   for (size_t index = 0; index < steps.size(); ++index) {
     const Graph::Step& step = steps[index];
     Stream& stream = step.branch == 0 ? origin : executable.branches[step.branch - 1];
     if (step.kind == Graph::Kind::kRecord) {
-      records[index] = stream.mark();
+      records[index] = stream.wait_target();
     } else if (step.kind == Graph::Kind::kWait) {
       stream.wait(records[step.record]);
     } else {
@@ -187,12 +187,12 @@ CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream_handle) {
     stream.order_with_legacy();
     stream.wait(executable.last_launch);  // launches of one executable never overlap
     const bool intact = replay(executable, stream);
-    for (const Stream& branch : executable.branches) stream.wait(branch.mark());
+    for (const Stream& branch : executable.branches) stream.wait(branch.wait_target());
 
     Operation finish;
     finish.run = [kept_alive = executable.graph.references] {};
     stream.push(std::move(finish));
-    executable.last_launch = stream.mark();
+    executable.last_launch = stream.wait_target();
     for (const auto& reference : executable.graph.references) {
       objects.at(reference->object).launches.merge(executable.last_launch.clock);
     }

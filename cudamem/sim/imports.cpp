@@ -7,11 +7,11 @@ namespace sim {
 namespace {
 
 // The addresses of an imported region.
-struct Window {
-  explicit Window(size_t size)
+struct ImportedRange {
+  explicit ImportedRange(size_t size)
       : address(reserve_range(size, kGranularity, 0, Range::Kind::kAllocation)) {}
-  Window(const Window&) = delete;
-  ~Window() { free_range(address); }
+  ImportedRange(const ImportedRange&) = delete;
+  ~ImportedRange() { free_range(address); }
 
   const uintptr_t address;
   size_t opens = 1;
@@ -21,21 +21,23 @@ struct External {
   Context* context;
   std::shared_ptr<Storage> storage;
   size_t size;
-  std::vector<std::weak_ptr<Window>> buffers;
+  std::vector<std::weak_ptr<ImportedRange>> buffers;
 };
 
 auto& externals = *new std::map<CUexternalMemory, External>;
-auto& opened = *new std::map<std::pair<Context*, uint64_t>, std::weak_ptr<Window>>;  // by token
+auto& opened =
+    *new std::map<std::pair<Context*, uint64_t>, std::weak_ptr<ImportedRange>>;  // by token
 
-std::shared_ptr<Window> add_window(Region::Kind kind, const std::shared_ptr<Storage>& storage,
-                                   size_t offset, size_t size) {
-  auto window = std::make_shared<Window>(size);
-  Region region = context_region(kind, window->address, size, storage);
-  region.device = storage->label->location.id;
+std::shared_ptr<ImportedRange> add_imported_range(Region::Kind kind,
+                                                  const std::shared_ptr<Storage>& storage,
+                                                  size_t offset, size_t size) {
+  auto range = std::make_shared<ImportedRange>(size);
+  Region region = context_region(kind, range->address, size, storage);
+  region.device = storage->trailer->location.id;
   region.offset = offset;
-  region.owner = window;
+  region.owner = range;
   add_region(std::move(region));
-  return window;
+  return range;
 }
 
 External& find_external(CUexternalMemory handle) {
@@ -68,12 +70,12 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle* out, CUdeviceptr address) {
 CUresult cuIpcOpenMemHandle_v2(CUdeviceptr* out, CUipcMemHandle handle, unsigned flags) {
   return call(__func__, [&] {
     require(out && flags <= CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
-    const auto storage = Storage::open(unpack<Locator>(handle), Shared::kAllocation);
-    auto& known = opened[{&current_context(), storage->label->token}];
-    if (const auto window = known.lock()) {
-      ++window->opens;
+    const auto storage = Storage::open(unpack<ExportHandle>(handle), Shared::kAllocation);
+    auto& known = opened[{&current_context(), storage->trailer->token}];
+    if (const auto range = known.lock()) {
+      ++range->opens;
     } else {
-      known = add_window(Region::Kind::kOpened, storage, 0, storage->label->size);
+      known = add_imported_range(Region::Kind::kOpened, storage, 0, storage->trailer->size);
     }
     *out = known.lock()->address;
   });
@@ -82,12 +84,13 @@ CUresult cuIpcOpenMemHandle_v2(CUdeviceptr* out, CUipcMemHandle handle, unsigned
 CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
   return call(__func__, [&] {
     Region& region = region_at(address, {Region::Kind::kOpened});
-    if (--static_cast<Window*>(region.owner.get())->opens > 0) return;
+    if (--static_cast<ImportedRange*>(region.owner.get())->opens > 0) return;
     const Context& context = *region.context;
-    opened.erase({region.context, region.storage->label->token});
+    opened.erase({region.context, region.storage->trailer->token});
     report_if_in_use(region);
     remove_region(region);
-    force(context.mark().heads);  // the driver may wait for the device, but does not promise to
+    force(context.wait_target()
+              .heads);  // the driver may wait for the device, but does not promise to
   });
 }
 
@@ -98,7 +101,7 @@ CUresult cuImportExternalMemory(CUexternalMemory* out,
     require(description->type == CU_EXTERNAL_MEMORY_HANDLE_TYPE_OPAQUE_FD,
             CUDA_ERROR_NOT_SUPPORTED);
     const auto storage = Storage::open(description->handle.fd, Shared::kPage);
-    require(description->size > 0 && description->size <= storage->label->size);
+    require(description->size > 0 && description->size <= storage->trailer->size);
     close(description->handle.fd);  // it is ours, now that nothing can fail
     *out = new_handle<CUexternalMemory>();
     externals.emplace(*out, External{&current_context(), storage, description->size, {}});
@@ -112,10 +115,10 @@ CUresult cuExternalMemoryGetMappedBuffer(CUdeviceptr* out, CUexternalMemory hand
     External& external = find_external(handle);
     require(out && buffer && buffer->flags == 0 && buffer->size > 0);
     require(buffer->offset < external.size && buffer->size <= external.size - buffer->offset);
-    const auto window =
-        add_window(Region::Kind::kExternal, external.storage, buffer->offset, buffer->size);
-    external.buffers.push_back(window);
-    *out = window->address;
+    const auto range =
+        add_imported_range(Region::Kind::kExternal, external.storage, buffer->offset, buffer->size);
+    external.buffers.push_back(range);
+    *out = range->address;
   });
 }
 

@@ -76,10 +76,10 @@ ptx::Extent cluster_of(const Function& function, const CUlaunchConfig& config) {
     if (attribute.id == CU_LAUNCH_ATTRIBUTE_IGNORE) continue;
     require(attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, CUDA_ERROR_NOT_SUPPORTED);
     const auto& sides = attribute.value.clusterDim;
-    const ptx::Extent asked{sides.x, sides.y, sides.z};
-    if (asked == none) continue;
-    require(function.cluster == none || asked == function.cluster, refused);
-    cluster = asked;
+    const ptx::Extent last_query{sides.x, sides.y, sides.z};
+    if (last_query == none) continue;
+    require(function.cluster == none || last_query == function.cluster, refused);
+    cluster = last_query;
   }
   if (cluster == none && !function.kernel.needs_cluster) return none;
   const uint64_t size = volume(cluster);

@@ -16,7 +16,7 @@ struct Advice {
 };
 
 // Each entry holds from its offset up to the next one's.
-using Stretches = std::map<size_t, Advice>;
+using AdviceRanges = std::map<size_t, Advice>;
 
 const Region& managed_region(uintptr_t address, size_t size) {
   const Region* region = find_region(address);
@@ -28,9 +28,9 @@ const Region& managed_region(uintptr_t address, size_t size) {
 std::vector<Advice*> advice_for(uintptr_t address, size_t size) {
   require(size > 0);
   const Region& region = managed_region(address, size);
-  auto& stretches = *static_cast<Stretches*>(region.owner.get());
+  auto& ranges = *static_cast<AdviceRanges*>(region.owner.get());
   auto split = [&](size_t at) {
-    return stretches.try_emplace(at, std::prev(stretches.upper_bound(at))->second).first;
+    return ranges.try_emplace(at, std::prev(ranges.upper_bound(at))->second).first;
   };
   const size_t offset = address - region.address;
   const auto last = split(round_up(offset + size, system_page()));
@@ -143,7 +143,7 @@ CUresult cuMemAllocManaged(CUdeviceptr* out, size_t size, unsigned flags) {
     auto storage = std::make_shared<Storage>(Storage::Kind::kManaged, size);
     *out = reinterpret_cast<uintptr_t>(storage->data());
     Region region = context_region(Region::Kind::kManaged, *out, size, storage);
-    region.owner = std::make_shared<Stretches>(Stretches{{0, Advice()}});
+    region.owner = std::make_shared<AdviceRanges>(AdviceRanges{{0, Advice()}});
     add_region(std::move(region));
   });
 }

@@ -55,12 +55,12 @@ size_t& counter(Region::Kind kind) {
 struct Allocation {
   Allocation(CUdevice device, size_t size)
       : unit(size > kGranularity / 2 ? kGranularity : kAllocationAlignment),
-        charge(device, round_up(size, unit)),
+        usage(device, round_up(size, unit)),
         address(reserve_range(round_up(size, unit), unit, 0, Range::Kind::kAllocation)) {}
   ~Allocation() { free_range(address); }
 
   const size_t unit;
-  const Charge charge;
+  const DeviceUsage usage;
   const uintptr_t address;
 };
 
@@ -72,8 +72,8 @@ Region& region_to_free(uintptr_t address) {
 void wait_and_remove(uintptr_t address, Region::Kind kind, CUresult code) {
   Context& owner = *region_at(address, {kind}, code).context;
   Context& current = current_context();
-  synchronize(owner.mark());
-  if (&current != &owner) synchronize(current.mark());
+  synchronize(owner.wait_target());
+  if (&current != &owner) synchronize(current.wait_target());
   Region& region = region_at(address, {kind}, code);
   report_if_in_use(region);
   remove_region(region);
@@ -81,14 +81,14 @@ void wait_and_remove(uintptr_t address, Region::Kind kind, CUresult code) {
 
 }  // namespace
 
-Charge::Charge(CUdevice device, size_t size) : device_(device), size_(size) {
+DeviceUsage::DeviceUsage(CUdevice device, size_t size) : device_(device), size_(size) {
   make_room(device, size);
   require(size <= free_bytes(device), CUDA_ERROR_OUT_OF_MEMORY);
   used[device] += size;
   live.device_bytes += size;
 }
 
-Charge::~Charge() {
+DeviceUsage::~DeviceUsage() {
   used[device_] -= size_;
   live.device_bytes -= size_;
 }

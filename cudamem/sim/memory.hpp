@@ -12,11 +12,11 @@ namespace sim {
 class Pool;
 
 // Counts against a device's memory for as long as it lives.
-class Charge {
+class DeviceUsage {
  public:
-  Charge(CUdevice device, size_t size);
-  Charge(const Charge&) = delete;
-  ~Charge();
+  DeviceUsage(CUdevice device, size_t size);
+  DeviceUsage(const DeviceUsage&) = delete;
+  ~DeviceUsage();
 
  private:
   const CUdevice device_;
@@ -48,7 +48,7 @@ struct Region {
   std::shared_ptr<void> owner;            // of whatever is given back along with the region
   uint32_t readers = ~0u, writers = ~0u;  // a bit for each device
   unsigned handle_types = 0;
-  Pending users;
+  PendingAccesses users;
 
   uintptr_t end() const { return address + size; }
 };

@@ -2,7 +2,6 @@ shared_module(
   'cuda_sim',
   files(
     'attributes.cpp',
-    'beacon.cpp',
     'capture.cpp',
     'contexts.cpp',
     'control.cpp',
@@ -24,6 +23,7 @@ shared_module(
     'ptx.cpp',
     'queue.cpp',
     'races.cpp',
+    'shared_event_state.cpp',
     'storage.cpp',
     'streams.cpp',
     'vmm.cpp',

@@ -217,7 +217,7 @@ CUresult cuModuleLoadDataEx(CUmodule* out, const void* image, unsigned count, CU
     ptx::Program program = compile(
         static_cast<const char*>(image),
         Log(count, options, values, CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES));
-    force(current_context().mark().heads);
+    force(current_context().wait_target().heads);
     *out = load(std::move(program));
   });
 }
@@ -228,7 +228,7 @@ CUresult cuModuleUnload(CUmodule handle) {
     const Context& context = module->context;
     report_if_in_use(module);
     unload(handle);
-    force(context.mark().heads);
+    force(context.wait_target().heads);
   });
 }
 

@@ -31,7 +31,7 @@ struct Module : std::enable_shared_from_this<Module> {
   size_t constant_bytes = 0;
   std::map<std::string, CUfunction> functions;
   std::map<std::string, uintptr_t> variables;  // 0: not modelled
-  Pending launches;
+  PendingAccesses launches;
   bool loaded = true;
 };
 

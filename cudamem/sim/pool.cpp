@@ -32,10 +32,10 @@ Pool::Pool(CUmemLocation location, size_t max_size, unsigned handle_types)
 }
 
 Pool::Pool(std::shared_ptr<Storage> storage)
-    : location(storage->label->location),
+    : location(storage->trailer->location),
       handle_types(CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
       imported(true),
-      capacity_(storage->label->size),
+      capacity_(storage->trailer->size),
       storage_(std::move(storage)),
       devices_(resident_device(location)) {}
 
@@ -161,14 +161,14 @@ void Pool::free(Region& region, Stream* stream) {
   }
   if (!imported) {
     const size_t end = region.offset + round_up(region.size, kAlignment);
-    holes_.emplace(region.offset, Hole{end, stream ? stream->mark() : Mark()});
+    holes_.emplace(region.offset, Hole{end, stream ? stream->wait_target() : WaitTarget()});
     used_ -= region.size;
   }
   regions_.erase(&region);
   remove_region(region);
 }
 
-uintptr_t Pool::adopt(size_t offset, size_t size) {
+uintptr_t Pool::import_block(size_t offset, size_t size) {
   require(size > 0 && offset < capacity_ && size <= capacity_ - offset);
   storage();
   const Region* known = find_region(base_ + offset);

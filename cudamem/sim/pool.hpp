@@ -22,7 +22,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   // With no stream, all work on the memory must be over.
   void free(Region& region, Stream* stream);
   // Makes another process's allocation visible.
-  uintptr_t adopt(size_t offset, size_t size);
+  uintptr_t import_block(size_t offset, size_t size);
   void trim(size_t bytes_to_keep);
   void set_devices(uint32_t devices);
 
@@ -43,7 +43,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
  private:
   struct Hole {
     size_t end;
-    Mark freed;
+    WaitTarget freed;
 
     bool idle() const { return freed.heads.empty() || freed.heads.front().seen(); }
   };
@@ -57,10 +57,10 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   const size_t capacity_;
   std::shared_ptr<Storage> storage_;
-  uintptr_t base_ = 0;                             // 0 until it is first needed
-  uint32_t devices_;                               // a bit for each that has access
-  std::map<size_t, Hole> holes_;                   // by offset
-  std::map<size_t, std::optional<Charge>> steps_;  // by offset
+  uintptr_t base_ = 0;                                  // 0 until it is first needed
+  uint32_t devices_;                                    // a bit for each that has access
+  std::map<size_t, Hole> holes_;                        // by offset
+  std::map<size_t, std::optional<DeviceUsage>> steps_;  // by offset
   std::set<Region*> regions_;
   uint64_t used_ = 0;
 };

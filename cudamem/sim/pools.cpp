@@ -200,7 +200,7 @@ CUresult cuMemPoolExportPointer(CUmemPoolPtrExportData* out, CUdeviceptr address
   return call(__func__, [&] {
     const Region& region = region_at(address, {Region::Kind::kPooled});
     require(out && region.pool->exported);
-    pack(SharedBlock{region.storage->label->token, region.offset, region.size}, *out);
+    pack(SharedBlock{region.storage->trailer->token, region.offset, region.size}, *out);
   });
 }
 
@@ -210,7 +210,7 @@ CUresult cuMemPoolImportPointer(CUdeviceptr* out, CUmemoryPool handle,
     Pool& pool = find_pool(handle);
     require(out && data && pool.imported);
     const auto block = unpack<SharedBlock>(*data);
-    require(block.token == pool.storage().label->token);
-    *out = pool.adopt(block.offset, block.size);
+    require(block.token == pool.storage().trailer->token);
+    *out = pool.import_block(block.offset, block.size);
   });
 }

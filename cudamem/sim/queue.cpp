@@ -121,7 +121,7 @@ void force(std::vector<Point> goals) {
   }
 }
 
-void nudge(std::vector<Point> goals) {
+void run_ready_work(std::vector<Point> goals) {
   if (!advance(goals, HostCalls::kStop)) return;
   // Asking never blocks, and a host function may. Most are over at once, so they get a moment.
   auto over = std::make_shared<std::atomic<bool>>(false);
@@ -143,15 +143,15 @@ void observe(const Clock& clock) {
   for (Point point : clock.points()) point.queue->seen = std::max(point.queue->seen, point.tick);
 }
 
-void synchronize(Mark mark) {
-  force(std::move(mark.heads));
-  observe(mark.clock);
+void synchronize(WaitTarget target) {
+  force(std::move(target.heads));
+  observe(target.clock);
 }
 
-CUresult query(Mark mark, std::vector<Point> asked) {
-  nudge(std::move(asked));
-  if (!all_done(mark.heads)) return CUDA_ERROR_NOT_READY;
-  observe(mark.clock);
+CUresult query(WaitTarget target, std::vector<Point> last_query) {
+  run_ready_work(std::move(last_query));
+  if (!all_done(target.heads)) return CUDA_ERROR_NOT_READY;
+  observe(target.clock);
   return CUDA_SUCCESS;
 }
 

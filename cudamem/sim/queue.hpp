@@ -38,7 +38,7 @@ class Clock {
 };
 
 // Something to wait for.
-struct Mark {
+struct WaitTarget {
   std::vector<Point> heads;  // enough to imply the rest
   Clock clock;               // all that is finished when the heads are
 };
@@ -75,16 +75,16 @@ inline bool Point::seen() const { return tick <= queue->seen; }
 void force(std::vector<Point> goals);
 
 // Runs as much of that work as can run now. Releases the lock.
-void nudge(std::vector<Point> goals);
+void run_ready_work(std::vector<Point> goals);
 
 // Notes that the host knows this work to be finished.
 void observe(const Clock& clock);
 
 // A host wait: force, then observe. Releases the lock.
-void synchronize(Mark mark);
+void synchronize(WaitTarget target);
 
-// Runs what an earlier query `asked` about as far as it goes, then says whether `mark` is finished.
-// Releases the lock.
-CUresult query(Mark mark, std::vector<Point> asked);
+// Runs the work that the last query asked about as far as it can go, then says whether `target` is
+// finished. Releases the lock.
+CUresult query(WaitTarget target, std::vector<Point> last_query);
 
 }  // namespace sim

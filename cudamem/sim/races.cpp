@@ -35,13 +35,13 @@ void report_conflict(const Access& access, const Piece& piece, const History::Co
 
 }  // namespace
 
-void Pending::add(const Access& access, const Stream& stream) {
+void PendingAccesses::add(const Access& access, const Stream& stream) {
   auto implied = [&](const Access& earlier) { return stream.ordered_after(earlier.point); };
   accesses_.erase(std::remove_if(accesses_.begin(), accesses_.end(), implied), accesses_.end());
   accesses_.push_back(access);
 }
 
-const Access* Pending::unordered(const Stream* stream) const {
+const Access* PendingAccesses::unordered(const Stream* stream) const {
   for (const Access& access : accesses_) {
     if (!ordered(access, stream)) return &access;
   }
@@ -80,10 +80,10 @@ History::Conflict History::add(size_t begin, size_t end, const Access& access,
     const Access* earlier = ordered(cell.write, &stream) ? nullptr : &cell.write;
     if (!earlier && access.writes) earlier = cell.reads.unordered(&stream);
     if (earlier && !conflict) conflict = {*earlier, next->first, cell.end};
-    // Dropping spent cells here lets a large read put one cell in the place of many.
-    const bool spent =
+    // Dropping superseded cells here lets a large read put one cell in the place of many.
+    const bool superseded =
         access.writes || (ordered(cell.write, nullptr) && !cell.reads.unordered(nullptr));
-    next = spent ? cells_.erase(next) : std::next(next);
+    next = superseded ? cells_.erase(next) : std::next(next);
   }
 
   if (access.writes) {

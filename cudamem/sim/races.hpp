@@ -16,8 +16,8 @@ inline Access next_access(const Stream& stream, bool writes) {
   return {{&stream.queue, stream.queue.issued + 1}, this_thread().function, writes};
 }
 
-// Accesses that the host has not seen finish, without those that a later one stands in for.
-class Pending {
+// Accesses that the host has not seen finish, except those that a later one supersedes.
+class PendingAccesses {
  public:
   void add(const Access& access, const Stream& stream);
   // The first that is not ordered before the next operation of `stream`, or with no stream, before
@@ -28,7 +28,7 @@ class Pending {
   std::vector<Access> accesses_;
 };
 
-// The accesses to one stretch of physical memory.
+// The accesses to one range of physical memory.
 class History {
  public:
   struct Conflict {
@@ -46,7 +46,7 @@ class History {
   struct Cell {
     size_t end;
     Access write;  // no queue: none
-    Pending reads;
+    PendingAccesses reads;
   };
   using Cells = std::map<size_t, Cell>;  // disjoint, by first byte
 

@@ -13,7 +13,7 @@
 namespace sim {
 namespace {
 
-constexpr uint64_t kMagic = 0x6375646173696d01;  // the last byte is the version of Label
+constexpr uint64_t kMagic = 0x6375646173696d01;  // the last byte is the version of FileTrailer
 constexpr char kFileName[] = "cudamem-sim";
 
 // Importing what this process already has gives the same Storage, so that races are still found.
@@ -53,15 +53,15 @@ char* map_file(int descriptor, size_t size, char* over) {
   return static_cast<char*>(mapped);
 }
 
-Label read_label(int descriptor, Shared what) {
+FileTrailer read_trailer(int descriptor, Shared what) {
   struct stat status;
   require(fstat(descriptor, &status) == 0, CUDA_ERROR_OPERATING_SYSTEM);
-  Label label;
-  const off_t offset = status.st_size - sizeof label;
+  FileTrailer trailer;
+  const off_t offset = status.st_size - sizeof trailer;
   require(S_ISREG(status.st_mode) && offset > 0);
-  require(pread(descriptor, &label, sizeof label, offset) == sizeof label);
-  require(label.magic == kMagic && label.what == what && label.size <= size_t(offset));
-  return label;
+  require(pread(descriptor, &trailer, sizeof trailer, offset) == sizeof trailer);
+  require(trailer.magic == kMagic && trailer.what == what && trailer.size <= size_t(offset));
+  return trailer;
 }
 
 }  // namespace
@@ -85,7 +85,7 @@ LongWork::LongWork() {
 LongWork::~LongWork() { --long_work; }
 
 Storage::~Storage() {
-  if (label) shared.erase(label->token);
+  if (trailer) shared.erase(trailer->token);
   if (descriptor_ >= 0) close(descriptor_);
   if (data_ && kind_ != Kind::kBorrowed) munmap(data_, size_);
 }
@@ -96,24 +96,24 @@ char* Storage::data() {
 }
 
 bool Storage::discard(char* start, size_t size) const {
-  return madvise(start, size, label ? MADV_REMOVE : MADV_DONTNEED) == 0;
+  return madvise(start, size, trailer ? MADV_REMOVE : MADV_DONTNEED) == 0;
 }
 
-Locator Storage::share(Shared what, CUmemLocation location) {
-  if (!label) {
+ExportHandle Storage::share(Shared what, CUmemLocation location) {
+  if (!trailer) {
     File file(memfd_create(kFileName, MFD_CLOEXEC), CUDA_ERROR_OPERATING_SYSTEM);
     std::random_device random;
-    const Label made{kMagic, uint64_t{random()} << 32 | random(), size_, what, location};
+    const FileTrailer made{kMagic, uint64_t{random()} << 32 | random(), size_, what, location};
     write_at(file, &made, sizeof made, round_up(size_, system_page()));
     while (long_work > 0) usleep(100);
     if (data_) copy_to_file(file, {data_, size_});
     data_ = map_file(file.descriptor, size_, data_);
     descriptor_ = std::exchange(file.descriptor, -1);
-    label = made;
+    trailer = made;
     shared[made.token] = this;
   }
   require(descriptor_ >= 0);  // what was imported cannot be passed on
-  return {label->token, getpid(), descriptor_};
+  return {trailer->token, getpid(), descriptor_};
 }
 
 int Storage::new_descriptor() const {
@@ -123,27 +123,27 @@ int Storage::new_descriptor() const {
 }
 
 std::shared_ptr<Storage> Storage::open(int descriptor, Shared what) {
-  const Label label = read_label(descriptor, what);
-  if (shared.count(label.token)) return shared[label.token]->shared_from_this();
-  const bool on_host = label.location.type != CU_MEM_LOCATION_TYPE_DEVICE;
-  if (!on_host) check_device(label.location.id);
-  auto storage = std::make_shared<Storage>(on_host ? Kind::kHost : Kind::kDevice, label.size);
-  storage->data_ = map_file(descriptor, label.size, nullptr);
-  storage->label = label;
-  shared[label.token] = storage.get();
+  const FileTrailer trailer = read_trailer(descriptor, what);
+  if (shared.count(trailer.token)) return shared[trailer.token]->shared_from_this();
+  const bool on_host = trailer.location.type != CU_MEM_LOCATION_TYPE_DEVICE;
+  if (!on_host) check_device(trailer.location.id);
+  auto storage = std::make_shared<Storage>(on_host ? Kind::kHost : Kind::kDevice, trailer.size);
+  storage->data_ = map_file(descriptor, trailer.size, nullptr);
+  storage->trailer = trailer;
+  shared[trailer.token] = storage.get();
   return storage;
 }
 
-std::shared_ptr<Storage> Storage::open(const Locator& locator, Shared what) {
-  require(locator.process != getpid(), CUDA_ERROR_INVALID_CONTEXT);
+std::shared_ptr<Storage> Storage::open(const ExportHandle& handle, Shared what) {
+  require(handle.process != getpid(), CUDA_ERROR_INVALID_CONTEXT);
   const std::string path =
-      "/proc/" + std::to_string(locator.process) + "/fd/" + std::to_string(locator.descriptor);
-  // If the exporter has let go, the number may be anything by now, and that must not be opened.
+      "/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.descriptor);
+  // If the exporter has closed the descriptor, its number may now name some other file.
   char target[64] = {};
   require(readlink(path.c_str(), target, sizeof target - 1) > 0);
   require(std::string_view(target).find(std::string("memfd:") + kFileName) != std::string::npos);
   const File file(::open(path.c_str(), O_RDWR | O_CLOEXEC), CUDA_ERROR_MAP_FAILED);
-  require(read_label(file.descriptor, what).token == locator.token);
+  require(read_trailer(file.descriptor, what).token == handle.token);
   return open(file.descriptor, what);
 }
 

@@ -14,7 +14,7 @@ namespace sim {
 enum class Shared : uint32_t { kPage, kAllocation, kPool, kEvent };
 
 // Follows the bytes in a shared file.
-struct Label {
+struct FileTrailer {
   uint64_t magic;
   uint64_t token;  // unique among all processes
   size_t size;
@@ -23,7 +23,7 @@ struct Label {
 };
 
 // The inside of a legacy IPC handle, which names a descriptor of the exporting process.
-struct Locator {
+struct ExportHandle {
   uint64_t token;
   int process, descriptor;
 };
@@ -44,15 +44,15 @@ class Storage : public std::enable_shared_from_this<Storage> {
   bool discard(char* start, size_t size) const;
 
   // Repeatable.
-  Locator share(Shared what, CUmemLocation location);
+  ExportHandle share(Shared what, CUmemLocation location);
   // A new descriptor, which keeps the bytes alive. Only after `share`.
   int new_descriptor() const;
   static std::shared_ptr<Storage> open(int descriptor, Shared what);
-  static std::shared_ptr<Storage> open(const Locator& locator, Shared what);
+  static std::shared_ptr<Storage> open(const ExportHandle& handle, Shared what);
 
   History history;
-  std::optional<Label> label;  // once shared
-  bool gone = false;           // borrowed memory that has been handed back
+  std::optional<FileTrailer> trailer;  // once shared
+  bool gone = false;                   // borrowed memory that has been handed back
 
  private:
   const Kind kind_;

@@ -40,8 +40,8 @@ Stream& stream_to_wait_for(CUstream handle) {
   return stream;
 }
 
-Mark host_mark(const Stream& stream) {
-  return stream.legacy() ? stream.context.legacy_mark() : stream.mark();
+WaitTarget host_mark(const Stream& stream) {
+  return stream.legacy() ? stream.context.legacy_wait_target() : stream.wait_target();
 }
 
 bool satisfies(uint32_t found, uint32_t value, unsigned comparison) {
@@ -62,7 +62,7 @@ void launch_host_function(CUstream handle, CUhostFn function, void* data) {
   submit(use_stream(handle), [=](Stream& stream) {
     Operation operation;
     operation.calls_host = true;
-    operation.run = [=, earlier = stream.mark().clock] {
+    operation.run = [=, earlier = stream.wait_target().clock] {
       observe(earlier);  // the function can tell any thread that it was reached
       run_callback(function, data);
     };
@@ -72,20 +72,20 @@ void launch_host_function(CUstream handle, CUhostFn function, void* data) {
 
 }  // namespace
 
-Mark Stream::mark() const {
-  Mark mark{{queue.tail()}, Clock({queue.tail()})};
-  mark.clock.merge(clock);
-  return mark;
+WaitTarget Stream::wait_target() const {
+  WaitTarget target{{queue.tail()}, Clock({queue.tail()})};
+  target.clock.merge(clock);
+  return target;
 }
 
-void Stream::wait(const Mark& mark) {
+void Stream::wait(const WaitTarget& target) {
   Operation operation;
-  for (Point head : mark.heads) {
+  for (Point head : target.heads) {
     if (!ordered_after(head)) operation.waits.push_back(head);
   }
   // A wait takes a tick of its own, so whoever knows a point knows all that came before it.
   if (operation.waits.empty()) return;
-  clock.merge(mark.clock);
+  clock.merge(target.clock);
   push(std::move(operation));
 }
 
@@ -96,10 +96,11 @@ void Stream::push(Operation operation) {
 
 void Stream::order_with_legacy() {
   if (!legacy()) {
-    if (blocking() && !ordered_after(context.legacy.queue.tail())) wait(context.legacy.mark());
+    if (blocking() && !ordered_after(context.legacy.queue.tail()))
+      wait(context.legacy.wait_target());
   } else if (!context.ahead_of_legacy.empty() ||
              !context.retired_ahead_of_legacy.points().empty()) {
-    wait(context.legacy_mark());
+    wait(context.legacy_wait_target());
     context.ahead_of_legacy.clear();
     context.retired_ahead_of_legacy = {};
   }
@@ -128,7 +129,7 @@ Stream& use_stream(CUstream handle) {
 void retire(Stream& stream) {
   leave_capture(stream);
   Context& context = stream.context;
-  const Clock work = stream.mark().clock;
+  const Clock work = stream.wait_target().clock;
   context.streams.erase(&stream);
   context.retired.merge(work);
   if (context.ahead_of_legacy.erase(&stream)) context.retired_ahead_of_legacy.merge(work);
@@ -173,8 +174,8 @@ CUresult cuStreamDestroy_v2(CUstream handle) {
 CUresult cuStreamQuery(CUstream handle) {
   return call(__func__, [&] {
     Stream& stream = stream_to_wait_for(handle);
-    const Mark mark = host_mark(stream);
-    return query(mark, std::exchange(stream.asked, mark.heads));
+    const WaitTarget target = host_mark(stream);
+    return query(target, std::exchange(stream.last_query, target.heads));
   });
 }
 

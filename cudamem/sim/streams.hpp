@@ -18,8 +18,8 @@ struct Stream {
   const unsigned flags;
   int priority = 0;
   Queue& queue = *new Queue(&context);
-  Clock clock;               // what the next operation is ordered after, in other queues
-  std::vector<Point> asked;  // by the last query
+  Clock clock;                    // what the next operation is ordered after, in other queues
+  std::vector<Point> last_query;  // the work that it asked about
   std::shared_ptr<Capture> capture;
   size_t branch = 0;  // its place in that capture
 
@@ -29,8 +29,8 @@ struct Stream {
     return point.queue == &queue || point.seen() || clock.covers(point);
   }
 
-  Mark mark() const;
-  void wait(const Mark& mark);
+  WaitTarget wait_target() const;
+  void wait(const WaitTarget& target);
   void push(Operation operation);
   // Adds the waits that the legacy stream implies. Comes before every operation, wait or record.
   void order_with_legacy();
@@ -58,8 +58,8 @@ struct Context {
 
   CUcontext handle() { return reinterpret_cast<CUcontext>(this); }
   void check() const { require(fault == CUDA_SUCCESS, fault); }
-  Mark mark() const;
-  Mark legacy_mark() const;
+  WaitTarget wait_target() const;
+  WaitTarget legacy_wait_target() const;
 };
 
 inline bool Stream::legacy() const { return this == &context.legacy; }
@@ -72,7 +72,7 @@ void retire_per_thread_streams(uint64_t thread);
 // Returns false if the device has no active primary context.
 bool crash(CUdevice device, CUresult code);
 // A host wait for work of `context`, which may crash meanwhile. Pools shrink. Releases the lock.
-void wait_for(const Context& context, Mark mark);
+void wait_for(const Context& context, WaitTarget target);
 
 // streams.cpp
 
@@ -97,7 +97,7 @@ void destroy_modules(Context& context);
 
 // capture.cpp
 
-// These fail, and ruin the captures concerned, if a capture forbids the call.
+// These fail, and invalidate the captures concerned, if a capture forbids the call.
 void check_unsafe_call();
 void check_not_capturing(Stream& stream);
 void check_not_capturing(Context& context);

@@ -11,13 +11,13 @@ struct Page {
       : device(device),
         size(size),
         handle_types(handle_types),
-        charge(std::in_place, device, size),
+        usage(std::in_place, device, size),
         storage(std::make_shared<Storage>(Storage::Kind::kDevice, size)) {
     ++live.pages;
   }
   explicit Page(std::shared_ptr<Storage> imported)
-      : device(imported->label->location.id),
-        size(imported->label->size),
+      : device(imported->trailer->location.id),
+        size(imported->trailer->size),
         handle_types(CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
         storage(std::move(imported)) {
     ++live.pages;
@@ -27,7 +27,7 @@ struct Page {
   const CUdevice device;
   const size_t size;
   const unsigned handle_types;
-  const std::optional<Charge> charge;  // only its maker pays
+  const std::optional<DeviceUsage> usage;  // none if it was imported
   const std::shared_ptr<Storage> storage;
 };
 
@@ -178,7 +178,7 @@ CUresult cuMemExportToShareableHandle(void* out, CUmemGenericAllocationHandle ha
   return call(__func__, [&] {
     require(out && flags == 0 && pages.count(handle));
     const Page& page = *pages.at(handle);
-    require(page.handle_types && type == page.handle_types && page.charge);
+    require(page.handle_types && type == page.handle_types && page.usage);
     page.storage->share(Shared::kPage, on_device(page.device));
     *static_cast<int*>(out) = page.storage->new_descriptor();
   });

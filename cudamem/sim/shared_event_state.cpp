@@ -1,4 +1,4 @@
-#include "beacon.hpp"
+#include "shared_event_state.hpp"
 
 #include <pthread.h>
 #include <unistd.h>
@@ -10,7 +10,7 @@ namespace sim {
 namespace {
 
 // Records are numbered from 1. They can finish out of order, so each recent one has its own entry.
-struct Board {
+struct RecordTable {
   struct Entry {
     std::atomic<uint64_t> wanted, finished;
     std::atomic<int> process;
@@ -23,16 +23,16 @@ struct Board {
 };
 
 // A record of this process that has not finished.
-struct Promise {
+struct PendingRecord {
   std::shared_ptr<Storage> page;
   uint64_t record;
   Point point;
 };
 
-auto& promises = *new std::list<Promise>;
+auto& pending_records = *new std::list<PendingRecord>;
 bool answering = false;
 
-Board& board(Storage& page) { return *reinterpret_cast<Board*>(page.data()); }
+RecordTable& records(Storage& page) { return *reinterpret_cast<RecordTable*>(page.data()); }
 
 void raise_to(std::atomic<uint64_t>& number, uint64_t value) {
   for (uint64_t old = number; old < value && !number.compare_exchange_weak(old, value);) {
@@ -40,7 +40,7 @@ void raise_to(std::atomic<uint64_t>& number, uint64_t value) {
 }
 
 void finish(Storage& page, uint64_t record) {
-  raise_to(board(page).entry(record).finished, record);
+  raise_to(records(page).entry(record).finished, record);
 }
 
 // Unlike kill(), this also notices a child that nobody has waited for yet.
@@ -50,26 +50,26 @@ bool has_ended(int process) {
   return readlink(path.c_str(), &target, 1) < 0 && (errno == ENOENT || errno == ESRCH);
 }
 
-// Drops the promises that are kept, and returns whether another process can see any of the rest.
-bool review_promises() {
+// Drops finished records, and returns whether another process can see any of the rest.
+bool prune_pending_records() {
   bool visible = false;
-  promises.remove_if([&](const Promise& promise) {
-    if (promise.point.done()) finish(*promise.page, promise.record);  // a crash skips the operation
-    visible = visible || (!promise.point.done() && promise.page->label);
-    return promise.point.done();
+  pending_records.remove_if([&](const PendingRecord& pending) {
+    if (pending.point.done()) finish(*pending.page, pending.record);  // a crash skips the operation
+    visible = visible || (!pending.point.done() && pending.page->trailer);
+    return pending.point.done();
   });
   return visible;
 }
 
 void* answer_requests(void*) {
   Locked locked;
-  while (review_promises()) {
+  while (prune_pending_records()) {
     std::vector<Point> goals;
-    for (const Promise& promise : promises) {
-      const uint64_t wanted = board(*promise.page).entry(promise.record).wanted;
-      if (wanted >= promise.record) goals.push_back(promise.point);
+    for (const PendingRecord& pending : pending_records) {
+      const uint64_t wanted = records(*pending.page).entry(pending.record).wanted;
+      if (wanted >= pending.record) goals.push_back(pending.point);
     }
-    nudge(std::move(goals));
+    run_ready_work(std::move(goals));
     run_epilogue();
     Unlocked unlocked;
     usleep(500);
@@ -79,7 +79,7 @@ void* answer_requests(void*) {
 }
 
 void start_answering() {
-  if (!review_promises() || answering) return;
+  if (!prune_pending_records() || answering) return;
   pthread_t thread;
   require(pthread_create(&thread, nullptr, answer_requests, nullptr) == 0,
           CUDA_ERROR_OPERATING_SYSTEM);
@@ -89,46 +89,48 @@ void start_answering() {
 
 }  // namespace
 
-Beacon::Beacon() : page_(std::make_shared<Storage>(Storage::Kind::kHost, sizeof(Board))) {}
+SharedEventState::SharedEventState()
+    : page_(std::make_shared<Storage>(Storage::Kind::kHost, sizeof(RecordTable))) {}
 
-Beacon::Beacon(const Locator& locator) : page_(Storage::open(locator, Shared::kEvent)) {}
+SharedEventState::SharedEventState(const ExportHandle& handle)
+    : page_(Storage::open(handle, Shared::kEvent)) {}
 
-Locator Beacon::share() {
-  const Locator locator = page_->share(Shared::kEvent, {CU_MEM_LOCATION_TYPE_HOST, 0});
+ExportHandle SharedEventState::share() {
+  const ExportHandle handle = page_->share(Shared::kEvent, {CU_MEM_LOCATION_TYPE_HOST, 0});
   start_answering();
-  return locator;
+  return handle;
 }
 
-void Beacon::record(Stream& stream) {
-  Board& shared = board(*page_);
+void SharedEventState::record(Stream& stream) {
+  RecordTable& shared = records(*page_);
   known_ = ++shared.issued;
   shared.entry(known_).process = getpid();
   raise_to(shared.latest, known_);
   Operation operation;
-  operation.run = [page = page_, record = known_, earlier = stream.mark().clock] {
+  operation.run = [page = page_, record = known_, earlier = stream.wait_target().clock] {
     // A process that waits for this can tell any thread of ours that it was reached.
-    if (board(*page).entry(record).wanted >= record) observe(earlier);
+    if (records(*page).entry(record).wanted >= record) observe(earlier);
     finish(*page, record);
   };
   stream.push(std::move(operation));
-  promises.push_back({page_, known_, stream.queue.tail()});
+  pending_records.push_back({page_, known_, stream.queue.tail()});
   start_answering();
 }
 
-std::optional<Mark> Beacon::news(const Context& context) {
-  const uint64_t record = board(*page_).latest;
+std::optional<WaitTarget> SharedEventState::newer_record(const Context& context) {
+  const uint64_t record = records(*page_).latest;
   if (record <= known_) return {};
   known_ = record;
-  if (board(*page_).entry(record).finished >= record) return Mark();
+  if (records(*page_).entry(record).finished >= record) return WaitTarget();
   Operation operation;
   operation.ready = [page = page_, record] {
-    Board::Entry& entry = board(*page).entry(record);
+    RecordTable::Entry& entry = records(*page).entry(record);
     raise_to(entry.wanted, record);
     return entry.finished >= record || has_ended(entry.process);
   };
   Queue& queue = *new Queue(&context);
   queue.push(std::move(operation));
-  return Mark{{queue.tail()}, Clock({queue.tail()})};
+  return WaitTarget{{queue.tail()}, Clock({queue.tail()})};
 }
 
 }  // namespace sim

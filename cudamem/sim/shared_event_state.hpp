@@ -8,20 +8,20 @@
 
 namespace sim {
 
-class Beacon {
+class SharedEventState {
  public:
-  Beacon();
-  explicit Beacon(const Locator& locator);
+  SharedEventState();
+  explicit SharedEventState(const ExportHandle& handle);
 
-  Locator share();
+  ExportHandle share();
   // Queues the operation that tells other processes when `stream` has got here.
   void record(Stream& stream);
-  // What to wait for, if another process has recorded since this one last did or asked.
-  std::optional<Mark> news(const Context& context);
+  // What to wait for, if another process has recorded since this one last recorded or asked.
+  std::optional<WaitTarget> newer_record(const Context& context);
 
  private:
   std::shared_ptr<Storage> page_;
-  uint64_t known_ = 0;  // the number of the last record that this event has heard of
+  uint64_t known_ = 0;  // the number of the last record that this event has seen
 };
 
 }  // namespace sim
