@@ -6,5 +6,7 @@ py.install_sources(
   'pictures.py',
   'plot.py',
   'run.py',
+  'trace_numbers.py',
+  'trace_reader.py',
   subdir: 'cudamem/cli',
 )

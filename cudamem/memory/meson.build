@@ -27,7 +27,6 @@ py.install_sources(
   'recording.py',
   'stats.py',
   'trace.py',
-  'trace_numbers.py',
   'transports.py',
   subdir: 'cudamem/memory',
 )

@@ -10,7 +10,7 @@ from support import GIB, MIB, ROOT, run_python
 from support.standins import write_files
 
 import cudamem as cm
-from cudamem.memory.trace import read_trace
+from cudamem.cli.trace_reader import read_trace
 
 pytestmark = pytest.mark.gpu
 

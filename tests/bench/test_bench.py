@@ -7,7 +7,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from bench_support import BENCH, MACHINE, importable, python
+from support.bench import BENCH, MACHINE, importable, python
 
 with importable():
     from suite import checks, documents, table

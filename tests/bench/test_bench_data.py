@@ -6,7 +6,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from bench_support import BENCH, importable, python
+from support.bench import BENCH, importable, python
 
 with importable():
     from suite import checks, files, machine, report

@@ -4,7 +4,7 @@ import json
 import xml.etree.ElementTree as ET
 
 import pytest
-from bench_support import BENCH, MACHINE, importable, python
+from support.bench import BENCH, MACHINE, importable, python
 
 with importable():
     from run import select

@@ -7,7 +7,7 @@ import pytest
 from support import MIB, run_python
 from support.standins import CUPY, write_files
 
-from cudamem.memory.trace import read_trace
+from cudamem.cli.trace_reader import read_trace
 
 LIBRARIES = {
     "torch/__init__.py": "from torch import version\nfinished = True",

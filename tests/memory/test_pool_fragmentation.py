@@ -7,7 +7,7 @@ import pytest
 from support import GIB, MIB, ROOT
 
 import cudamem as cm
-from cudamem.memory.trace import read_trace
+from cudamem.cli.trace_reader import read_trace
 
 TRACES = ROOT / "bench" / "traces"
 

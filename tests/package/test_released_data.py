@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from bench_support import importable
 from support import TESTS
+from support.bench import importable
 from support.buffers import assert_same
 from support.loaders import joined
 from support.native import SOURCES, Client, build

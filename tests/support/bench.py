@@ -4,9 +4,10 @@ import contextlib
 import os
 import subprocess
 import sys
-from pathlib import Path
 
-BENCH = Path(__file__).parent.parent / "bench"
+from support import TESTS
+
+BENCH = TESTS.parent / "bench"
 MACHINE = {"gpu": "card", "driver": "1.0", "cpu": "chip", "cpus": 2, "python": "3"}
 
 
