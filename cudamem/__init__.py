@@ -101,9 +101,9 @@ if TYPE_CHECKING:
     from cudamem import data, testing
     from cudamem.buffers.managed import ManagedBuffer
     from cudamem.buffers.raw import PointerInfo, memcpy, memset, pointer_info
-    from cudamem.buffers.sharing.external import ExternalMemory
-    from cudamem.buffers.sharing.handle import IpcHandle
-    from cudamem.data.checkpoints import load, save
+    from cudamem.io.checkpoints import load, save
+    from cudamem.ipc.external import ExternalMemory
+    from cudamem.ipc.handle import IpcHandle
     from cudamem.kernels.compiler import CompileError
     from cudamem.kernels.config import LaunchConfig
     from cudamem.kernels.enums import CacheConfig, CaptureMode, FunctionAttribute
@@ -127,9 +127,9 @@ else:
     _ON_DEMAND = {
         "buffers.managed": ["ManagedBuffer"],
         "buffers.raw": ["PointerInfo", "memcpy", "memset", "pointer_info"],
-        "buffers.sharing.external": ["ExternalMemory"],
-        "buffers.sharing.handle": ["IpcHandle"],
-        "data.checkpoints": ["load", "save"],
+        "ipc.external": ["ExternalMemory"],
+        "ipc.handle": ["IpcHandle"],
+        "io.checkpoints": ["load", "save"],
         "kernels.compiler": ["CompileError"],
         "kernels.config": ["LaunchConfig"],
         "kernels.enums": ["CacheConfig", "CaptureMode", "FunctionAttribute"],

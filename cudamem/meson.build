@@ -13,16 +13,16 @@ extension = {
   'cython_args': cython_args,
   'cpp_args': ['-fno-plt', '-Wno-unused-function'],
   'dependencies': [dependency('threads'), dependency('dl')],
-  'include_directories': [cuda_inc, numpy_inc, include_directories('../include')],
+  'include_directories': [cuda_inc, numpy_inc, include_directories('include', '../include')],
   'install': true,
 }
 
 foreach folder : [
-  'driver', 'runtime', 'memory', 'transfer', 'buffers', 'kernels', 'adapters', 'data', 'sim',
-  'testing', 'cli',
+  'driver', 'runtime', 'transfer', 'memory', 'buffers', 'ipc', 'kernels', 'adapters', 'io', 'data',
+  'sim', 'testing', 'cli',
 ]
   subdir(folder)
 endforeach
 
 py.install_sources('__init__.py', '__main__.py', 'capi.pxd', 'py.typed', subdir: 'cudamem')
-py.install_sources('../include/cudamem.h', subdir: 'cudamem/include')
+py.install_sources('include/cudamem.h', subdir: 'cudamem/include')

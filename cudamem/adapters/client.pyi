@@ -11,7 +11,7 @@ SLABS: int
 API_ADDRESS: int
 
 @disjoint_base
-class Allocation:
+class ClientMemory:
     @property
     def ptr(self) -> int: ...
     @property
@@ -32,6 +32,6 @@ class Client:
     def pool(self, device: int) -> MemPool: ...
     def allocate(
         self, nbytes: SupportsIndex, stream: _Handle = 0, device: int = -1
-    ) -> Allocation: ...
+    ) -> ClientMemory: ...
 
 def client(owner: str, flags: int = 0) -> Client: ...

@@ -4,15 +4,15 @@ cimport cython
 from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport uintptr_t
 
-from cudamem.adapters.accounts cimport (
-    account_allocate,
-    account_bind,
-    account_device,
-    account_free,
-    account_limit,
-    account_record,
-    account_stats,
-    account_trim,
+from cudamem.adapters.native_client cimport (
+    client_allocate,
+    client_bind,
+    client_device,
+    client_free,
+    client_limit,
+    client_record,
+    client_stats,
+    client_trim,
 )
 from cudamem.capi cimport (
     CUDAMEM_API_VERSION,
@@ -31,13 +31,13 @@ from cudamem.driver.cuda cimport (
     CUresult,
 )
 from cudamem.driver.loader cimport check, require_driver, warn
-from cudamem.memory.audit cimport owner_number
-from cudamem.memory.blocks cimport PAGES, SLABS as SLAB_BACKING, Backing
+from cudamem.memory.allocator.blocks cimport PAGES, SLABS as SLAB_BACKING, Backing
+from cudamem.memory.allocator.observers cimport owner_number
 from cudamem.memory.peers cimport open_to_peers
-from cudamem.memory.pool cimport MemPool, lending_pool, pool_watchers
+from cudamem.memory.pool cimport MemPool, pool_for_clients, pool_watchers
 from cudamem.runtime.device cimport find_device, notice_libraries, notice_resets
 from cudamem.runtime.handles cimport parse_handle
-from cudamem.runtime.registry cimport wary
+from cudamem.runtime.sync.registry cimport check_for_reset
 
 from cudamem.driver.loader import device_count
 from cudamem.memory.access import Access
@@ -58,21 +58,21 @@ cdef CUstream _stream(object handle) except? NULL:
 
 
 @cython.freelist(16)
-cdef class Allocation:
+cdef class ClientMemory:
     """Pool memory at `ptr`, freed when this object dies. `ptr` is 0 if it is empty or freed."""
 
     def __dealloc__(self):
-        warn(account_free(self.account, self.ptr), "freeing memory")
+        warn(client_free(self.native, self.ptr), "freeing memory")
 
     def record_stream(self, stream):
         """Say that the memory is used on the stream with this handle too."""
-        check(account_record(self.account, self.ptr, _stream(stream)), "recording a stream")
+        check(client_record(self.native, self.ptr, _stream(stream)), "recording a stream")
 
     def free(self):
         """Free the memory now. It never waits, and may be repeated."""
         cdef uint64_t address = self.ptr
         self.ptr = 0
-        check(account_free(self.account, address), "freeing memory")
+        check(client_free(self.native, address), "freeing memory")
 
 
 @cython.final
@@ -85,7 +85,7 @@ cdef class Client:
     @property
     def address(self):
         """The cudamem_client pointer. Call `bind` before native code allocates through it."""
-        return <uintptr_t>self.account
+        return <uintptr_t>self.native
 
     def use(self, MemPool pool):
         """Take new memory on the device of `pool` from it; with None, from the default pools."""
@@ -104,10 +104,10 @@ cdef class Client:
             pool = self.chosen.get(ordinal)
             if pool is None or not pool.in_service():
                 self.chosen.pop(ordinal, None)
-                pool = lending_pool(find_device(ordinal))
+                pool = pool_for_clients(find_device(ordinal))
             pools.append(pool)
         for ordinal, pool in reversed(list(enumerate(pools))):
-            account_bind(self.account, ordinal, pool._arena, _backing_for(self, pool))
+            client_bind(self.native, ordinal, pool._arena, _backing_for(self, pool))
         self.pools = pools
         for ordinal, peer in list(self.peers or ()):
             if pools[ordinal].access(peer) != Access.READ_WRITE:
@@ -123,41 +123,43 @@ cdef class Client:
             self.bind()
         return self.pools[find_device(device).context.ordinal]
 
-    cdef int lend(self, Allocation into, uint64_t nbytes, int device, CUstream stream) except -1:
+    cdef int allocate_into(
+        self, ClientMemory into, uint64_t nbytes, int device, CUstream stream
+    ) except -1:
         cdef MemPool pool
         cdef int attempt = 0
         require_driver()
-        if wary:
+        if check_for_reset:
             notice_resets()
         if self.pools is None:
             self.bind()
-        check(account_device(self.account, &device), "choosing a device")
-        into.account, into.size, into.device = self.account, nbytes, device
-        cdef CUresult status = account_allocate(
-            self.account, &into.ptr, nbytes, device, stream, False)
+        check(client_device(self.native, &device), "choosing a device")
+        into.native, into.size, into.device = self.native, nbytes, device
+        cdef CUresult status = client_allocate(
+            self.native, &into.ptr, nbytes, device, stream, False)
         while status == CUDA_ERROR_NOT_READY or status == CUDA_ERROR_OUT_OF_MEMORY:
             pool = self.pools[device]
             if not pool.make_room(attempt, nbytes):
                 raise pool.shortage(nbytes)
             attempt += 1
             with nogil:
-                status = account_allocate(self.account, &into.ptr, nbytes, device, stream, True)
+                status = client_allocate(self.native, &into.ptr, nbytes, device, stream, True)
         if status != CUDA_SUCCESS:
             (<MemPool>self.pools[device]).fail(status)
         return 0
 
     def allocate(self, nbytes, stream=0, int device=-1):
-        """Return an Allocation, usable in the order of the stream with this handle."""
-        cdef Allocation allocation = Allocation.__new__(Allocation)
+        """Return an ClientMemory, usable in the order of the stream with this handle."""
+        cdef ClientMemory allocation = ClientMemory.__new__(ClientMemory)
         if type(nbytes) is not int or not 0 <= nbytes < 1 << 40:
             nbytes = parse_size(nbytes, "nbytes")
-        self.lend(allocation, nbytes, device, _stream(stream))
+        self.allocate_into(allocation, nbytes, device, _stream(stream))
         return allocation
 
 
 cdef Backing _backing_for(Client client, MemPool pool) except *:
     """A device that has no grant cannot even copy from pages with cudaMemcpy, as CuPy does."""
-    if client.peers is not None or client.account.flags & CUDAMEM_SLABS or pool._backing != PAGES:
+    if client.peers is not None or client.native.flags & CUDAMEM_SLABS or pool._backing != PAGES:
         return pool._backing
     return PAGES if open_to_peers(pool) else SLAB_BACKING
 
@@ -170,13 +172,13 @@ def client(owner, unsigned flags=0):
         raise ValueError(f"unknown flags {flags:#x}")
     if found is None:
         found = Client.__new__(Client)
-        found.account = new Account()
-        found.account.owner = number
-        found.account.flags = flags
+        found.native = new NativeClient()
+        found.native.owner = number
+        found.native.flags = flags
         found.chosen = {}
         _clients[owner] = found
         pool_watchers.append(found._rebind)
-    elif found.account.flags != flags:
+    elif found.native.flags != flags:
         raise ValueError(f"the client {owner!r} exists already, with other flags")
     return found
 
@@ -186,53 +188,53 @@ cdef cudamem_client* _open_client(const char* owner, unsigned flags) except NULL
         raise ValueError("a client needs a name")
     cdef Client opened = client(owner.decode(), flags)
     opened.bind()
-    return <cudamem_client*>opened.account
+    return <cudamem_client*>opened.native
 
 
 cdef int _allocate(
-    cudamem_client* account, void** ptr, size_t nbytes, int device, void* stream
+    cudamem_client* native, void** ptr, size_t nbytes, int device, void* stream
 ) noexcept nogil:
-    if account == NULL or ptr == NULL:
+    if native == NULL or ptr == NULL:
         return CUDA_ERROR_INVALID_VALUE
-    return account_allocate(<Account*>account, <uint64_t*>ptr, nbytes, device, <CUstream>stream,
-                            True)
+    return client_allocate(<NativeClient*>native, <uint64_t*>ptr, nbytes, device, <CUstream>stream,
+                           True)
 
 
-cdef int _free(cudamem_client* account, void* ptr) noexcept nogil:
-    if account == NULL:
+cdef int _free(cudamem_client* native, void* ptr) noexcept nogil:
+    if native == NULL:
         return CUDA_ERROR_INVALID_VALUE
-    return account_free(<Account*>account, <uint64_t>ptr)
+    return client_free(<NativeClient*>native, <uint64_t>ptr)
 
 
-cdef int _record_stream(cudamem_client* account, void* ptr, void* stream) noexcept nogil:
-    if account == NULL:
+cdef int _record_stream(cudamem_client* native, void* ptr, void* stream) noexcept nogil:
+    if native == NULL:
         return CUDA_ERROR_INVALID_VALUE
-    return account_record(<Account*>account, <uint64_t>ptr, <CUstream>stream)
+    return client_record(<NativeClient*>native, <uint64_t>ptr, <CUstream>stream)
 
 
-cdef int _stats(cudamem_client* account, int device, cudamem_stats* stats) noexcept nogil:
-    if account == NULL or stats == NULL:
+cdef int _stats(cudamem_client* native, int device, cudamem_stats* stats) noexcept nogil:
+    if native == NULL or stats == NULL:
         return CUDA_ERROR_INVALID_VALUE
-    return account_stats(<Account*>account, device, stats, False)
+    return client_stats(<NativeClient*>native, device, stats, False)
 
 
-cdef int _reset_peaks(cudamem_client* account, int device) noexcept nogil:
+cdef int _reset_peaks(cudamem_client* native, int device) noexcept nogil:
     cdef cudamem_stats unused
-    if account == NULL:
+    if native == NULL:
         return CUDA_ERROR_INVALID_VALUE
-    return account_stats(<Account*>account, device, &unused, True)
+    return client_stats(<NativeClient*>native, device, &unused, True)
 
 
-cdef int _set_limit(cudamem_client* account, int device, uint64_t nbytes) noexcept nogil:
-    if account == NULL:
+cdef int _set_limit(cudamem_client* native, int device, uint64_t nbytes) noexcept nogil:
+    if native == NULL:
         return CUDA_ERROR_INVALID_VALUE
-    return account_limit(<Account*>account, device, nbytes)
+    return client_limit(<NativeClient*>native, device, nbytes)
 
 
-cdef int _trim(cudamem_client* account, int device) noexcept nogil:
-    if account == NULL:
+cdef int _trim(cudamem_client* native, int device) noexcept nogil:
+    if native == NULL:
         return CUDA_ERROR_INVALID_VALUE
-    return account_trim(<Account*>account, device)
+    return client_trim(<NativeClient*>native, device)
 
 
 cdef cudamem_api _api = cudamem_api(CUDAMEM_API_VERSION, _open_client, _allocate, _free,

@@ -4,8 +4,8 @@ cimport cython
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport intptr_t, uint64_t
 
-from cudamem.adapters.accounts cimport account_device, account_record
-from cudamem.adapters.client cimport Allocation, Client
+from cudamem.adapters.client cimport Client, ClientMemory
+from cudamem.adapters.native_client cimport client_device, client_record
 from cudamem.buffers.items cimport BYTE
 from cudamem.buffers.pinned cimport new_pinned
 from cudamem.driver.cuda cimport CUstream
@@ -36,11 +36,11 @@ cdef inline CUstream _current_stream(int device) except? NULL:
 
 @cython.final
 @cython.internal
-cdef class Memory(Allocation):
+cdef class Memory(ClientMemory):
     def __dealloc__(self):
         # CuPy never says where an array was used, but the stream that it is dropped on is likely.
         if self.ptr and not forked and Py_IsInitialized():
-            account_record(self.account, self.ptr, _current_stream(self.device))
+            client_record(self.native, self.ptr, _current_stream(self.device))
 
 
 def allocate(uint64_t size):
@@ -51,9 +51,9 @@ def allocate(uint64_t size):
         raise RuntimeError("call cudamem.install('cupy') first")
     if _client.pools is None:
         _client.bind()
-    check(account_device(_client.account, &device), "choosing a device")
+    check(client_device(_client.native, &device), "choosing a device")
     try:
-        _client.lend(memory, size, device, _current_stream(device))
+        _client.allocate_into(memory, size, device, _current_stream(device))
     except OutOfMemoryError as error:
         pool = _client.pool(device)
         raise _cuda.memory.OutOfMemoryError(

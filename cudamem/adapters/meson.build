@@ -1,12 +1,14 @@
-foreach name : ['accounts', 'client', 'cupy', 'numba_memory']
+foreach name : ['client', 'cupy', 'native_client', 'numba_memory']
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/adapters', kwargs: extension)
-  py.install_sources(name + '.pyi', subdir: 'cudamem/adapters')
 endforeach
 
 py.install_sources(
   '__init__.py',
+  'client.pyi',
   'cuda_core.py',
+  'cupy.pyi',
   'numba.py',
+  'numba_memory.pyi',
   'registry.py',
   'rmm.py',
   'torch.py',

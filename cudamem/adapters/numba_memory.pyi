@@ -2,10 +2,10 @@ from typing import Any, final
 
 from typing_extensions import disjoint_base
 
-from cudamem.adapters.client import Allocation, Client
+from cudamem.adapters.client import Client, ClientMemory
 
 @disjoint_base
-class Memory(Allocation):
+class Memory(ClientMemory):
     context: Any
     @property
     def device_pointer(self) -> Any: ...

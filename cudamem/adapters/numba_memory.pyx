@@ -4,12 +4,12 @@ cimport cython
 from cpython.object cimport PyObject, PyTypeObject
 from libc.stdint cimport uint64_t
 
-from cudamem.adapters.client cimport Allocation, Client
+from cudamem.adapters.client cimport Client, ClientMemory
 
 
 @cython.no_gc_clear
-cdef class Memory(Allocation):
-    """An Allocation with the attributes that Numba's MemoryPointer would store."""
+cdef class Memory(ClientMemory):
+    """An ClientMemory with the attributes that Numba's MemoryPointer would store."""
 
     cdef public object context
     cdef object _address
@@ -50,7 +50,7 @@ cdef class Lender:
         cdef tuple empty = ()
         cdef Memory memory = <Memory>(<PyTypeObject*>self.kind).tp_new(
             <type>self.kind, <PyObject*>empty, NULL)
-        self.client.lend(memory, max(size, <uint64_t>1), self.device, NULL)
+        self.client.allocate_into(memory, max(size, <uint64_t>1), self.device, NULL)
         memory.size = size
         memory.context = self.context
         return memory

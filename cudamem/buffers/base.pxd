@@ -3,13 +3,12 @@ from cpython.object cimport PyObject, PyTypeObject
 from libc.stdint cimport uint64_t
 
 from cudamem.buffers.items cimport ItemType
-from cudamem.buffers.ledger cimport Range, Use
-from cudamem.memory.blocks cimport Backing, Block
-from cudamem.memory.cache cimport Pool
+from cudamem.memory.allocator.blocks cimport Backing, Block
 from cudamem.memory.pool cimport MemPool
-from cudamem.runtime.registry cimport Context, era
+from cudamem.memory.pool_base cimport Pool
 from cudamem.runtime.stream cimport Stream
-from cudamem.runtime.timeline cimport Ticket, Tickets, Timeline
+from cudamem.runtime.sync.hazards cimport Range, RangeUse
+from cudamem.runtime.sync.registry cimport Context, SyncPoint, SyncSet, Timeline, reset_count
 
 
 cdef enum Source:
@@ -24,7 +23,7 @@ cdef enum Source:
 
 
 @cython.final
-cdef class Watcher:
+cdef class RecordedStream:
     cdef Stream stream  # None in one that stands for every stream of a context
     cdef Timeline* timeline
 
@@ -37,11 +36,11 @@ cdef class Buffer:
     cdef Stream _stream  # None for host memory
     cdef Buffer _base  # the root, unless this is it
     cdef dict _interface  # once set, a consumer may be relying on this object to keep the memory
-    cdef int _open  # 0, or the last era in which its memory was known to be alive
+    cdef int _open  # 0, or the last reset count in which its memory was known to be alive
     cdef bint _holding
     cdef bint _readonly
     cdef bint _on_host
-    cdef Use* _sole_use  # of its bytes, as of this generation of the ledger
+    cdef RangeUse* _sole_use  # of its bytes, as of this generation of the hazard tracker
     cdef uint64_t _generation
     cdef object __weakref__
 
@@ -53,10 +52,10 @@ cdef class Buffer:
     cdef Timeline* _home  # of `_stream`, when the buffer was made
     cdef uint64_t _born  # the epoch there of the work that every first use must follow
     cdef object _owner
-    cdef tuple _watchers  # other streams that may use it; the collector would empty a list
-    cdef bint _born_written  # that work includes its first contents, and is not in the ledger
-    cdef bint _touched  # it may be in the ledger
-    cdef bint _addressed  # `ptr` has been read
+    cdef tuple _recorded_streams  # other streams that may use it; the collector would empty a list
+    cdef bint _ready_wrote  # that work wrote its first contents, unknown to the hazard tracker
+    cdef bint _tracked  # it may be in the hazard tracker
+    cdef bint _ptr_was_read  # `ptr` has been read
     cdef bint _escaped  # it was exported, so it may be in use on streams that we were never told of
     cdef bint _imported  # from another library, which goes on using it in the same way
     cdef int _host_flags  # for managed memory, the attach flag that it was made with
@@ -65,7 +64,7 @@ cdef class Buffer:
 
 
 cdef int set_layout(Buffer buf, object shape, ItemType item) except -1
-cdef int settle_on(Buffer buf, Stream stream) except -1
+cdef int open_on_stream(Buffer buf, Stream stream) except -1
 cdef int allocate_from(Buffer buf, MemPool pool, Stream stream, Backing, int owner) except -1
 cdef int allocate_beside(Buffer buf, Buffer other, Stream stream) except -1
 cdef Buffer new_view(Buffer buf, uint64_t offset, tuple shape, uint64_t nbytes, ItemType item)
@@ -75,13 +74,13 @@ cdef bint is_lost(Buffer buf) noexcept
 cdef int reopen_or_refuse(Buffer buf) except -1
 cdef Buffer view_on(Buffer buf, Stream stream)
 cdef void publish(Buffer buf) noexcept
-cdef void guard_owner(Buffer root, Ticket) noexcept
-cdef int watch(Buffer root, Stream stream) except -1
+cdef void guard_owner(Buffer root, SyncPoint) noexcept
+cdef int record_stream(Buffer root, Stream stream) except -1
 cdef int note_export(Buffer root) except -1
-cdef void find_library_work(Buffer root, Tickets* tickets) noexcept
-cdef void find_watched_work(Buffer root, Tickets* tickets) noexcept
-cdef void find_other_work(Buffer root, Tickets* tickets) noexcept
-cdef void find_users(Buffer root, Tickets* tickets, bint freeing) noexcept
+cdef void find_library_work(Buffer root, SyncSet* points) noexcept
+cdef void find_recorded_work(Buffer root, SyncSet* points) noexcept
+cdef void find_other_work(Buffer root, SyncSet* points) noexcept
+cdef void find_users(Buffer root, SyncSet* points, bint freeing) noexcept
 cdef void release_memory(Buffer root) noexcept
 cdef void close_buffer(Buffer buf) noexcept
 
@@ -109,7 +108,7 @@ cdef inline Range range_of(Buffer buf, bint write) noexcept:
 
 
 cdef inline int require_open(Buffer buf) except -1:
-    return 0 if buf._open == era else reopen_or_refuse(buf)
+    return 0 if buf._open == reset_count else reopen_or_refuse(buf)
 
 
 cdef inline void open_root(Buffer buf) noexcept:

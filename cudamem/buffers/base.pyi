@@ -8,7 +8,7 @@ from typing_extensions import Self, disjoint_base
 _Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 @final
-class Watcher: ...
+class RecordedStream: ...
 
 @disjoint_base
 class Buffer:

@@ -8,18 +8,21 @@ the care of whatever queued work still uses it.
 cimport cython
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 
-from cudamem.buffers.items cimport item_type, parse_shape
-from cudamem.buffers.ledger cimport find_conflicts, forget_range, note_use
+from cudamem.buffers.items cimport (
+    indexed,
+    item_type,
+    parse_shape,
+    reshaped,
+    retyped,
+    why_not_viewable,
+)
 from cudamem.buffers.returns cimport free_later, free_managed_later, unpin_later
-from cudamem.buffers.shapes cimport indexed, reshaped, retyped, why_not_viewable
 from cudamem.driver.cuda cimport CUDA_ERROR_CONTEXT_IS_DESTROYED
 from cudamem.driver.loader cimport fail, forked
-from cudamem.memory.arena cimport Request, free_after, free_after_all
-from cudamem.memory.blocks cimport PAGES
+from cudamem.memory.allocator.arena cimport Request, free_after, free_after_all
+from cudamem.memory.allocator.blocks cimport PAGES
 from cudamem.memory.peers cimport open_to_peers
 from cudamem.memory.pool cimport default_pool
-from cudamem.runtime.capture cimport add_running_captures
-from cudamem.runtime.deferred cimport bound_backlog, defer
 from cudamem.runtime.device cimport (
     DeviceState,
     add_work_of_all_devices,
@@ -37,20 +40,15 @@ from cudamem.runtime.stream cimport (
     stream_release,
     stream_timeline,
 )
-from cudamem.runtime.timeline cimport (
-    Context,
-    Ticket,
-    fence,
-    is_captured,
-    release,
-    retain,
-    ticket_now,
-    tickets_add,
-)
+from cudamem.runtime.sync.capture cimport add_running_captures
+from cudamem.runtime.sync.hazards cimport find_conflicts, forget_range, note_use
+from cudamem.runtime.sync.release_queue cimport bound_backlog, defer
+from cudamem.runtime.sync.timeline cimport add_point, fence, is_captured, point_now, release, retain
 
 import numpy as np
 
 from cudamem.buffers.items import is_native
+
 
 cdef extern from "Python.h":
     bint PyObject_IS_GC(object)
@@ -75,7 +73,7 @@ cdef int set_layout(Buffer buf, object shape, ItemType item) except -1:
     return 0
 
 
-cdef int settle_on(Buffer buf, Stream stream) except -1:
+cdef int open_on_stream(Buffer buf, Stream stream) except -1:
     """Open a new root with `stream` as its own. Closing it undoes everything, at any point."""
     bound_backlog()
     buf._home = stream_timeline(stream)
@@ -91,7 +89,7 @@ cdef int allocate_from(
     cdef Request request
     if not pool._open or pool._arena.asleep:
         pool.refuse()
-    settle_on(buf, stream)
+    open_on_stream(buf, stream)
     buf._pool = pool
     if buf._nbytes:
         request = Request(buf._nbytes, buf._home, pool._arena.context, backing, owner)
@@ -120,24 +118,24 @@ cdef tuple shape_of(Buffer buf):
 
 
 cdef void publish(Buffer buf) noexcept:
-    """Before an address gets out, tell the ledger what other names for the memory must follow."""
+    """Before an address gets out, track the writes that its other users must follow."""
     cdef Buffer root = root_of(buf)
-    cdef Tickets none
-    if root._born_written and not forked:
-        root._born_written = False
-        root._touched = True
-        note_use(range_of(root, True), Ticket(root._home, root._born), &none)
+    cdef SyncSet none
+    if root._ready_wrote and not forked:
+        root._ready_wrote = False
+        root._tracked = True
+        note_use(range_of(root, True), SyncPoint(root._home, root._born), &none)
 
 
-cdef void guard_owner(Buffer root, Ticket ticket) noexcept:
-    """Keep an owner from the collector while `ticket` runs.
+cdef void guard_owner(Buffer root, SyncPoint point) noexcept:
+    """Keep an owner from the collector while `point` runs.
 
     One that holds its own buffer is a cycle, and would be finalised before the buffer is.
     """
-    cdef Tickets tickets
+    cdef SyncSet points
     if PyObject_IS_GC(root._owner):
-        tickets_add(&tickets, ticket)
-        defer(&tickets, root._owner, None, False)
+        add_point(&points, point)
+        defer(&points, root._owner, None, False)
 
 
 cdef int refuse_subclass(type cls) except -1:
@@ -146,7 +144,7 @@ cdef int refuse_subclass(type cls) except -1:
 
 cdef bint is_lost(Buffer buf) noexcept:
     cdef Buffer root = root_of(buf)
-    return ((root._pool is not None and root._pool._arena.buried)
+    return ((root._pool is not None and root._pool._arena.lost_to_reset)
             or (root._home != NULL and root._home.context.dead)
             or (root._pinned_in != NULL and root._pinned_in.dead)
             or (buf._stream is not None and buf._stream._device.context.dead))
@@ -154,7 +152,7 @@ cdef bint is_lost(Buffer buf) noexcept:
 
 cdef int reopen_or_refuse(Buffer buf) except -1:
     """The rest of `require_open`: the buffer is closed, or a device has been reset."""
-    cdef int seen = era
+    cdef int seen = reset_count
     if buf._open:
         notice_resets()
     if not buf._open:
@@ -190,13 +188,13 @@ cdef Buffer view_on(Buffer buf, Stream stream):
         stream_acquire(stream)
         _leave_stream(view)
         view._stream = stream
-        watch(view._base, stream)
+        record_stream(view._base, stream)
     return view
 
 
 @cython.final
 @cython.no_gc_clear
-cdef class Watcher:
+cdef class RecordedStream:
     """A stream that may use a buffer until it is freed."""
 
     def __dealloc__(self):
@@ -206,44 +204,44 @@ cdef class Watcher:
                 stream_release(self.stream)
 
 
-cdef int watch(Buffer root, Stream stream) except -1:
-    cdef Watcher watcher = Watcher.__new__(Watcher), other
-    watcher.timeline = stream_timeline(stream)
-    watcher.stream = stream
+cdef int record_stream(Buffer root, Stream stream) except -1:
+    cdef RecordedStream recorded = RecordedStream.__new__(RecordedStream), other
+    recorded.timeline = stream_timeline(stream)
+    recorded.stream = stream
     stream_acquire(stream)
-    cdef tuple watchers = root._watchers or ()
-    for other in watchers:
-        if other.timeline == watcher.timeline:
+    cdef tuple streams = root._recorded_streams or ()
+    for other in streams:
+        if other.timeline == recorded.timeline:
             return 0
-    root._watchers = watchers + (watcher,)
-    if len(watchers) >= MAX_WATCHERS:
+    root._recorded_streams = streams + (recorded,)
+    if len(streams) >= MAX_WATCHERS:
         _stop_watching_oldest(root)
     return 0
 
 
 cdef int _stop_watching_oldest(Buffer root) except -1:
     """A watcher of its whole context, which is never dropped, takes the stream's place."""
-    cdef Watcher other, oldest = None, stand_in = Watcher.__new__(Watcher)
-    cdef Tickets none
+    cdef RecordedStream other, oldest = None, stand_in = RecordedStream.__new__(RecordedStream)
+    cdef SyncSet none
     cdef list kept = []
-    for other in root._watchers:
+    for other in root._recorded_streams:
         if oldest is None and other.stream is not None:
             oldest = other
         else:
             kept.append(other)
-    stand_in.timeline = retain(oldest.timeline.context.anywhere)
+    stand_in.timeline = retain(oldest.timeline.context.unknown_streams)
     if is_captured(oldest.timeline):
-        root._touched = True
-        note_use(range_of(root, False), ticket_now(oldest.timeline), &none)
+        root._tracked = True
+        note_use(range_of(root, False), point_now(oldest.timeline), &none)
     elif not any([other.timeline == stand_in.timeline for other in kept]):
         kept.append(stand_in)
-    root._watchers = tuple(kept)
+    root._recorded_streams = tuple(kept)
     return 0
 
 
-cdef void _add_all_work(Context* context, Tickets* tickets) noexcept:
-    tickets_add(tickets, ticket_now(context.anywhere))
-    add_running_captures(context, NULL, 0, tickets)
+cdef void _add_all_work(Context* context, SyncSet* points) noexcept:
+    add_point(points, point_now(context.unknown_streams))
+    add_running_captures(context, NULL, 0, points)
 
 
 cdef int note_export(Buffer root) except -1:
@@ -257,85 +255,85 @@ cdef int note_export(Buffer root) except -1:
     return 0
 
 
-cdef void find_library_work(Buffer root, Tickets* tickets) noexcept:
-    """Add tickets for all that other libraries may have queued on the memory, for the host."""
-    cdef Watcher watcher
+cdef void find_library_work(Buffer root, SyncSet* points) noexcept:
+    """Add sync points for all that other libraries may have queued on the memory, for the host."""
+    cdef RecordedStream recorded
     if not (root._escaped or root._imported):
         return
-    tickets_add(tickets, ticket_now(root._home.context.anywhere))
-    add_work_of_all_devices(tickets)
-    for watcher in root._watchers or ():
-        if watcher.timeline.context != root._home.context:
-            tickets_add(tickets, ticket_now(watcher.timeline.context.anywhere))
+    add_point(points, point_now(root._home.context.unknown_streams))
+    add_work_of_all_devices(points)
+    for recorded in root._recorded_streams or ():
+        if recorded.timeline.context != root._home.context:
+            add_point(points, point_now(recorded.timeline.context.unknown_streams))
 
 
-cdef void find_watched_work(Buffer root, Tickets* tickets) noexcept:
-    """Add tickets for the streams that the memory was recorded on or exported to."""
-    cdef Watcher watcher
-    for watcher in root._watchers or ():
-        if watcher.stream is None:
-            _add_all_work(watcher.timeline.context, tickets)
+cdef void find_recorded_work(Buffer root, SyncSet* points) noexcept:
+    """Add sync points for the streams that the memory was recorded on or exported to."""
+    cdef RecordedStream recorded
+    for recorded in root._recorded_streams or ():
+        if recorded.stream is None:
+            _add_all_work(recorded.timeline.context, points)
         else:
-            tickets_add(tickets, ticket_now(watcher.timeline))
-            add_last_use(watcher.stream, watcher.timeline, tickets)
+            add_point(points, point_now(recorded.timeline))
+            add_last_use(recorded.stream, recorded.timeline, points)
 
 
-cdef void find_other_work(Buffer root, Tickets* tickets) noexcept:
-    """Add tickets for the streams on which the user may have launched kernels on the memory."""
+cdef void find_other_work(Buffer root, SyncSet* points) noexcept:
+    """Add sync points for the streams on which the user may have launched kernels on the memory."""
     if root._source == DEVICE_POOL or root._source == UNPOOLED or root._source == MANAGED:
-        tickets_add(tickets, ticket_now(root._home))
-        add_last_use(root._stream, root._home, tickets)
-    find_watched_work(root, tickets)
+        add_point(points, point_now(root._home))
+        add_last_use(root._stream, root._home, points)
+    find_recorded_work(root, points)
 
 
-cdef void find_users(Buffer root, Tickets* tickets, bint freeing) noexcept:
-    """Add tickets for all work that may use the root's memory. If `freeing`, forget that work."""
+cdef void find_users(Buffer root, SyncSet* points, bint freeing) noexcept:
+    """Add all work that may use the root's memory. If `freeing`, forget that work."""
     # Its address lives on: under other names, in the graph in whose capture it was made, or after
     # a reset, in whatever the driver has allocated since.
     if not freeing or root._source == BORROWED or root._source == REGISTERED or is_lost(root) or (
             root._source == DEVICE_POOL and is_captured(root._home)):
-        find_conflicts(range_of(root, True), NULL, tickets)
-    elif root._touched:
-        forget_range(root._ptr, root._ptr + root._nbytes, tickets)
-    find_other_work(root, tickets)
+        find_conflicts(range_of(root, True), NULL, points)
+    elif root._tracked:
+        forget_range(root._ptr, root._ptr + root._nbytes, points)
+    find_other_work(root, points)
     if root._escaped:
-        _add_all_work(root._home.context, tickets)
-        add_work_of_all_devices(tickets)
+        _add_all_work(root._home.context, points)
+        add_work_of_all_devices(points)
 
 
 cdef void _release_in_use(Buffer root) noexcept:
-    cdef Tickets tickets
-    find_users(root, &tickets, True)
+    cdef SyncSet points
+    find_users(root, &points, True)
     if root._source == DEVICE_POOL:
-        (<MemPool>root._pool).put(root._block, &tickets)
+        (<MemPool>root._pool).put(root._block, &points)
     elif root._source == PINNED_POOL:
-        free_after_all(root._pool._arena, root._block, &tickets)
+        free_after_all(root._pool._arena, root._block, &points)
     elif root._source == UNPOOLED:
-        free_later(&tickets, root._stream._device, root._ptr)
+        free_later(&points, root._stream._device, root._ptr)
     elif root._source == MANAGED:
-        free_managed_later(&tickets, root._stream._device, root._ptr, root._nbytes)
+        free_managed_later(&points, root._stream._device, root._ptr, root._nbytes)
     elif root._source == BORROWED:
-        defer(&tickets, root._owner, None, False)
+        defer(&points, root._owner, None, False)
     else:
-        unpin_later(&tickets, root._pinned_in, root._ptr, root._nbytes, root._owner)
+        unpin_later(&points, root._pinned_in, root._ptr, root._nbytes, root._owner)
 
 
 cdef inline bint _release_unused(Buffer root) noexcept:
-    """The warm path: pool memory that has met no stream but its own."""
+    """The fast path: pool memory that has met no stream but its own."""
     cdef Timeline* timeline
-    if root._touched or root._escaped or root._watchers is not None:
+    if root._tracked or root._escaped or root._recorded_streams is not None:
         return False
     if root._source == PINNED_POOL:
-        free_after(root._pool._arena, root._block, Ticket(NULL, 0))
+        free_after(root._pool._arena, root._block, SyncPoint(NULL, 0))
         return True
     if root._source != DEVICE_POOL or not (<MemPool>root._pool)._plain:
         return False
-    if root._stream._tenure != LEGACY:
-        timeline = reachable_timeline(root._stream) if root._stream._tenure == OWNED else NULL
+    if root._stream._ownership != LEGACY:
+        timeline = reachable_timeline(root._stream) if root._stream._ownership == OWNED else NULL
         release(timeline)  # only compared
         if timeline != root._home:
             return False
-    free_after(root._pool._arena, root._block, ticket_now(root._home))
+    free_after(root._pool._arena, root._block, point_now(root._home))
     return True
 
 
@@ -344,7 +342,7 @@ cdef inline void _leave_stream(Buffer buf) noexcept:
     cdef DeviceState device
     if stream is not None:
         # Never None, since a call that `close` overtook on another thread may still look at it.
-        if stream._tenure != LEGACY:
+        if stream._ownership != LEGACY:
             device = stream._device
             if device.context.primary != device.context:
                 device = find_device(device.context.ordinal)
@@ -373,12 +371,12 @@ cdef void release_memory(Buffer root) noexcept:
     release(root._home)
     root._home = NULL
     _leave_stream(root)
-    root._watchers = root._pool = None
+    root._recorded_streams = root._pool = None
     if root._owner is not None:
         _drop_owner(root)
 
 
-cdef inline void _let_go(Buffer buf) noexcept:
+cdef inline void _drop_own_hold(Buffer buf) noexcept:
     if buf._holding:
         buf._holding = False
         if buf._base is None:
@@ -392,7 +390,7 @@ cdef inline void _let_go(Buffer buf) noexcept:
 cdef void close_buffer(Buffer buf) noexcept:
     buf._open = False
     if buf._interface is None:
-        _let_go(buf)
+        _drop_own_hold(buf)
 
 
 @cython.no_gc_clear
@@ -401,16 +399,16 @@ cdef class Buffer:
     """Contiguous, C-ordered memory with a shape and a dtype."""
 
     def __dealloc__(self):
-        _let_go(self)
+        _drop_own_hold(self)
 
     @property
     def ptr(self):
         """The address of the first byte; 0 if the buffer is empty."""
         require_open(self)
         root = root_of(self)
-        if not root._addressed:  # copies by address have only the ledger to go by
-            root._addressed = root._touched = True
-            root._born_written = root._born and root._source == DEVICE_POOL
+        if not root._ptr_was_read:  # copies by address have only the hazard tracker to go by
+            root._ptr_was_read = root._tracked = True
+            root._ready_wrote = root._born and root._source == DEVICE_POOL
         publish(self)
         return self._ptr
 

@@ -11,9 +11,8 @@ from cudamem.buffers.base cimport (
     shape_of,
 )
 from cudamem.buffers.host cimport host_array, host_side
-from cudamem.buffers.interface cimport import_gpu_array
+from cudamem.buffers.interop.array_interface cimport import_gpu_array
 from cudamem.buffers.items cimport BYTE, ItemType
-from cudamem.buffers.ledger cimport Range, find_conflicts
 from cudamem.buffers.operation cimport (
     Operation,
     begin,
@@ -38,22 +37,21 @@ from cudamem.buffers.shortcut cimport (
 from cudamem.driver.copying cimport copy_across, copy_down, copy_up
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
 from cudamem.driver.loader cimport check, cu
-from cudamem.runtime.deferred cimport POLL, defer, tidy
 from cudamem.runtime.stream cimport Stream, reopened, resolve_stream
-from cudamem.runtime.timeline cimport (
-    Context,
-    Tickets,
-    Timeline,
+from cudamem.runtime.sync.hazards cimport Range, find_conflicts
+from cudamem.runtime.sync.registry cimport Context, SyncSet, Timeline
+from cudamem.runtime.sync.release_queue cimport IF_IDLE, defer, housekeeping
+from cudamem.runtime.sync.timeline cimport (
+    add_point,
     enter,
     is_captured,
     leave,
+    poll_all,
     stream_synchronize,
-    tickets_add,
     tickets_clear,
-    tickets_poll,
 )
-from cudamem.transfer.conveyor cimport Copy, queue_dma
-from cudamem.transfer.engine cimport (
+from cudamem.transfer.pipelined cimport Copy, queue_dma
+from cudamem.transfer.route cimport (
     DIRECT,
     PINNED,
     UNASKED,
@@ -62,7 +60,7 @@ from cudamem.transfer.engine cimport (
     copy_now,
     pinning_of,
 )
-from cudamem.transfer.layout cimport is_plain
+from cudamem.transfer.strided cimport is_plain
 
 import numpy as np
 
@@ -130,7 +128,7 @@ cdef int _copy_pinned(Buffer buf, Buffer pin, bint upload, object stream, bint b
     finally:
         end(&op)
     if blocking:
-        tidy(POLL)
+        housekeeping(IF_IDLE)
     return check(status, "copying between host and device")
 
 
@@ -177,13 +175,13 @@ cdef inline int _stage_now(
 
 
 cdef bint _host_is_ready(Range wanted) noexcept:
-    cdef Tickets tickets
-    find_conflicts(wanted, NULL, &tickets)
-    cdef bint ready = tickets.empty()
+    cdef SyncSet points
+    find_conflicts(wanted, NULL, &points)
+    cdef bint ready = points.empty()
     if not ready:
         with nogil:  # asking may queue a fence
-            ready = tickets_poll(&tickets)
-            tickets_clear(&tickets)
+            ready = poll_all(&points)
+            tickets_clear(&points)
     return ready
 
 
@@ -200,7 +198,7 @@ cdef bint _stage_later(
     with nogil:
         status[0] = start(op)
         if status[0] == CUDA_SUCCESS:
-            status[0] = copy_later(copy, pinning, &host.relay, ready, &in_use)
+            status[0] = copy_later(copy, pinning, &host.ordered, ready, &in_use)
         op.count -= not in_use
         stop(op)
     return in_use or status[0] != CUDA_SUCCESS
@@ -213,7 +211,7 @@ cdef int copy_host(Buffer buf, HostSide host, bint upload, object stream, bint b
     cdef Pinning pinning = (UNASKED if fresh and blocking and buf._nbytes <= DIRECT
                             else pinning_of(&host.layout))
     cdef Operation op
-    cdef Tickets done
+    cdef SyncSet done
     cdef CUresult status
     cdef bint keep_host = False
     begin(&op, chosen, buf._nbytes)
@@ -233,13 +231,13 @@ cdef int copy_host(Buffer buf, HostSide host, bint upload, object stream, bint b
         else:
             keep_host = _stage_later(&op, &copy, host, pinning, &status)
         if keep_host and op.done.timeline != NULL:
-            tickets_add(&done, op.done)
+            add_point(&done, op.done)
     finally:
         end(&op)
     if not done.empty():
         defer(&done, host, None, False)
     elif blocking and not upload:
-        tidy(POLL)
+        housekeeping(IF_IDLE)
     return check(status, "copying between host and device")
 
 

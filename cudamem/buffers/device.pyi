@@ -4,7 +4,7 @@ from numpy.typing import DTypeLike, NDArray
 from typing_extensions import Self
 
 from cudamem.buffers.base import Buffer, _Shape
-from cudamem.buffers.sharing.handle import IpcHandle
+from cudamem.ipc.handle import IpcHandle
 from cudamem.memory.pool import MemPool
 from cudamem.runtime.device import Device, _DeviceLike, _Handle
 from cudamem.runtime.stream import Stream, _StreamLike

@@ -9,30 +9,35 @@ from cudamem.buffers.base cimport (
     allocate_from,
     blank,
     close_buffer,
+    record_stream,
     require_open,
     root_of,
     set_layout,
     shape_of,
     view_on,
-    watch,
 )
-from cudamem.buffers.calling cimport call_directly, forward_call, single_argument
 from cudamem.buffers.copies cimport copy_any, copy_host, upload_to_new
-from cudamem.buffers.dlpack cimport dlpack_device, export_dlpack, finish_import, import_dlpack
 from cudamem.buffers.fills cimport fill_bytes, fill_items
 from cudamem.buffers.host cimport HostSide, host_side, require_host_array
-from cudamem.buffers.interface cimport export_interface, import_gpu_array
+from cudamem.buffers.interop.array_interface cimport export_interface, import_gpu_array
+from cudamem.buffers.interop.dlpack cimport (
+    dlpack_device,
+    export_dlpack,
+    finish_import,
+    import_dlpack,
+)
 from cudamem.buffers.items cimport BYTE, ItemType, item_bytes, item_type
 from cudamem.buffers.operation cimport await_libraries, choose_stream
 from cudamem.buffers.pinned cimport new_pinned
 from cudamem.buffers.unpooled cimport adopt_allocation, allocate_unpooled, detach_allocation
-from cudamem.memory.blocks cimport Backing
+from cudamem.buffers.vectorcall cimport call_directly, forward_call, single_argument
+from cudamem.memory.allocator.blocks cimport Backing
 from cudamem.memory.pool cimport MemPool, default_pool, hooks
 from cudamem.runtime.device cimport DeviceState, only_device, resolve_device
 from cudamem.runtime.handles cimport parse_handle
 from cudamem.runtime.queries cimport device_of_pointer
-from cudamem.runtime.registry cimport context_is_alive, wary
-from cudamem.runtime.stream cimport Stream, default_stream, reopened, resolve_stream
+from cudamem.runtime.stream cimport default_stream, reopened, resolve_stream
+from cudamem.runtime.sync.registry cimport check_for_reset, context_is_alive
 
 from importlib import import_module
 
@@ -73,7 +78,7 @@ cdef inline int _allocate(Buffer buf, shape, ItemType item, stream, pool, device
     set_layout(buf, shape, item)
     if (stream is None and pool is None and device is None and only_device is not None
             and only_device.default_pool is not None and only_device.default_stream is not None
-            and not wary):
+            and not check_for_reset):
         chosen, source = <Stream>only_device.default_stream, <MemPool>only_device.default_pool
     else:
         chosen = place_buffer(stream, pool, device)
@@ -302,7 +307,7 @@ cdef class DeviceBuffer(Buffer):
         require_open(self)
         chosen = resolve_stream(stream, self._stream._device)
         require_open(self)
-        watch(root_of(self), chosen)
+        record_stream(root_of(self), chosen)
 
     def close(self, stream=None):
         """Let go of the memory, after `record_stream(stream)` if one is given. It never waits."""
@@ -312,7 +317,7 @@ cdef class DeviceBuffer(Buffer):
 
     def ipc_handle(self):
         """Return an IpcHandle, which another process can unpickle and open to share this memory."""
-        return import_module("cudamem.buffers.sharing.handle").export(self)
+        return import_module("cudamem.ipc.handle").export(self)
 
     @property
     def __cuda_array_interface__(self):

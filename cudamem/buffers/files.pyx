@@ -19,10 +19,9 @@ from cudamem.buffers.operation cimport (
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
 from cudamem.driver.loader cimport check
 from cudamem.runtime.stream cimport Stream
-from cudamem.runtime.timeline cimport enter, is_captured, leave
-from cudamem.transfer.conveyor cimport Copy
-from cudamem.transfer.extents cimport Extent, FileUpload, upload_awhile
-from cudamem.transfer.reading cimport guard_maps, reading_error
+from cudamem.runtime.sync.timeline cimport enter, is_captured, leave
+from cudamem.transfer.files cimport Extent, FileUpload, upload_next_part, guard_maps, reading_error
+from cudamem.transfer.pipelined cimport Copy
 
 import numpy as np
 
@@ -31,7 +30,7 @@ import numpy as np
 @cython.internal
 @cython.no_gc
 cdef class Claim:
-    """A write to one buffer that is over by the time it ends, and so leaves no ledger entry."""
+    """A write to one buffer that is over by the time it ends, and so need not be tracked."""
 
     cdef Operation op
     cdef Buffer buf
@@ -64,7 +63,7 @@ cdef int _run(FileUpload* upload, object path, object progress) except -1:
         with nogil:
             status = enter(upload.copy.timeline.context, &pushed)
             if status == CUDA_SUCCESS:
-                status = upload_awhile(upload)
+                status = upload_next_part(upload)
             leave(pushed)
         if upload.outcome.load():
             raise reading_error(upload.outcome.load(), path)

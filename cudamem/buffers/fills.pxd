@@ -4,7 +4,8 @@ from cudamem.buffers.base cimport Buffer
 from cudamem.buffers.shortcut cimport begin_repeat, end_short, note_repeat
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
 from cudamem.driver.loader cimport check, cu
-from cudamem.runtime.timeline cimport Timeline, enter, leave
+from cudamem.runtime.sync.registry cimport Timeline
+from cudamem.runtime.sync.timeline cimport enter, leave
 
 # A `fresh` buffer is one that was made for this fill.
 cdef int queue_fill(Buffer buf, const char* item, uint64_t size, stream, bint fresh) except -1

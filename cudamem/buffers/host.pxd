@@ -1,9 +1,9 @@
 cimport cython
 
 from cudamem.buffers.items cimport ItemType
-from cudamem.buffers.ledger cimport Range
-from cudamem.transfer.layout cimport Layout
-from cudamem.transfer.relay cimport Relay
+from cudamem.runtime.sync.hazards cimport Range
+from cudamem.transfer.stream_ordered cimport StreamOrderedCopy
+from cudamem.transfer.strided cimport Layout
 
 
 @cython.final
@@ -13,7 +13,7 @@ cdef class HostSide:
     cdef bint readonly
     cdef ItemType item
     cdef Layout layout
-    cdef Relay relay
+    cdef StreamOrderedCopy ordered
 
     cdef object shape(self)
     cdef Range range(self, bint write) noexcept

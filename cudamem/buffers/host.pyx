@@ -5,9 +5,9 @@ from cpython.buffer cimport PyObject_CheckBuffer
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 
 from cudamem.buffers.base cimport Buffer
-from cudamem.buffers.dlpack cimport cpu_array, dlpack_is_on_gpu
+from cudamem.buffers.interop.dlpack cimport cpu_array, dlpack_is_on_gpu
 from cudamem.buffers.items cimport item_type
-from cudamem.transfer.layout cimport convert_byte_order, describe
+from cudamem.transfer.strided cimport convert_byte_order, describe
 
 import sys
 

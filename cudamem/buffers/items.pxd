@@ -25,3 +25,9 @@ cdef bytes item_bytes(ItemType item, object value)
 cdef inline bint is_padded(ItemType item) noexcept:
     """Whether DLPack would pack these items closer than their one byte each, unless told not to."""
     return item.dlpack_bits * item.dlpack_lanes < 8
+
+
+cdef tuple indexed(tuple shape, object index, uint64_t* first, uint64_t* count)
+cdef tuple reshaped(tuple arguments, uint64_t nbytes, ItemType item)
+cdef str why_not_viewable(uint64_t address, uint64_t nbytes, ItemType item)
+cdef tuple retyped(tuple shape, ItemType old, ItemType item)

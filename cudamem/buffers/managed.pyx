@@ -12,20 +12,19 @@ from cudamem.buffers.base cimport (
     find_library_work,
     find_other_work,
     new_view,
+    open_on_stream,
     range_of,
+    record_stream,
     require_open,
     root_of,
     set_layout,
-    settle_on,
     shape_of,
-    watch,
 )
 from cudamem.buffers.copies cimport copy_any
 from cudamem.buffers.device cimport DeviceBuffer, place_buffer
 from cudamem.buffers.fills cimport fill_bytes, fill_items
 from cudamem.buffers.host cimport require_host_array
 from cudamem.buffers.items cimport BYTE, ItemType, item_bytes, item_type
-from cudamem.buffers.ledger cimport find_conflicts
 from cudamem.buffers.operation cimport (
     Operation,
     begin,
@@ -53,21 +52,21 @@ from cudamem.driver.cuda cimport (
     CUstreamCaptureMode,
 )
 from cudamem.driver.loader cimport check, cu, require_driver, version
-from cudamem.memory.cache cimport make_device_room
-from cudamem.runtime.deferred cimport POLL, reap
+from cudamem.memory.pool_base cimport make_device_room
 from cudamem.runtime.device cimport device_by_ordinal
 from cudamem.runtime.stream cimport Stream
-from cudamem.runtime.timeline cimport (
-    Context,
-    Tickets,
+from cudamem.runtime.sync.hazards cimport find_conflicts
+from cudamem.runtime.sync.registry cimport Context, SyncSet
+from cudamem.runtime.sync.release_queue cimport IF_IDLE, release_due
+from cudamem.runtime.sync.timeline cimport (
     Visit,
     enter_relaxed,
     is_captured,
     leave_relaxed,
     relax,
     tickets_clear,
-    tickets_wait,
     unrelax,
+    wait_all,
 )
 
 import numpy as np
@@ -78,6 +77,7 @@ from cudamem.driver.loader import device_count
 from cudamem.memory.access import Location, location_type, parse_location
 from cudamem.memory.enums import Advice, Attach
 from cudamem.runtime.options import parse_enum
+
 
 cdef extern from "cuda.h":
     const int CU_DEVICE_CPU
@@ -118,7 +118,7 @@ cdef int _allocate(Buffer buf, shape, ItemType item, attach, stream, device) exc
     limit_managed_backlog()
     cdef Stream chosen = place_buffer(stream, None, device)
     cdef Context* context = chosen._device.context
-    settle_on(buf, chosen)
+    open_on_stream(buf, chosen)
     buf._host_flags = flag
     if buf._nbytes == 0:
         return 0
@@ -133,7 +133,7 @@ cdef int _allocate(Buffer buf, shape, ItemType item, attach, stream, device) exc
         action = f"allocating {buf._nbytes} managed bytes".encode()
         check(status, action)
     buf._source = MANAGED
-    buf._touched = True  # host arrays over it come into the ledger unannounced
+    buf._tracked = True  # host arrays over it come into the hazard tracker unannounced
     return 0
 
 
@@ -329,19 +329,19 @@ cdef class ManagedBuffer(DeviceBuffer):
         Those are its own, any that it was attached to or recorded on, and after an export, all.
         """
         cdef Buffer held = _held(self)
-        cdef Tickets tickets
+        cdef SyncSet points
         cdef CUresult status
         if held._nbytes == 0:
             return
         device = held._stream._device.wrap()
         if not device.attribute(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS):
             device.synchronize()  # there the host faults while any kernel runs
-        find_other_work(root_of(held), &tickets)
-        find_library_work(root_of(held), &tickets)
-        find_conflicts(range_of(held, not held._readonly), NULL, &tickets)
+        find_other_work(root_of(held), &points)
+        find_library_work(root_of(held), &points)
+        find_conflicts(range_of(held, not held._readonly), NULL, &points)
         with nogil:
-            status = tickets_wait(&tickets)
-            tickets_clear(&tickets)
+            status = wait_all(&points)
+            tickets_clear(&points)
         check(status, "waiting for a buffer's queued work")
 
     def numpy(self):
@@ -390,7 +390,7 @@ cdef class ManagedBuffer(DeviceBuffer):
             raise ValueError("memory cannot be attached to the default stream alone")
         _queue(held, chosen, NULL, mode)
         if mode == Attach.SINGLE:
-            watch(root_of(held), chosen)
+            record_stream(root_of(held), chosen)
 
     @property
     def read_mostly(self):
@@ -421,7 +421,7 @@ cdef class ManagedBuffer(DeviceBuffer):
     def close(self, stream=None):
         """Let go of the memory, after `record_stream(stream)` if one is given. It never waits."""
         DeviceBuffer.close(self, stream)
-        reap(POLL)
+        release_due(IF_IDLE)
 
     def __array__(self, dtype=None, copy=None):
         return as_requested(self.numpy(), dtype, copy)

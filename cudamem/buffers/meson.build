@@ -2,34 +2,37 @@ foreach name : [
   'base',
   'copies',
   'device',
-  'dlpack',
   'files',
   'fills',
-  'footprint',
+  'graph_access',
   'host',
-  'interface',
   'items',
-  'ledger',
   'managed',
   'operation',
   'pinned',
   'raw',
   'returns',
-  'shapes',
   'unpooled',
 ]
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/buffers', kwargs: extension)
-  py.install_sources(name + '.pyi', subdir: 'cudamem/buffers')
 endforeach
 
 py.install_sources(
   '__init__.py',
+  'base.pyi',
+  'device.pyi',
+  'files.pyi',
   'flags.py',
+  'graph_access.pyi',
+  'host.pyi',
+  'items.pyi',
+  'managed.pyi',
   'pickling.py',
+  'pinned.pyi',
   'pointers.py',
-  'tensors.py',
+  'raw.pyi',
   'values.py',
   subdir: 'cudamem/buffers',
 )
 
-subdir('sharing')
+subdir('interop')

@@ -1,7 +1,7 @@
 # Making calls happen in the order written.
 #
-# An operation looks up the queued work that it conflicts with, has its stream wait for that,
-# queues its own, and enters it in the ledger. On one stream this adds no driver call. The steps
+# An operation looks up the queued work that it conflicts with, has its stream wait for that, queues
+# its own, and enters it in the hazard tracker. On one stream this adds no driver call. The steps
 # are inline because a small fill or copy spends as long in them as in the driver:
 #
 #     begin; try: use ...; with nogil: start, the driver calls, stop; finally: end
@@ -20,8 +20,7 @@ from cudamem.buffers.base cimport (
     require_open,
     root_of,
 )
-from cudamem.buffers.footprint cimport note_captured
-from cudamem.buffers.ledger cimport Range, find_conflicts, generation, note_use
+from cudamem.buffers.graph_access cimport note_captured
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult, CUstream
 from cudamem.driver.loader cimport loaded
 from cudamem.memory.pool cimport (
@@ -32,23 +31,20 @@ from cudamem.memory.pool cimport (
     sleeping_pools,
 )
 from cudamem.runtime.stream cimport LEGACY, Stream, stream_acquire, stream_release, stream_timeline
-from cudamem.runtime.timeline cimport (
-    OURS,
-    Ticket,
-    Tickets,
-    Timeline,
+from cudamem.runtime.sync.hazards cimport Range, find_conflicts, generation, note_use
+from cudamem.runtime.sync.registry cimport OURS, SyncPoint, SyncSet, Timeline
+from cudamem.runtime.sync.timeline cimport (
+    add_point,
     enter,
     fence,
     is_captured,
     leave,
+    point_now,
     release,
     retain,
     stream_wait,
-    ticket_now,
-    tickets_add,
     tickets_clear,
 )
-
 
 cdef enum:
     # From here on an event costs nothing beside the work, and a late one could cost overlap.
@@ -69,28 +65,28 @@ cdef cppclass Operation:
     uint64_t nbytes
     CUstream handle
     Timeline* timeline
-    Tickets awaited
-    Ticket done  # no timeline unless work may have been queued
+    SyncSet awaited
+    SyncPoint done  # no timeline unless work may have been queued
     bint pushed
 
 
 cdef Stream other_stream(Buffer buf, object stream)
 cdef int refuse_write() except -1
 cdef int refuse_capture(str what) except -1
-cdef int hand_over(Buffer buf, Stream stream, bint write) except -1
+cdef int order_stream_after(Buffer buf, Stream stream, bint write) except -1
 cdef int host_access(Range) except -1
 cdef int await_libraries(Buffer buf) except -1
 
 
 cdef inline Stream choose_stream(Buffer buf, object stream):
     """The stream that a `stream=` argument means for `buf`."""
-    if stream is None and buf._open and buf._stream._maker is None:
+    if stream is None and buf._open and buf._stream._creator is None:
         return buf._stream
     return other_stream(buf, stream)
 
 
 cdef inline int begin(Operation* op, Stream stream, uint64_t nbytes) except -1:
-    if stream._tenure == LEGACY and loaded:
+    if stream._ownership == LEGACY and loaded:
         op.timeline = retain(stream._timeline)
     else:
         op.timeline = stream_timeline(stream)
@@ -105,8 +101,8 @@ cdef inline int begin(Operation* op, Stream stream, uint64_t nbytes) except -1:
 
 
 cdef inline bint repeats(Buffer buf, Timeline* timeline, bint write) noexcept:
-    """Whether the ledger holds nothing for `buf` but this same use, on this same stream."""
-    return (buf._generation == generation and buf._sole_use.ticket.timeline == timeline
+    """Whether the hazard tracker holds nothing for `buf` but this same use, on this same stream."""
+    return (buf._generation == generation and buf._sole_use.point.timeline == timeline
             and buf._sole_use.write == write)
 
 
@@ -133,7 +129,7 @@ cdef inline int use(Operation* op, Buffer buf, bint write, bint first_contents) 
         if sleeping_pools:
             refuse_if_asleep(buf._ptr)
     if buf._nbytes and root._born and root._home != op.timeline:
-        tickets_add(&op.awaited, Ticket(root._home, root._born))
+        add_point(&op.awaited, SyncPoint(root._home, root._born))
     if buf._nbytes and not first_contents and not repeats(buf, op.timeline, write):
         find_conflicts(range_of(buf, write), op.timeline, &op.awaited)
     return 0
@@ -141,9 +137,9 @@ cdef inline int use(Operation* op, Buffer buf, bint write, bint first_contents) 
 
 cdef inline CUresult wait_for_conflicts(Operation* op) noexcept nogil:
     cdef CUresult status = enter(op.timeline.context, &op.pushed)
-    for ticket in op.awaited:
+    for point in op.awaited:
         if status == CUDA_SUCCESS:
-            status = stream_wait(op.timeline, op.handle, ticket)
+            status = stream_wait(op.timeline, op.handle, point)
     return status
 
 
@@ -152,7 +148,7 @@ cdef inline CUresult start(Operation* op) noexcept nogil:
     cdef CUresult status = wait_for_conflicts(op)
     if status == CUDA_SUCCESS:
         op.done.timeline = op.timeline
-        if op.nbytes >= LONG and op.timeline.reach.load() == OURS and op.timeline.unfenced.load():
+        if op.nbytes >= LONG and op.timeline.kind.load() == OURS and op.timeline.unfenced.load():
             fence(op.timeline, True)
     return status
 
@@ -160,12 +156,12 @@ cdef inline CUresult start(Operation* op) noexcept nogil:
 cdef inline void stop(Operation* op) noexcept nogil:
     cdef Timeline* timeline = op.done.timeline
     if timeline != NULL:
-        op.done = ticket_now(timeline)
+        op.done = point_now(timeline)
         # Only our own streams can be reached later. If a fence fails, a later one serves.
-        if timeline.reach.load() != OURS or op.nbytes >= LONG:
+        if timeline.kind.load() != OURS or op.nbytes >= LONG:
             fence(timeline, True)
-        elif timeline.eager.load() > 0:
-            timeline.eager.fetch_sub(1)
+        elif timeline.eager_fences.load() > 0:
+            timeline.eager_fences.fetch_sub(1)
             fence(timeline, True)
     leave(op.pushed)
 
@@ -176,11 +172,11 @@ cdef inline void _end_use(Operation* op, Operand* operand, Buffer buf) noexcept:
         pass
     elif operand.first_contents and op.timeline == root._home and not is_captured(op.timeline):
         root._born = op.done.epoch
-        root._born_written = True
+        root._ready_wrote = True
     elif repeats(buf, op.timeline, operand.range.write):
-        buf._sole_use.ticket.epoch = max(buf._sole_use.ticket.epoch, op.done.epoch)
+        buf._sole_use.point.epoch = max(buf._sole_use.point.epoch, op.done.epoch)
     else:
-        root._touched = True
+        root._tracked = True
         buf._sole_use = note_use(operand.range, op.done, &op.awaited)
         buf._generation = 0 if buf._sole_use == NULL else generation
         if is_captured(op.timeline):

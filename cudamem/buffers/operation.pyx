@@ -1,12 +1,12 @@
 """The less common steps of an operation. The rest, and how they fit together, is in the .pxd."""
 
-from cudamem.buffers.base cimport find_library_work, publish, watch
-from cudamem.buffers.ledger cimport find_inherited
+from cudamem.buffers.base cimport find_library_work, publish, record_stream
 from cudamem.driver.cuda cimport CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
 from cudamem.driver.loader cimport check, require_driver
 from cudamem.runtime.stream cimport resolve_stream, stream_confirm
+from cudamem.runtime.sync.hazards cimport find_inherited
+from cudamem.runtime.sync.timeline cimport host_function_timeline, wait_all
 from cudamem.runtime.threads cimport in_host_function
-from cudamem.runtime.timeline cimport held_back, is_captured, tickets_wait
 
 from cudamem.driver.errors import CudaError
 
@@ -35,7 +35,7 @@ cdef int refuse_capture(str what) except -1:
                     "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED")
 
 
-cdef int hand_over(Buffer buf, Stream stream, bint write) except -1:
+cdef int order_stream_after(Buffer buf, Stream stream, bint write) except -1:
     """Order `stream` after the queued work on `buf`, for another library to go on from there."""
     cdef Operation op
     cdef CUresult status = CUDA_SUCCESS
@@ -44,7 +44,7 @@ cdef int hand_over(Buffer buf, Stream stream, bint write) except -1:
         use(&op, buf, False, False)
         publish(buf)
         if is_captured(op.timeline):  # the graph may get the address
-            watch(root_of(buf), stream)
+            record_stream(root_of(buf), stream)
             note_captured(op.timeline, range_of(buf, not buf._readonly), root_of(buf))
         if write and buf._nbytes:
             find_conflicts(range_of(buf, True), op.timeline, &op.awaited)
@@ -59,29 +59,29 @@ cdef int hand_over(Buffer buf, Stream stream, bint write) except -1:
 
 cdef int host_access(Range wanted) except -1:
     """Wait for the queued work that the host's own use of `wanted` must follow."""
-    cdef Tickets tickets
+    cdef SyncSet points
     require_driver()
     if in_host_function():  # on its own stream, what came before is over, and no more can start
-        find_conflicts(wanted, held_back, &tickets)
-        find_inherited(wanted, held_back, &tickets)
+        find_conflicts(wanted, host_function_timeline, &points)
+        find_inherited(wanted, host_function_timeline, &points)
     else:
-        find_conflicts(wanted, NULL, &tickets)
-    return _await(&tickets)
+        find_conflicts(wanted, NULL, &points)
+    return _await(&points)
 
 
 cdef int await_libraries(Buffer buf) except -1:
     """Wait for whatever other libraries may have queued on `buf`."""
-    cdef Tickets tickets
+    cdef SyncSet points
     if not in_host_function():  # which cannot wait, and comes after the work on its own stream
-        find_library_work(root_of(buf), &tickets)
-    return _await(&tickets)
+        find_library_work(root_of(buf), &points)
+    return _await(&points)
 
 
-cdef int _await(Tickets* tickets) except -1:
+cdef int _await(SyncSet* points) except -1:
     cdef CUresult status
-    if tickets.empty():
+    if points.empty():
         return 0
     with nogil:
-        status = tickets_wait(tickets)
-        tickets_clear(tickets)
+        status = wait_all(points)
+        tickets_clear(points)
     return check(status, "waiting for queued work")

@@ -23,18 +23,18 @@ from cudamem.buffers.base cimport (
     new_view,
     open_root,
     range_of,
+    record_stream,
     require_open,
     root_of,
     set_layout,
     shape_of,
-    watch,
 )
-from cudamem.buffers.calling cimport call_directly, forward_call, single_argument
-from cudamem.buffers.dlpack cimport dlpack_device, export_dlpack
 from cudamem.buffers.host cimport host_array, host_side, require_host_array
-from cudamem.buffers.interface cimport export_interface
+from cudamem.buffers.interop.array_interface cimport export_interface
+from cudamem.buffers.interop.dlpack cimport dlpack_device, export_dlpack
 from cudamem.buffers.items cimport BYTE, item_type
 from cudamem.buffers.operation cimport await_libraries, host_access
+from cudamem.buffers.vectorcall cimport call_directly, forward_call, single_argument
 from cudamem.driver.cuda cimport (
     CU_MEMHOSTALLOC_DEVICEMAP,
     CU_MEMHOSTALLOC_PORTABLE,
@@ -50,10 +50,10 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.loader cimport check, cu
 from cudamem.memory.pinned cimport PinnedPool, the_pinned_pool
-from cudamem.runtime.deferred cimport POLL, WAIT, reap
 from cudamem.runtime.device cimport DeviceState, any_device, resolve_device
 from cudamem.runtime.stream cimport default_stream, resolve_stream
-from cudamem.runtime.timeline cimport Visit, enter, enter_relaxed, leave, leave_relaxed, retain
+from cudamem.runtime.sync.release_queue cimport IF_IDLE, WAIT, release_due
+from cudamem.runtime.sync.timeline cimport Visit, enter, enter_relaxed, leave, leave_relaxed, retain
 
 import numpy as np
 
@@ -97,7 +97,7 @@ cdef int _map(Buffer pin) except -1:
     pin._device_ptr = address
     pin._home = retain(device.context.legacy)
     # Kernels may use it from now on, on the default stream unless the user records another.
-    return watch(pin, default_stream(device))
+    return record_stream(pin, default_stream(device))
 
 
 cdef int _allocate(Buffer pin, object shape, ItemType item, int flags) except -1:
@@ -228,7 +228,7 @@ cdef class PinnedHostBuffer(Buffer):
             pin._ptr = array.__array_interface__["data"][0]
             status = _pin_by_driver(pin, False, flags)
         if status == CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED:
-            reap(WAIT)  # an earlier registration may be waiting for its moment to end
+            release_due(WAIT)  # an earlier registration may be waiting for its moment to end
             status = _pin_by_driver(pin, False, flags)
         check(status, "registering host memory")
         pin._owner = array
@@ -254,7 +254,7 @@ cdef class PinnedHostBuffer(Buffer):
         require_open(self)
         if not root._host_flags & _MAPPED:
             raise ValueError("this buffer has no device address; make it with mapped=True")
-        root._touched = True  # copies by address have only the ledger to go by
+        root._tracked = True  # copies by address have only the hazard tracker to go by
         return root._device_ptr + (self._ptr - root._ptr) if self._nbytes else 0
 
     def wait(self):
@@ -281,14 +281,14 @@ cdef class PinnedHostBuffer(Buffer):
         """Keep the memory, once freed, from reuse until the work then on `stream` has finished."""
         chosen = resolve_stream(stream, None)
         require_open(self)
-        watch(root_of(self), chosen)
+        record_stream(root_of(self), chosen)
 
     def close(self, stream=None):
         """Let go of the memory, after `record_stream(stream)` if one is given. It never waits."""
         if stream is not None and self._open:
             self.record_stream(stream)
         close_buffer(self)
-        reap(POLL)
+        release_due(IF_IDLE)
 
     def __array__(self, dtype=None, copy=None):
         return as_requested(self.numpy(), dtype, copy)
@@ -324,7 +324,7 @@ cdef class PinnedHostBuffer(Buffer):
         view.internal = space
         root = root_of(self)
         root._holds += 1
-        root._touched = True  # the address is out
+        root._tracked = True  # the address is out
         if root._source == WRITE_COMBINED:
             root._pinned_in.host_views += 1
 

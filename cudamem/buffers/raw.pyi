@@ -2,7 +2,7 @@ from enum import Enum
 from typing import SupportsIndex
 
 from cudamem.buffers.pointers import PointerInfo as PointerInfo
-from cudamem.memory.cache import _Size
+from cudamem.memory.pool_base import _Size
 from cudamem.runtime.device import _Handle
 from cudamem.runtime.stream import _StreamLike
 

@@ -1,23 +1,22 @@
 """Asking about, copying and filling memory by address.
 
 Each side is wrapped for the length of the call, as a buffer or an array that owns nothing. So
-these share the copy engine and the ledger with every other operation.
+these share the copy engine and the hazard tracker with every other operation.
 """
+
+from posix.mman cimport MS_ASYNC, msync
 
 from cpython.buffer cimport PyBUF_WRITE
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.errno cimport ENOMEM, errno
 from libc.stdint cimport uint64_t
-from libc.string cimport memmove
-from libc.string cimport memset as set_bytes
-from posix.mman cimport MS_ASYNC, msync
+from libc.string cimport memmove, memset as set_bytes
 
-from cudamem.buffers.base cimport Buffer, set_layout, settle_on
+from cudamem.buffers.base cimport Buffer, open_on_stream, set_layout
 from cudamem.buffers.copies cimport copy_any
 from cudamem.buffers.fills cimport fill_bytes
-from cudamem.buffers.interface cimport address_in
+from cudamem.buffers.interop.array_interface cimport address_in
 from cudamem.buffers.items cimport BYTE
-from cudamem.buffers.ledger cimport Range
 from cudamem.buffers.operation cimport host_access
 from cudamem.driver.cuda cimport (
     CU_MEMORYTYPE_HOST,
@@ -33,6 +32,7 @@ from cudamem.memory.pool cimport refuse_if_asleep
 from cudamem.runtime.device cimport DeviceState, device_by_ordinal
 from cudamem.runtime.handles cimport parse_handle
 from cudamem.runtime.stream cimport Stream, default_stream, resolve_stream
+from cudamem.runtime.sync.hazards cimport Range
 
 import mmap
 
@@ -42,6 +42,7 @@ from cudamem.buffers.pointers import PointerInfo
 from cudamem.driver.errors import CudaError
 from cudamem.memory.enums import MemcpyKind, MemoryType
 from cudamem.runtime.options import parse_enum, parse_integer, parse_size
+
 
 cdef enum Kind:  # as MemoryType
     UNREGISTERED
@@ -123,7 +124,7 @@ cdef Buffer _as_buffer(Side side, uint64_t nbytes, Stream stream):
     buf._ptr = side.address
     if side.kind == DEVICE and side.ordinal != stream._device.context.ordinal:
         stream = default_stream(device_by_ordinal(side.ordinal))
-    settle_on(buf, stream)
+    open_on_stream(buf, stream)
     return buf
 
 

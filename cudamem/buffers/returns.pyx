@@ -1,19 +1,14 @@
 """Returning to the driver the memory that came from no pool, once its work is over."""
 
-from cudamem.buffers.ledger cimport Range, find_conflicts
 from cudamem.driver.cuda cimport CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED, CUDA_SUCCESS, CUresult
 from cudamem.driver.loader cimport cu, warn
 from cudamem.memory.pinned cimport the_pinned_pool
-from cudamem.runtime.deferred cimport WAIT, defer, reap
 from cudamem.runtime.stream cimport Stream
-from cudamem.runtime.timeline cimport (
-    Visit,
-    context_is_alive,
-    enter_relaxed,
-    leave_relaxed,
-    tickets_poll,
-)
-from cudamem.runtime.witness cimport any_capture_running
+from cudamem.runtime.sync.capture_probe cimport any_capture_running
+from cudamem.runtime.sync.hazards cimport Range, find_conflicts
+from cudamem.runtime.sync.registry cimport context_is_alive
+from cudamem.runtime.sync.release_queue cimport WAIT, defer, release_due
+from cudamem.runtime.sync.timeline cimport Visit, enter_relaxed, leave_relaxed, poll_all
 
 from functools import partial
 
@@ -26,32 +21,32 @@ cdef uint64_t _stuck = 0  # those of them that waiting did not free, since graph
 cdef list _still_pinned = []  # (context, array) for each that the driver would not unregister
 
 
-cdef int free_later(Tickets* tickets, DeviceState device, uint64_t address) except -1:
-    return defer(tickets, None, _bind(_unpooled_freer, device, address), False)
+cdef int free_later(SyncSet* points, DeviceState device, uint64_t address) except -1:
+    return defer(points, None, _bind(_unpooled_freer, device, address), False)
 
 
 cdef int free_managed_later(
-    Tickets* tickets, DeviceState device, uint64_t address, uint64_t nbytes
+    SyncSet* points, DeviceState device, uint64_t address, uint64_t nbytes
 ) except -1:
     global _backlog
     cdef uint64_t weight = max(nbytes, <uint64_t>MIN_WEIGHT)
     _backlog += weight
-    return defer(tickets, None, _bind(_managed_freer, device, address, weight), True)
+    return defer(points, None, _bind(_managed_freer, device, address, weight), True)
 
 
 cdef void limit_managed_backlog() noexcept:
     """Before a managed allocation. Running out would not stop a loop that never synchronises."""
     global _stuck
     if _backlog - _stuck >= MAX_BACKLOG and not any_capture_running():
-        reap(WAIT)
+        release_due(WAIT)
         _stuck = _backlog
 
 
 cdef int unpin_later(
-    Tickets* tickets, Context* context, uint64_t address, uint64_t nbytes, array
+    SyncSet* points, Context* context, uint64_t address, uint64_t nbytes, array
 ) except -1:
     """`array` is what was registered, or None for memory that the driver allocated."""
-    return defer(tickets, None, _bind(_unpinner, <uint64_t>context, address, nbytes, array), True)
+    return defer(points, None, _bind(_unpinner, <uint64_t>context, address, nbytes, array), True)
 
 
 def _free_unpooled(DeviceState device not None, uint64_t address):
@@ -88,11 +83,11 @@ def _unpin(uint64_t pinned_in, uint64_t address, uint64_t nbytes, array):
     cdef Visit visit
     cdef bint registered = array is not None
     cdef CUresult status
-    cdef Tickets tickets
+    cdef SyncSet points
     # Until now a registered array has counted as pinned, and may have been copied as such.
-    find_conflicts(Range(address, address + nbytes, True), NULL, &tickets)
-    if not tickets_poll(&tickets):
-        unpin_later(&tickets, context, address, nbytes, array)
+    find_conflicts(Range(address, address + nbytes, True), NULL, &points)
+    if not poll_all(&points):
+        unpin_later(&points, context, address, nbytes, array)
         return
     with nogil:
         status = enter_relaxed(context, &visit)

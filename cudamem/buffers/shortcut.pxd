@@ -6,23 +6,23 @@
 #     begin_short; with nogil: enter, the driver call, leave; note_repeat or note_first; end_short
 
 from cudamem.buffers.base cimport DEVICE_POOL, Buffer, drop_hold, range_of
-from cudamem.buffers.ledger cimport note_use
 from cudamem.buffers.operation cimport LONG, repeats
 from cudamem.memory.pool cimport MemPool
-from cudamem.runtime.registry cimport era
 from cudamem.runtime.stream cimport LEGACY
-from cudamem.runtime.timeline cimport Tickets, Timeline, ticket_now
+from cudamem.runtime.sync.hazards cimport note_use
+from cudamem.runtime.sync.registry cimport SyncSet, Timeline, reset_count
+from cudamem.runtime.sync.timeline cimport point_now
 
 
 cdef inline bint can_repeat(Buffer buf, Timeline* timeline, bint write) noexcept:
-    return buf._open == era and repeats(buf, timeline, write)
+    return buf._open == reset_count and repeats(buf, timeline, write)
 
 
 cdef inline bint begin_short(Buffer buf, Buffer root) noexcept:
     """Hold a device buffer for a use on `root._home`, if the short cut serves."""
-    if not (root._source == DEVICE_POOL and buf._open == era
-            and buf._stream._tenure == LEGACY and buf._stream._timeline == root._home
-            and buf._nbytes < LONG and root._home.eager.load() <= 0
+    if not (root._source == DEVICE_POOL and buf._open == reset_count
+            and buf._stream._ownership == LEGACY and buf._stream._timeline == root._home
+            and buf._nbytes < LONG and root._home.eager_fences.load() <= 0
             and not root._pool._arena.asleep):
         return False
     root._holds += 1
@@ -35,20 +35,20 @@ cdef inline bint begin_repeat(Buffer buf, Buffer root, bint write) noexcept:
 
 
 cdef inline void _note_afresh(Buffer buf, Timeline* timeline, bint write) noexcept:
-    cdef Tickets none
-    note_use(range_of(buf, write), ticket_now(timeline), &none)
+    cdef SyncSet none
+    note_use(range_of(buf, write), point_now(timeline), &none)
 
 
 cdef inline void note_repeat(Buffer buf, Timeline* timeline, bint write) noexcept:
     if repeats(buf, timeline, write):
-        buf._sole_use.ticket.epoch = ticket_now(timeline).epoch
-    else:  # another thread has been at the ledger
+        buf._sole_use.point.epoch = point_now(timeline).epoch
+    else:  # another thread has been at the hazard tracker
         _note_afresh(buf, timeline, write)
 
 
 cdef inline void note_first(Buffer root) noexcept:
-    root._born = ticket_now(root._home).epoch
-    root._born_written = True
+    root._born = point_now(root._home).epoch
+    root._ready_wrote = True
 
 
 cdef inline void end_short(Buffer root) noexcept:

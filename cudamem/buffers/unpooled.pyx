@@ -8,10 +8,10 @@ from cudamem.buffers.base cimport (
     close_buffer,
     drop_hold,
     find_users,
+    open_on_stream,
     require_open,
-    settle_on,
 )
-from cudamem.buffers.dlpack cimport finish_import
+from cudamem.buffers.interop.dlpack cimport finish_import
 from cudamem.driver.cuda cimport (
     CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
     CU_POINTER_ATTRIBUTE_RANGE_SIZE,
@@ -22,10 +22,11 @@ from cudamem.driver.cuda cimport (
     CUresult,
 )
 from cudamem.driver.loader cimport check, cu
-from cudamem.memory.cache cimport make_device_room
-from cudamem.memory.slabs cimport allocate_slab
+from cudamem.memory.allocator.slabs cimport allocate_slab
+from cudamem.memory.pool_base cimport make_device_room
 from cudamem.runtime.housekeeping cimport private_stream
-from cudamem.runtime.timeline cimport Context, Tickets, tickets_clear, tickets_wait
+from cudamem.runtime.sync.registry cimport Context, SyncSet
+from cudamem.runtime.sync.timeline cimport tickets_clear, wait_all
 
 
 cdef int allocate_unpooled(Buffer buf, Stream stream) except -1:
@@ -33,7 +34,7 @@ cdef int allocate_unpooled(Buffer buf, Stream stream) except -1:
     cdef CUresult status
     cdef int attempt = 1
     private_stream(stream._device)
-    settle_on(buf, stream)
+    open_on_stream(buf, stream)
     if buf._nbytes == 0:
         return 0
     with nogil:
@@ -59,7 +60,7 @@ cdef int adopt_allocation(Buffer buf, Stream stream) except -1:
     cdef void* answers[3]
     answers[0], answers[1], answers[2] = &plain, &start, &size
     if address == 0:
-        return settle_on(buf, stream)
+        return open_on_stream(buf, stream)
     check(cu.cuPointerGetAttributes(3, asked, answers, address), "looking up an address")
     if not plain or start != address:
         raise ValueError(f"{address:#x} is not a pointer that cuMemAlloc returned; "
@@ -69,12 +70,12 @@ cdef int adopt_allocation(Buffer buf, Stream stream) except -1:
     private_stream(stream._device)
     finish_import(buf, stream, None)
     buf._source = UNPOOLED
-    buf._touched = True  # work may have been queued on it by address
+    buf._tracked = True  # work may have been queued on it by address
     return 0
 
 
 cdef object detach_allocation(Buffer buf):
-    cdef Tickets tickets
+    cdef SyncSet points
     cdef CUresult status
     require_open(buf)
     if buf._base is not None or not (
@@ -85,10 +86,10 @@ cdef object detach_allocation(Buffer buf):
         raise ValueError("this buffer cannot be detached while a view or export may be using it")
     buf._open = False
     buf._holds += 1  # against a close on another thread
-    find_users(buf, &tickets, False)
+    find_users(buf, &points, False)
     with nogil:
-        status = tickets_wait(&tickets)
-        tickets_clear(&tickets)
+        status = wait_all(&points)
+        tickets_clear(&points)
     if status == CUDA_SUCCESS:
         buf._source = NOWHERE
         close_buffer(buf)

@@ -15,8 +15,8 @@ from types import ModuleType, TracebackType
 from typing import Any
 
 from cudamem.adapters import registry
-from cudamem.memory.cache import Pool
 from cudamem.memory.pool import get_pool
+from cudamem.memory.pool_base import Pool
 from cudamem.runtime.options import parse_size
 
 BY_DEFAULT = ("cupy", "numba", "torch")

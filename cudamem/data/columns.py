@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudamem.data.formats.files import Identity
-from cudamem.data.formats.parts import Part
+from cudamem.data.parts import Part
+from cudamem.io.formats.files import Identity
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,11 +4,11 @@ import os
 from typing import Any
 
 from cudamem.data.columns import Column, Source
-from cudamem.data.formats.arrays import await_downloads
-from cudamem.data.formats.owners import hold_memory
 from cudamem.data.nesting import take_apart
+from cudamem.data.owners import hold_memory
 from cudamem.data.sources import Rows
 from cudamem.data.storage import Storage
+from cudamem.io.arrays import await_downloads
 
 
 class Fields:

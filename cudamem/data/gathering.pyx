@@ -10,13 +10,13 @@ from libcpp.atomic cimport atomic
 from libcpp.vector cimport vector
 
 from cudamem.buffers.base cimport Buffer, new_view, require_open
-from cudamem.data.descriptors cimport FilePointer
 from cudamem.data.order cimport Order, row_at, set_order
 from cudamem.data.storage cimport Field, Part, Storage, check_map, note_read, part_at, read_rows
 from cudamem.driver.loader cimport forked, require_driver
-from cudamem.memory.audit cimport seconds
-from cudamem.runtime.workers cimport Task, pause, thread_limit, workers
-from cudamem.transfer.reading cimport guard_freed_memory, guard_maps, read_guarded, reading_error
+from cudamem.io.descriptors cimport FilePointer
+from cudamem.runtime.threads cimport Task, pause, thread_limit, workers
+from cudamem.runtime.units cimport seconds
+from cudamem.transfer.files cimport guard_freed_memory, guard_maps, read_guarded, reading_error
 
 import os
 

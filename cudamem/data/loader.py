@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from cudamem.data.fields import Fields
-from cudamem.data.outputs import Output, OutputName
 from cudamem.data.pipeline import Pipeline
 from cudamem.data.sampling import Schedule, find_place, parse_count, parse_place
+from cudamem.io.outputs import Output, OutputName
 from cudamem.memory.pool import MemPool
 
 if TYPE_CHECKING:

@@ -1,22 +1,21 @@
-foreach name : ['delivery', 'descriptors', 'gathering', 'storage']
+foreach name : ['gathering', 'storage']
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/data', kwargs: extension)
-  py.install_sources(name + '.pyi', subdir: 'cudamem/data')
 endforeach
 
 py.install_sources(
   '__init__.py',
-  'checkpoints.py',
   'columns.py',
   'fields.py',
+  'gathering.pyi',
   'loader.py',
   'nesting.py',
-  'outputs.py',
+  'owners.py',
+  'parts.py',
   'pipeline.py',
   'prefetching.py',
   'producer.py',
   'sampling.py',
   'sources.py',
+  'storage.pyi',
   subdir: 'cudamem/data',
 )
-
-subdir('formats')

@@ -14,8 +14,8 @@ from cudamem.buffers.pinned import PinnedHostBuffer
 from cudamem.data.columns import Column
 from cudamem.data.fields import Fields
 from cudamem.data.gathering import Gathering
-from cudamem.data.outputs import Output, Upload
 from cudamem.data.sampling import Schedule, Step
+from cudamem.io.outputs import Output, Upload
 from cudamem.runtime.device import Device
 from cudamem.runtime.event import Event
 from cudamem.runtime.stream import Stream

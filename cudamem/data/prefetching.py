@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 
-from cudamem.data.outputs import Output, OutputName
 from cudamem.data.producer import CLOSED, Producer
 from cudamem.data.sampling import parse_count
+from cudamem.io.outputs import Output, OutputName
 from cudamem.memory.pool import MemPool
 from cudamem.runtime.stream import Stream
 

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from cudamem.buffers.device import DeviceBuffer
-from cudamem.buffers.tensors import is_dense, is_tensor, resolved
-from cudamem.data.formats.arrays import host_view, native_dtype, on_gpu
+from cudamem.buffers.interop.tensors import is_dense, is_tensor, resolved
 from cudamem.data.nesting import take_apart
-from cudamem.data.outputs import Output, Upload
 from cudamem.driver.loader import device_count
+from cudamem.io.arrays import host_view, native_dtype, on_gpu
+from cudamem.io.outputs import Output, Upload
 from cudamem.runtime.stream import Stream
 from cudamem.runtime.threads import relax_thread
 

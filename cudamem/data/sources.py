@@ -6,10 +6,10 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from cudamem.buffers.tensors import is_tensor
+from cudamem.buffers.interop.tensors import is_tensor
 from cudamem.data.columns import Column, Shard, Source
-from cudamem.data.formats.arrays import checked_shape, host_view, native_dtype
-from cudamem.data.formats.parts import BLANK, Part, open_parts
+from cudamem.data.parts import BLANK, Part, open_parts
+from cudamem.io.arrays import checked_shape, host_view, native_dtype
 from cudamem.runtime.options import parse_integer
 
 VERSION = 1

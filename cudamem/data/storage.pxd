@@ -3,8 +3,8 @@ from libc.stdint cimport uint64_t
 from libcpp.atomic cimport atomic
 from libcpp.vector cimport vector
 
-from cudamem.data.descriptors cimport File, FilePointer, OpenFile
-from cudamem.transfer.layout cimport Layout
+from cudamem.io.descriptors cimport File, FilePointer, OpenFile
+from cudamem.transfer.strided cimport Layout
 
 
 cdef struct Part:  # a shard

@@ -5,12 +5,12 @@ from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, u
 from libc.string cimport memcpy
 
 from cudamem.buffers.host cimport HostSide, host_side
-from cudamem.data.descriptors cimport find_change, has_shrunk, read_file
-from cudamem.runtime.addresses cimport spare_addresses
-from cudamem.runtime.workers cimport thread_limit
-from cudamem.transfer.conveyor cimport FEW_THREADS
-from cudamem.transfer.layout cimport gather, swap_bytes
-from cudamem.transfer.reading cimport CUT_SHORT, reading_error
+from cudamem.io.descriptors cimport find_change, has_shrunk, read_file
+from cudamem.memory.allocator.address_space cimport spare_addresses
+from cudamem.runtime.threads cimport thread_limit
+from cudamem.transfer.files cimport CUT_SHORT, reading_error
+from cudamem.transfer.pipelined cimport FEW_THREADS
+from cudamem.transfer.strided cimport gather, swap_bytes
 
 import os
 import resource

@@ -28,6 +28,7 @@ from cudamem.driver.errors import (
     OutOfMemoryError,
 )
 
+
 cdef extern from "<pthread.h>" nogil:
     int pthread_atfork(void (*)() noexcept, void (*)() noexcept, void (*)() noexcept)
 

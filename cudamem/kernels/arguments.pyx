@@ -9,10 +9,10 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from cudamem.buffers.base cimport DEVICE_POOL, Buffer, require_open, root_of
-from cudamem.buffers.dlpack cimport import_dlpack
 from cudamem.buffers.host cimport host_array
-from cudamem.buffers.interface cimport address_in, import_gpu_array
-from cudamem.memory.blocks cimport PAGES
+from cudamem.buffers.interop.array_interface cimport address_in, import_gpu_array
+from cudamem.buffers.interop.dlpack cimport import_dlpack
+from cudamem.memory.allocator.blocks cimport PAGES
 from cudamem.runtime.device cimport DeviceState
 from cudamem.runtime.stream cimport default_stream, reopened, stream_confirm
 
@@ -23,8 +23,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from cudamem.buffers.flags import HostFlags
+from cudamem.buffers.interop.tensors import is_tensor, plain
 from cudamem.buffers.items import is_native
-from cudamem.buffers.tensors import is_tensor, plain
 from cudamem.memory.access import Access
 
 cdef enum:
@@ -54,7 +54,7 @@ cdef Stream choose_launch_stream(Code code, tuple args, object stream):
         if isinstance(arg, Buffer) and (<Buffer>arg)._open:
             chosen = (<Buffer>arg)._stream
             if chosen is not None and chosen._device is code.device:
-                if chosen._maker is not None:
+                if chosen._creator is not None:
                     stream_confirm(chosen)
                 return chosen
     return default_stream(code.device)

@@ -4,13 +4,14 @@ from libcpp.atomic cimport atomic
 
 from cudamem.buffers.operation cimport LONG, Operation, start
 from cudamem.driver.cuda cimport CUresult
-from cudamem.runtime.deferred cimport Patience
 from cudamem.runtime.device cimport DeviceState
 from cudamem.runtime.stream cimport Stream
-from cudamem.runtime.timeline cimport Ticket, Tickets, is_captured, tickets_add, tickets_poll
+from cudamem.runtime.sync.registry cimport SyncPoint, SyncSet
+from cudamem.runtime.sync.release_queue cimport WaitPolicy
+from cudamem.runtime.sync.timeline cimport add_point, is_captured, poll_all
 
 
-cdef enum Kind:
+cdef enum CodeKind:
     BORROWED_CODE
     MODULE
     GRAPH
@@ -19,18 +20,18 @@ cdef enum Kind:
 @cython.final
 cdef class Code:
     cdef void* handle
-    cdef Kind kind
+    cdef CodeKind kind
     cdef DeviceState device
     cdef object owner
-    cdef Tickets runs
+    cdef SyncSet runs
     cdef atomic[unsigned] waits
     cdef uint64_t capture_id  # of a graph whose every run is in `runs`; else 0
 
     cdef Stream own(self, object stream, str what)
 
 
-cdef Code new_code(void* handle, Kind, DeviceState device, object owner)
-cdef void destroy_postponed(Patience) noexcept
+cdef Code new_code(void* handle, CodeKind, DeviceState device, object owner)
+cdef void destroy_postponed(WaitPolicy) noexcept
 cdef void* parse_borrowed(object handle, str kind) except NULL
 
 
@@ -44,7 +45,7 @@ cdef inline CUresult start_running(Code code, Operation* op) noexcept nogil:
         return start(op)
     # Work that is long over would be looked at for ever, unless somebody asks.
     if code.waits.fetch_add(1) % 64 == 63 and not is_captured(op.timeline):
-        tickets_poll(&op.awaited)
+        poll_all(&op.awaited)
     cdef uint64_t serial = op.timeline.awaited_serial.load()
     cdef uint64_t epoch = op.timeline.awaited_epoch.load()
     cdef CUresult status = start(op)
@@ -53,11 +54,11 @@ cdef inline CUresult start_running(Code code, Operation* op) noexcept nogil:
     return status
 
 
-cdef inline void note_run(Code code, Ticket done) noexcept:
+cdef inline void note_run(Code code, SyncPoint done) noexcept:
     cdef size_t count = code.runs.size()
     if done.timeline == NULL:
         return
-    tickets_add(&code.runs, done)
+    add_point(&code.runs, done)
     # Streams and graphs that are gone would otherwise pile up.
     if code.runs.size() > count >= 16 and count & (count - 1) == 0:
-        tickets_poll(&code.runs)
+        poll_all(&code.runs)

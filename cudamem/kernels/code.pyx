@@ -5,13 +5,13 @@ from libc.stdint cimport uintptr_t
 
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUgraphExec, CUmodule
 from cudamem.driver.loader cimport cu, forked, warn
-from cudamem.runtime.capture cimport finish_capture
-from cudamem.runtime.deferred cimport NEVER, add_chore, defer
 from cudamem.runtime.handles cimport parse_handle
 from cudamem.runtime.stream cimport resolve_stream
+from cudamem.runtime.sync.capture cimport finish_capture
+from cudamem.runtime.sync.capture_probe cimport any_capture_running
+from cudamem.runtime.sync.release_queue cimport NO_WAIT, add_chore, defer
+from cudamem.runtime.sync.timeline cimport Visit, enter_relaxed, leave_relaxed, wait_all
 from cudamem.runtime.threads cimport in_host_function
-from cudamem.runtime.timeline cimport Visit, enter_relaxed, leave_relaxed, tickets_wait
-from cudamem.runtime.witness cimport any_capture_running
 
 from functools import partial
 
@@ -36,7 +36,7 @@ cdef class Code:
         if self.device.context.primary != self.device.context and self.device.owners is None:
             # With no owner to keep, the context may be destroyed the moment that this returns.
             with nogil:
-                tickets_wait(&self.runs)
+                wait_all(&self.runs)
             stalls = False
         defer(&self.runs, self.owner, _bind(_destroyer, self.device, <uintptr_t>self.handle,
                                             self.kind == MODULE, self.capture_id), stalls)
@@ -52,7 +52,7 @@ cdef class Code:
         return chosen
 
 
-cdef Code new_code(void* handle, Kind kind, DeviceState device, object owner):
+cdef Code new_code(void* handle, CodeKind kind, DeviceState device, object owner):
     cdef Code code = Code.__new__(Code)
     code.handle = handle
     code.kind = kind
@@ -71,7 +71,7 @@ cdef void* parse_borrowed(object handle, str kind) except NULL:
 def _destroy(DeviceState device not None, uintptr_t handle, bint is_module, uint64_t capture_id):
     cdef Visit visit
     cdef CUresult status
-    cdef Tickets none
+    cdef SyncSet none
     if capture_id:
         with nogil:
             finish_capture(capture_id)
@@ -89,13 +89,13 @@ def _destroy(DeviceState device not None, uintptr_t handle, bint is_module, uint
     warn(status, "unloading a module" if is_module else "destroying a graph")
 
 
-cdef void destroy_postponed(Patience patience) noexcept:
+cdef void destroy_postponed(WaitPolicy policy) noexcept:
     while _postponed and not (forked or in_host_function() or any_capture_running()):
         _postponed.pop()()
 
 
 def _catch_up():
-    destroy_postponed(NEVER)
+    destroy_postponed(NO_WAIT)
 
 
 # Code also dies at exit, when the module's Python names may be gone.

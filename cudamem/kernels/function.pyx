@@ -32,11 +32,12 @@ from cudamem.kernels.code cimport BORROWED_CODE, new_code, note_run, parse_borro
 from cudamem.kernels.config cimport MAX_THREADS, LaunchConfig, block_threads, shared_bytes
 from cudamem.runtime.device cimport resolve_device
 from cudamem.runtime.stream cimport Stream
-from cudamem.runtime.timeline cimport Visit, enter_relaxed, leave_relaxed
+from cudamem.runtime.sync.timeline cimport Visit, enter_relaxed, leave_relaxed
 
 from cudamem.kernels.enums import CacheConfig, FunctionAttribute
 from cudamem.kernels.names import parameter_kinds
 from cudamem.runtime.options import parse_enum, parse_integer
+
 
 cdef extern from * nogil:
     """
@@ -187,7 +188,7 @@ cdef inline CUresult _queue(
             root = root_of(buf)
             use(&op, buf, not buf._readonly, False)
             # A large buffer's first use away from its own stream, to which it is likely to return.
-            travels |= not root._touched and root._home != op.timeline and buf._nbytes >= LONG
+            travels |= not root._tracked and root._home != op.timeline and buf._nbytes >= LONG
         with nogil:
             status = start_running(code, &op)
             if status == CUDA_SUCCESS:

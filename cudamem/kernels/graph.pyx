@@ -15,9 +15,6 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.loader cimport check, cu, fail, forked
 from cudamem.kernels.code cimport GRAPH, destroy_postponed, new_code, note_run, start_running
-from cudamem.runtime.capture cimport finish_capture, timeline_in_hand
-from cudamem.runtime.capture_guard cimport expect_instantiation
-from cudamem.runtime.deferred cimport NEVER, reap
 from cudamem.runtime.stream cimport (
     LEGACY,
     reopened,
@@ -27,24 +24,31 @@ from cudamem.runtime.stream cimport (
     stream_release,
     stream_timeline,
 )
-from cudamem.runtime.timeline cimport (
-    Timeline,
+from cudamem.runtime.sync.capture cimport finish_capture, timeline_of_handle
+from cudamem.runtime.sync.capture_probe cimport (
+    announce_capture,
+    expect_instantiation,
+    retract_capture,
+)
+from cudamem.runtime.sync.registry cimport Timeline
+from cudamem.runtime.sync.release_queue cimport NO_WAIT, release_due
+from cudamem.runtime.sync.timeline cimport (
+    add_point,
     enter,
     fence,
     is_captured,
     leave,
+    point_now,
     relax,
     release,
-    ticket_now,
-    tickets_add,
     unrelax,
 )
-from cudamem.runtime.witness cimport announce_capture, retract_capture
 
 from contextlib import contextmanager
 
 from cudamem.kernels.enums import CaptureMode
 from cudamem.runtime.options import parse_enum
+
 
 cdef extern from "cuda.h":
     enum:
@@ -62,17 +66,17 @@ cdef dict _FAILED_ENDINGS = {
 }
 
 
-cdef int _begin_capture(Stream stream, CUstreamCaptureMode mode, Footprint footprint) except -1:
+cdef int _begin_capture(Stream stream, CUstreamCaptureMode mode, GraphAccessSet accesses) except -1:
     cdef bint pushed
     cdef CUresult status
-    if stream._tenure == LEGACY:
+    if stream._ownership == LEGACY:
         raise ValueError("the legacy default stream cannot be captured; pass a cudamem.Stream()")
     if stream.is_capturing:
         raise ValueError("this stream is being captured already, and captures do not nest")
     # Captured work relies on what is queued before it, such as the last use of a block that it
     # allocates. While the capture runs, that could no longer be fenced.
     cdef Timeline* timeline = stream_timeline(stream)
-    tickets_add(&footprint.prior, ticket_now(timeline))
+    add_point(&accesses.prior, point_now(timeline))
     with nogil:
         status = enter(timeline.context, &pushed)
         if status == CUDA_SUCCESS:
@@ -107,18 +111,18 @@ cdef CUresult _end_capture(Stream stream, CUgraphExec* executable) noexcept:
     return status
 
 
-cdef int _record(Stream stream, Footprint footprint) except -1:
+cdef int _record(Stream stream, GraphAccessSet accesses) except -1:
     cdef Timeline* timeline = NULL
     cdef CUresult status
     with nogil:  # meeting a capture may create a stream, which can wait for the device
-        status = timeline_in_hand(stream._device.context, stream._handle, &timeline)
+        status = timeline_of_handle(stream._device.context, stream._handle, &timeline)
     check(status, "beginning a capture")
     capture_id = timeline.driver_id if is_captured(timeline) else 0
     release(timeline)
-    return footprint.start(capture_id)
+    return accesses.start(capture_id)
 
 
-cdef int _conclude(Graph graph, Stream stream, Footprint footprint, bint wanted) except -1:
+cdef int _conclude(Graph graph, Stream stream, GraphAccessSet accesses, bint wanted) except -1:
     cdef CUgraphExec executable = NULL
     cdef CUresult status
     cdef Code code = None
@@ -129,15 +133,15 @@ cdef int _conclude(Graph graph, Stream stream, Footprint footprint, bint wanted)
             fail(status, _FAILED_ENDINGS.get(<int>status, b"making a graph of a capture"))
         if wanted:
             code = new_code(executable, GRAPH, stream._device, None)
-            code.capture_id = footprint.capture_id
+            code.capture_id = accesses.capture_id
     finally:
         if code is None:
             with nogil:
-                finish_capture(footprint.capture_id)
+                finish_capture(accesses.capture_id)
         graph._capturing = False
-        footprint.finish()
-        if code is None or graph._footprint is None:
-            graph.let_go()
+        accesses.finish()
+        if code is None or graph._accesses is None:
+            graph.release_parts()
         else:
             graph._code = code
     return 0
@@ -146,28 +150,28 @@ cdef int _conclude(Graph graph, Stream stream, Footprint footprint, bint wanted)
 @contextmanager
 def _capturing(type cls not None, Stream stream not None, int mode):
     cdef Graph graph = Graph.__new__(cls)
-    cdef Footprint footprint = Footprint.__new__(Footprint)
+    cdef GraphAccessSet accesses = GraphAccessSet.__new__(GraphAccessSet)
     cdef bint wanted = False
     stream_acquire(stream)  # the stream and the graph may both be closed inside the block
     with nogil:
         announce_capture()
     try:
-        _begin_capture(stream, <CUstreamCaptureMode>mode, footprint)
+        _begin_capture(stream, <CUstreamCaptureMode>mode, accesses)
         stream_acquire(stream)
-        graph._stream, graph._footprint, graph._capturing = stream, footprint, True
+        graph._stream, graph._accesses, graph._capturing = stream, accesses, True
         try:
-            _record(stream, footprint)
+            _record(stream, accesses)
             yield graph
             wanted = True
         finally:
             with nogil:
                 expect_instantiation()
-            _conclude(graph, stream, footprint, wanted)
+            _conclude(graph, stream, accesses, wanted)
     finally:
         with nogil:
             retract_capture()
         stream_release(stream)
-        destroy_postponed(NEVER)
+        destroy_postponed(NO_WAIT)
 
 
 @cython.no_gc_clear
@@ -195,17 +199,17 @@ cdef class Graph:
         return _capturing(cls, resolve_stream(0 if stream is None else stream, None), mode)
 
     cdef Code code(self):
-        if self._footprint is None:
+        if self._accesses is None:
             raise ValueError("this Graph is closed")
         if self._code is None:
             raise ValueError("this Graph is still being captured; use it after the with block")
         return self._code
 
-    cdef void let_go(self) noexcept:
+    cdef void release_parts(self) noexcept:
         # Nothing is released until the graph counts as closed, since releasing can run any code.
         cdef Stream stream = self._stream
-        _parts = self._footprint, self._code
-        self._stream = self._footprint = self._code = None
+        _parts = self._accesses, self._code
+        self._stream = self._accesses = self._code = None
         if stream is not None and not forked:
             stream_release(stream)
 
@@ -236,7 +240,7 @@ cdef class Graph:
     def launch(self, stream=None):
         """Queue a replay, on `stream` or the one that it was captured on."""
         cdef Code code = self.code()
-        cdef Footprint footprint = self._footprint
+        cdef GraphAccessSet accesses = self._accesses
         cdef Stream chosen = self._stream
         cdef Operation op
         cdef CUresult status
@@ -249,7 +253,7 @@ cdef class Graph:
             if is_captured(op.timeline):  # the driver would ruin that capture
                 fail(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
                      "launching a graph inside a capture (queue its work again instead)")
-            footprint.begin_replay(op.timeline, &op.awaited)
+            accesses.begin_replay(op.timeline, &op.awaited)
             with nogil:
                 status = start_running(code, &op)
                 if status == CUDA_SUCCESS:
@@ -257,7 +261,7 @@ cdef class Graph:
                     status = cu.cuGraphLaunch(<CUgraphExec>code.handle, op.handle)
                     self._launching.unlock()
                 stop(&op)
-            footprint.end_replay(op.done, &op.awaited)
+            accesses.end_replay(op.done, &op.awaited)
             note_run(code, op.done)
         finally:
             end(&op)
@@ -265,8 +269,8 @@ cdef class Graph:
 
     def close(self):
         """Let go of the graph and what it keeps alive. Queued replays still run; it never waits."""
-        self.let_go()
-        reap(NEVER)
+        self.release_parts()
+        release_due(NO_WAIT)
 
     def __enter__(self):
         self.code()
@@ -279,7 +283,7 @@ cdef class Graph:
         raise TypeError("a Graph cannot be pickled: it belongs to this process")
 
     def __repr__(self):
-        if self._footprint is None:
+        if self._accesses is None:
             return "<Graph closed>"
         state = "capturing" if self._code is None else hex(<uintptr_t>self._code.handle)
         return f"<Graph {state} on device {self._stream._device.context.ordinal}>"

@@ -16,9 +16,9 @@ from cudamem.driver.cuda cimport (
 from cudamem.driver.loader cimport check, cu
 from cudamem.kernels.code cimport BORROWED_CODE, MODULE, new_code, parse_borrowed
 from cudamem.kernels.function cimport new_function
-from cudamem.runtime.deferred cimport POLL, reap
 from cudamem.runtime.device cimport DeviceState, resolve_device
-from cudamem.runtime.timeline cimport Visit, enter_relaxed, leave_relaxed
+from cudamem.runtime.sync.release_queue cimport IF_IDLE, release_due
+from cudamem.runtime.sync.timeline cimport Visit, enter_relaxed, leave_relaxed
 
 import os
 
@@ -27,6 +27,7 @@ from cudamem.driver.errors import CudaError
 from cudamem.kernels.compiler import compile_error, compile_source, encode_text
 from cudamem.kernels.images import check_image, check_ptx
 from cudamem.kernels.names import advice, find_symbol
+
 
 cdef extern from "cuda.h":
     enum:
@@ -61,7 +62,7 @@ cdef Module _load(type cls, bytes image, dict kernels, DeviceState device):
     cdef Visit visit
     cdef CUresult status
     values[0], values[1] = <char*>log, <void*><uintptr_t>(LOG_BYTES - 1)
-    reap(POLL)  # for a program that loads and drops modules, and never synchronises
+    release_due(IF_IDLE)  # for a program that loads and drops modules, and never synchronises
     with nogil:
         status = enter_relaxed(device.context, &visit)
         if status == CUDA_SUCCESS:
@@ -193,8 +194,9 @@ cdef class Module:
         symbol = self._symbols.get(name) or find_symbol(name, kernels)
         cdef CUresult status = _look_up(code, encode_text(symbol, "name"), &handle, NULL, NULL)
         if status != CUDA_SUCCESS:
-            _check_found(status, f"kernel {name!r}: {advice(kernels)}. A template needs "
-                                 "from_source(..., names=['kernel<float>'])")
+            _check_found(status,
+                         f"kernel {name!r}: {advice(kernels)}. A template needs "
+                         "from_source(..., names=['kernel<float>'])")
         return new_function(handle, code, str(name), str(symbol), kernels.get(symbol))
 
     def variable(self, name, dtype="uint8", *, stream=None):
@@ -214,7 +216,7 @@ cdef class Module:
     def close(self):
         """Let go of the module. Its functions, queued launches and graphs go on working."""
         self._code = None
-        reap(POLL)
+        release_due(IF_IDLE)
 
     def __enter__(self):
         self.code()

@@ -3,7 +3,6 @@ from libc.stdint cimport uint64_t
 
 from cudamem.runtime.stream cimport Stream
 
-
 cdef enum:
     GUARD = 256
 

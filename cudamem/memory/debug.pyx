@@ -1,12 +1,10 @@
 """What `MemPool(debug=True)` adds: poison, guard bytes, and where each buffer was made."""
 
 cimport cython
-from libc.stdint cimport uint64_t
 
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult, CUstream
 from cudamem.driver.loader cimport check, cu
-from cudamem.runtime.stream cimport Stream
-from cudamem.runtime.timeline cimport Visit, enter, enter_relaxed, leave, leave_relaxed
+from cudamem.runtime.sync.timeline cimport Visit, enter, enter_relaxed, leave, leave_relaxed
 
 import os
 import sys
@@ -18,7 +16,7 @@ cdef enum:
     FREED_BYTE = 0xDD
     GUARD_BYTE = 0xFD
 
-cdef str _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+cdef str _PACKAGE = os.path.dirname(sys.modules["cudamem"].__file__) + os.sep
 
 
 cdef str _caller():

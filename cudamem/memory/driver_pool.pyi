@@ -4,9 +4,9 @@ from typing import Literal, SupportsIndex
 from typing_extensions import Self, disjoint_base
 
 from cudamem.memory.access import Location, LocationLike
-from cudamem.memory.cache import _Size
 from cudamem.memory.enums import HandleType
 from cudamem.memory.pool import MemPool
+from cudamem.memory.pool_base import _Size
 from cudamem.runtime.device import _DeviceLike, _Handle
 
 @disjoint_base

@@ -1,63 +1,151 @@
 """DriverMemPool."""
 
 cimport cython
-from libc.stdint cimport uint64_t, uintptr_t
+from libc.stdint cimport uintptr_t
+from libc.string cimport memset
 
 from cudamem.driver.cuda cimport (
     CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    CU_MEM_ALLOCATION_TYPE_PINNED,
     CU_MEM_LOCATION_TYPE_DEVICE,
     CUDA_ERROR_INVALID_HANDLE,
     CUDA_ERROR_OUT_OF_MEMORY,
     CUDA_SUCCESS,
     CUmemAccess_flags,
     CUmemAccessDesc,
-    CUmemoryPool,
+    CUmemAllocationHandleType,
+    CUmemLocationType,
     CUmemPool_attribute,
+    CUmemPoolProps,
     CUresult,
     CUstreamCaptureMode,
 )
-from cudamem.driver.loader cimport check, cu, forked, require_driver, warn
-from cudamem.memory.arena cimport Request
-from cudamem.memory.blocks cimport MAX_OWNERS, UNLIMITED, Backing, Block
-from cudamem.memory.cache cimport limit_or_none, parse_limit
-from cudamem.memory.driver_handles cimport (
-    create_handle,
-    default_handle,
-    driver_limit,
-    place_pool,
-    prepare_device,
-)
-from cudamem.memory.peers cimport is_peer_grant, wait_before_narrowing
-from cudamem.memory.pool cimport MemPool
-from cudamem.memory.reclaim cimport arena_lock, arena_new
-from cudamem.memory.reservoir cimport (
+from cudamem.driver.loader cimport check, cu, forked, require_driver, version, warn
+from cudamem.memory.allocator.arena cimport Request
+from cudamem.memory.allocator.blocks cimport MAX_OWNERS, UNLIMITED, Backing, Block
+from cudamem.memory.allocator.driver_pools cimport (
     CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
     CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
     CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH,
     CU_MEMPOOL_ATTR_USED_MEM_HIGH,
-    Queue,
-    Reservoir,
-    reservoir_allocate,
-    reservoir_free,
-    reservoir_new,
-    reservoir_release,
-    reservoir_retire,
-    reservoir_trim,
+    STEP,
+    DriverPool,
+    QueueingStream,
+    driver_pool_allocate,
+    driver_pool_free,
+    driver_pool_new,
+    driver_pool_release,
+    driver_pool_retire,
+    driver_pool_trim,
 )
-from cudamem.runtime.deferred cimport POLL, Patience, add_chore, reap, tidy
-from cudamem.runtime.device cimport DeviceState
+from cudamem.memory.allocator.trimming cimport arena_lock, arena_new
+from cudamem.memory.peers cimport is_peer_grant, wait_before_narrowing
+from cudamem.memory.pool cimport MemPool
+from cudamem.memory.pool_base cimport limit_or_none, parse_limit
+from cudamem.runtime.device cimport device_by_ordinal, find_device
 from cudamem.runtime.handles cimport cuda_python_type, parse_handle
 from cudamem.runtime.housekeeping cimport private_stream
 from cudamem.runtime.stream cimport Stream
-from cudamem.runtime.timeline cimport Tickets, Visit, enter_relaxed, leave_relaxed, relax, unrelax
+from cudamem.runtime.sync.registry cimport SyncSet
+from cudamem.runtime.sync.release_queue cimport (
+    IF_IDLE,
+    WaitPolicy,
+    add_chore,
+    housekeeping,
+    release_due,
+)
+from cudamem.runtime.sync.timeline cimport Visit, enter_relaxed, leave_relaxed, relax, unrelax
+from cudamem.runtime.units cimport round_up
 
 from cudamem.driver.errors import NotSupportedError, OutOfMemoryError
-from cudamem.memory.access import Access, Location, ordinal_of
+from cudamem.memory.access import Access, Location, location_type, ordinal_of, parse_location
 from cudamem.memory.enums import HandleType, PoolAttribute
 from cudamem.memory.stats import out_of_memory
+from cudamem.runtime.host import usable_memory
 from cudamem.runtime.options import format_size, parse_enum, parse_integer, parse_size
 
-cdef enum Call:
+
+cdef int _require_version(int needed, str feature) except -1:
+    if version < needed:
+        raise NotSupportedError(
+            f"{feature} needs a driver for CUDA {needed // 1000}.{needed % 1000 // 10} or later")
+    return 0
+
+
+cdef DeviceState prepare_device(object device):
+    cdef DeviceState state = device_by_ordinal(find_device(device).context.ordinal)
+    if not state.wrap().attribute("memory_pools_supported"):
+        raise NotSupportedError("this device has no stream-ordered pools; use a MemPool")
+    private_stream(state)
+    return state
+
+
+cdef tuple place_pool(object device, object location):
+    """The device whose buffers these will be, and where their memory is."""
+    if location is None:
+        location = Location.device(device)
+    location = parse_location(location)
+    if location.kind == "numa_current":
+        raise ValueError("a pool is not any one thread's; name its node with Location.numa")
+    if location.kind == "device":
+        if device is not None and find_device(device).context.ordinal != location.id:
+            raise ValueError(f"the location is device {location.id}, but the device is "
+                             f"{find_device(device).context.ordinal}")
+        device = location.id
+    cdef DeviceState state = prepare_device(device)
+    if location.kind != "device":
+        _require_version(13000 if location.kind == "host" else 12020, f"a pool at {location}")
+    return state, location
+
+
+cdef CUmemoryPool _get(DeviceState device, CUmemPoolProps* properties) except NULL:
+    """Make a pool with these properties, or if they are NULL, find the device's default one."""
+    cdef CUmemoryPool handle = NULL
+    cdef Visit visit
+    cdef CUresult status
+    with nogil:
+        status = enter_relaxed(device.context, &visit)
+        if status == CUDA_SUCCESS and properties == NULL:
+            status = cu.cuDeviceGetDefaultMemPool(&handle, device.context.device)
+        elif status == CUDA_SUCCESS:
+            status = cu.cuMemPoolCreate(&handle, properties)
+        leave_relaxed(visit)
+    check(status, "getting a pool from the driver")
+    return handle
+
+
+cdef uint64_t driver_limit(DeviceState device, object location, uint64_t limit) except? 0:
+    """The limit to give the driver, which takes as much address space; 0 for none."""
+    room = device.context.total_memory if location.kind == "device" else usable_memory()
+    return round_up(limit, STEP) if version >= 12020 and limit < room else 0
+
+
+cdef CUmemoryPool create_handle(
+    DeviceState device, location, handle_type, usage, uint64_t limit
+) except NULL:
+    cdef CUmemPoolProps properties
+    usage = parse_integer(usage, "usage")
+    if not 0 <= usage < 1 << 16:
+        raise ValueError(f"usage must be a mask of 16 bits, not {usage}")
+    if usage:
+        _require_version(12080, "a pool's usage")
+    if handle_type and location.kind == "host":
+        raise ValueError("a shareable pool of host memory needs a node; use Location.numa")
+    memset(&properties, 0, sizeof(properties))
+    properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.handleTypes = <CUmemAllocationHandleType><int>handle_type
+    properties.location.type = <CUmemLocationType><int>location_type(location.kind)
+    properties.location.id = location.id
+    properties.usage = usage
+    properties.maxSize = limit
+    return _get(device, &properties)
+
+
+cdef CUmemoryPool default_handle(DeviceState device) except NULL:
+    return _get(device, NULL)
+
+
+cdef enum PoolCall:
     GET_ATTRIBUTE
     SET_ATTRIBUTE
     GET_ACCESS
@@ -71,36 +159,36 @@ cdef list _loans = []
 cdef class _Loan:
     """Keeps the owner of a borrowed pool from destroying it before our last free is over."""
 
-    cdef Reservoir* reservoir
+    cdef DriverPool* driver_pool
     cdef object owner
 
     def __dealloc__(self):
         cdef CUstreamCaptureMode mode
-        if self.reservoir != NULL and not forked:
+        if self.driver_pool != NULL and not forked:
             with nogil:
-                reservoir_release(self.reservoir)
+                driver_pool_release(self.driver_pool)
             mode = relax()  # as for any owner that is let go late
             self.owner = None
             unrelax(mode)
 
 
-cdef int _outlive(Reservoir* reservoir, object owner) except -1:
+cdef int _outlive(DriverPool* driver_pool, object owner) except -1:
     cdef _Loan loan
-    if owner is not None and not reservoir.finished.load():
+    if owner is not None and not driver_pool.finished.load():
         loan = _Loan()
-        reservoir.references.fetch_add(1)
-        loan.reservoir, loan.owner = reservoir, owner
+        driver_pool.references.fetch_add(1)
+        loan.driver_pool, loan.owner = driver_pool, owner
         _loans.append(loan)
     return 0
 
 
-cdef void _end_loans(Patience patience) noexcept:
+cdef void _end_loans(WaitPolicy policy) noexcept:
     global _loans
     cdef _Loan loan
     if _loans:
         loans, _loans = _loans, []  # an owner's destructor may add more
         for loan in loans:
-            if not loan.reservoir.finished.load():
+            if not loan.driver_pool.finished.load():
                 _loans.append(loan)
 
 
@@ -117,7 +205,7 @@ cdef class DriverMemPool(MemPool):
     driver's usage flags. Unless `release_threshold` is set, the pool keeps its cache.
     """
 
-    cdef Reservoir* _reservoir
+    cdef DriverPool* _pool
     cdef uint64_t _ceiling  # the driver's limit, which cannot change; 0 for none
     cdef object _location
     cdef object _handle_type
@@ -137,7 +225,7 @@ cdef class DriverMemPool(MemPool):
         kind = parse_enum(HandleType, 0 if handle_type is None else handle_type)
         state, location = place_pool(device, location)
         cdef uint64_t ceiling = driver_limit(state, location, limit)
-        tidy(POLL)  # or a program that never synchronises would pile up closed pools
+        housekeeping(IF_IDLE)  # or a program that never synchronises would pile up closed pools
         cdef CUmemoryPool handle = create_handle(state, location, kind, usage, ceiling)
         self.start(state, handle, True, location, kind)
         self._ceiling = ceiling
@@ -150,12 +238,12 @@ cdef class DriverMemPool(MemPool):
 
     def __dealloc__(self):
         cdef CUresult status
-        if self._reservoir != NULL and not forked:
+        if self._pool != NULL and not forked:
             with nogil:
-                status = reservoir_retire(self._reservoir)
-            _outlive(self._reservoir, self._owner)
+                status = driver_pool_retire(self._pool)
+            _outlive(self._pool, self._owner)
             with nogil:
-                reservoir_release(self._reservoir)
+                driver_pool_release(self._pool)
             warn(status, "destroying a pool")
 
     cdef int start(self, DeviceState device, CUmemoryPool handle, bint owned, location,
@@ -169,13 +257,13 @@ cdef class DriverMemPool(MemPool):
             raise TypeError("this DriverMemPool is already initialised")
         self._device, self._location, self._handle_type = device, location, handle_type
         self._arena = arena_new(device.context)
-        self._reservoir = reservoir_new(self._arena, handle, idle, owned, on_host)
+        self._pool = driver_pool_new(self._arena, handle, idle, owned, on_host)
         self._open = True
         return 0
 
     cdef int furnish(self, uint64_t threshold, uint64_t initial) except -1:
         self.write(CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, threshold)
-        if self._reservoir.on_host:
+        if self._pool.on_host:
             self.share(SET_ACCESS, self._device.context.ordinal, CU_MEM_ACCESS_FLAGS_PROT_READWRITE)
         if initial:
             stream = private_stream(self._device)
@@ -213,22 +301,22 @@ cdef class DriverMemPool(MemPool):
             raise ValueError(f"{address} is not a pool's handle")
         cdef DriverMemPool pool = DriverMemPool.__new__(cls)
         pool.start(prepare_device(device), <CUmemoryPool>address, False, None, None)
-        tidy(POLL)  # as for a new pool
+        housekeeping(IF_IDLE)  # as for a new pool
         pool._owner = owner
         if pool.access(pool.device) != Access.READ_WRITE:
             raise ValueError(f"device {pool.device.ordinal} has no access to this pool; "
                              "name the pool's own with device=")
         return pool
 
-    cdef Reservoir* reservoir(self) except NULL:
+    cdef DriverPool* driver_pool(self) except NULL:
         require_driver()
-        if not self.in_service() or self._reservoir == NULL:
+        if not self.in_service() or self._pool == NULL:
             self.refuse()
-        return self._reservoir
+        return self._pool
 
-    cdef int call(self, Call call, CUmemPool_attribute attribute, void* value) except -1:
+    cdef int call(self, PoolCall call, CUmemPool_attribute attribute, void* value) except -1:
         """Make one driver call on the handle, which the lock keeps alive."""
-        cdef Reservoir* pool = self.reservoir()
+        cdef DriverPool* pool = self.driver_pool()
         cdef CUmemAccessDesc* grant = <CUmemAccessDesc*>value
         cdef Visit visit
         cdef CUresult status
@@ -247,7 +335,7 @@ cdef class DriverMemPool(MemPool):
                 status = cu.cuMemPoolSetAccess(pool.handle, grant, 1)
             pool.arena.lock.unlock()
             leave_relaxed(visit)
-        self.reservoir()
+        self.driver_pool()
         return check(status, "changing a pool" if call == SET_ATTRIBUTE or call == SET_ACCESS
                      else "asking about a pool")
 
@@ -259,7 +347,7 @@ cdef class DriverMemPool(MemPool):
     cdef int write(self, CUmemPool_attribute attribute, uint64_t value) except -1:
         return self.call(SET_ATTRIBUTE, attribute, &value)
 
-    cdef int share(self, Call call, int ordinal, int flags) except -1:
+    cdef int share(self, PoolCall call, int ordinal, int flags) except -1:
         cdef CUmemAccessDesc grant
         grant.location.type, grant.location.id = CU_MEM_LOCATION_TYPE_DEVICE, ordinal
         grant.flags = <CUmemAccess_flags>flags
@@ -272,10 +360,10 @@ cdef class DriverMemPool(MemPool):
         return self._backing
 
     cdef Block* take(self, Request* request, Stream stream, uint64_t* address) except NULL:
-        cdef Reservoir* pool = self.reservoir()
+        cdef DriverPool* pool = self.driver_pool()
         cdef Stream aside = private_stream(self._device)
-        cdef Queue queue = Queue(request.timeline, stream._handle, True)
-        cdef Queue spare = Queue(aside._timeline, aside._handle, False)
+        cdef QueueingStream queue = QueueingStream(request.timeline, stream._handle, True)
+        cdef QueueingStream spare = QueueingStream(aside._timeline, aside._handle, False)
         cdef Block* block = NULL
         cdef CUresult status = CUDA_ERROR_OUT_OF_MEMORY
         cdef int attempt = 0
@@ -285,18 +373,18 @@ cdef class DriverMemPool(MemPool):
             attempt += 1
             self._calls += 1
             with nogil:
-                status = reservoir_allocate(pool, request, &queue, &spare, &block)
+                status = driver_pool_allocate(pool, request, &queue, &spare, &block)
             self._calls -= 1
         if status == CUDA_ERROR_INVALID_HANDLE:
-            self.reservoir()
+            self.driver_pool()
         check(status, "allocating memory")
         address[0] = block.address
         return block
 
-    cdef void put(self, Block* block, Tickets* tickets) noexcept:
+    cdef void put(self, Block* block, SyncSet* points) noexcept:
         cdef CUresult status
         with nogil:
-            status = reservoir_free(self._reservoir, block, tickets)
+            status = driver_pool_free(self._pool, block, points)
         warn(status, "destroying a pool")  # which the last free of a closed one does
         self.drop_owner()
 
@@ -305,14 +393,14 @@ cdef class DriverMemPool(MemPool):
         if self._owner is not None and not self._open:
             with nogil:
                 self._arena.lock.lock()
-                unused = self._reservoir.retired and not self._arena.allocations
+                unused = self._pool.retired and not self._arena.allocations
                 self._arena.lock.unlock()
         if unused and not self._calls:
-            _outlive(self._reservoir, self._owner)
+            _outlive(self._pool, self._owner)
             self._owner = None
 
     cdef object shortage(self, uint64_t nbytes):
-        if not self._reservoir.on_host:
+        if not self._pool.on_host:
             return MemPool.shortage(self, nbytes)
         return OutOfMemoryError(
             out_of_memory(nbytes, "host memory", self.stats(), self.max_size, None))
@@ -320,31 +408,31 @@ cdef class DriverMemPool(MemPool):
     cdef int shrink(self, uint64_t target, bint overshoot) except -1:
         cdef CUresult status = CUDA_SUCCESS
         require_driver()
-        reap(POLL)
-        if self._reservoir != NULL and target != UNLIMITED:
+        release_due(IF_IDLE)
+        if self._pool != NULL and target != UNLIMITED:
             with nogil:
-                status = reservoir_trim(self._reservoir, target)
+                status = driver_pool_trim(self._pool, target)
         return check(status, "returning memory to the driver")
 
     cdef str title(self):
-        place = ", host memory" if self.reservoir().on_host else ""
+        place = ", host memory" if self.driver_pool().on_host else ""
         return f"DriverMemPool on device {self.device.ordinal} (driver{place})"
 
     @property
     def handle(self):
         """The CUmemoryPool, as an integer."""
-        return <uintptr_t>self.reservoir().handle
+        return <uintptr_t>self.driver_pool().handle
 
     @property
     def location(self):
         """The Location of the memory; None for a borrowed pool."""
-        self.reservoir()
+        self.driver_pool()
         return self._location
 
     @property
     def handle_type(self):
         """The HandleType that the pool was made with; None for a borrowed pool."""
-        self.reservoir()
+        self.driver_pool()
         return self._handle_type
 
     @property
@@ -355,12 +443,12 @@ cdef class DriverMemPool(MemPool):
     @property
     def max_size(self):
         """The most bytes that may be in use, or None. The pool's first limit stays its highest."""
-        return limit_or_none(self.reservoir().arena.max_size)
+        return limit_or_none(self.driver_pool().arena.max_size)
 
     @max_size.setter
     def max_size(self, size):
         cdef uint64_t limit = parse_limit(size, "max_size")
-        self.reservoir()
+        self.driver_pool()
         if 0 < self._ceiling < limit:
             raise NotSupportedError("the driver cannot raise this pool's max_size above the "
                                     f"{format_size(self._ceiling)} that it was made with")
@@ -431,23 +519,23 @@ cdef class DriverMemPool(MemPool):
     def set_access(self, location, access):
         """Let another device's kernels reach this pool's memory, or take that back."""
         cdef int ordinal = ordinal_of(location), flags = parse_enum(Access, access)
-        if (self.reservoir().on_host and ordinal != self._device.context.ordinal
+        if (self.driver_pool().on_host and ordinal != self._device.context.ordinal
                 or is_peer_grant(self, ordinal, flags)):
             wait_before_narrowing(self, ordinal, flags)
             self.share(SET_ACCESS, ordinal, flags)
 
     def sleep(self, keep=True):
         """Raise NotSupportedError: the driver cannot keep addresses without their memory."""
-        self.reservoir()
+        self.driver_pool()
         _refuse_feature("sleep")
 
     def wake(self):
         """Do nothing, since the pool is never asleep."""
-        self.reservoir()
+        self.driver_pool()
 
     def live_buffers(self):
         """Raise NotSupportedError: it needs a MemPool with `debug=True`."""
-        self.reservoir()
+        self.driver_pool()
         _refuse_feature("debug its memory")
 
     def check(self):
@@ -457,13 +545,13 @@ cdef class DriverMemPool(MemPool):
     def close(self):
         """Let go of the pool. One that cudamem made is destroyed after its last buffer is freed."""
         cdef CUresult status
-        if not self.shut() or self._reservoir == NULL:
+        if not self.shut() or self._pool == NULL:
             return
         with nogil:
-            status = reservoir_retire(self._reservoir)
+            status = driver_pool_retire(self._pool)
         self.drop_owner()
         check(status, "destroying a pool")
-        if self._reservoir.handle != NULL and not self._arena.buried:
+        if self._pool.handle != NULL and not self._arena.lost_to_reset:
             self.shrink(0, True)
 
     def _audit(self, bint always=False):

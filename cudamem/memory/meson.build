@@ -1,32 +1,22 @@
-foreach name : [
-  'arena',
-  'audit',
-  'blocks',
-  'cache',
-  'debug',
-  'driver_handles',
-  'driver_pool',
-  'pages',
-  'peers',
-  'pinned',
-  'pool',
-  'reclaim',
-  'reservoir',
-  'slabs',
-  'sleep',
-  'stitches',
-]
+foreach name : ['debug', 'driver_pool', 'peers', 'pinned', 'pool', 'pool_base', 'sleep']
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/memory', kwargs: extension)
-  py.install_sources(name + '.pyi', subdir: 'cudamem/memory')
 endforeach
 
 py.install_sources(
   '__init__.py',
   'access.py',
+  'debug.pyi',
+  'driver_pool.pyi',
   'enums.py',
+  'pinned.pyi',
+  'pool.pyi',
+  'pool_base.pyi',
   'recording.py',
+  'sleep.pyi',
   'stats.py',
   'trace.py',
   'transports.py',
   subdir: 'cudamem/memory',
 )
+
+subdir('allocator')

@@ -1,6 +1,5 @@
-from cudamem.memory.blocks cimport Backing
-from cudamem.memory.cache cimport Pool
-
+from cudamem.memory.allocator.blocks cimport Backing
+from cudamem.memory.pool_base cimport Pool
 
 cdef int granted_access(Pool pool, int ordinal) except -1
 cdef bint is_peer_grant(Pool pool, int ordinal, int flags) except -1

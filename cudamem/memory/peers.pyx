@@ -12,10 +12,10 @@ from cudamem.driver.cuda cimport (
     CUresult,
 )
 from cudamem.driver.loader cimport check, cu
-from cudamem.memory.blocks cimport SLABS, Arena
-from cudamem.memory.pages cimport grant_pages
+from cudamem.memory.allocator.blocks cimport SLABS, Arena
+from cudamem.memory.allocator.pages cimport grant_pages
 from cudamem.runtime.device cimport DeviceState, device_by_ordinal, find_device, only_device
-from cudamem.runtime.timeline cimport enter, leave
+from cudamem.runtime.sync.timeline cimport enter, leave
 
 from cudamem.driver.errors import NotSupportedError
 from cudamem.driver.loader import device_count
@@ -112,7 +112,7 @@ cdef int _change_grant(Pool pool, int ordinal, int flags) except -1:
     change.location.id = ordinal
     change.flags = <CUmemAccess_flags>flags
     with nogil:
-        if arena.page_span != NULL and not arena.asleep:
+        if arena.page_segment != NULL and not arena.asleep:
             status = enter(arena.context, &pushed)
             if status == CUDA_SUCCESS:
                 status = grant_pages(arena, change)

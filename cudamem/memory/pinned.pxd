@@ -1,7 +1,7 @@
 from libc.stdint cimport uint64_t
 
-from cudamem.memory.blocks cimport Block
-from cudamem.memory.cache cimport Pool
+from cudamem.memory.allocator.blocks cimport Block
+from cudamem.memory.pool_base cimport Pool
 
 
 cdef class PinnedPool(Pool):

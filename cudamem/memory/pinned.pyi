@@ -1,4 +1,4 @@
-from cudamem.memory.cache import Pool
+from cudamem.memory.pool_base import Pool
 
 class PinnedPool(Pool):
     def __init__(self, *args: object, **kwargs: object) -> None: ...

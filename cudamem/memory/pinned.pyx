@@ -1,12 +1,12 @@
 """The process's pool of pinned host memory."""
 
 from cudamem.driver.loader cimport require_driver
-from cudamem.memory.arena cimport Request, allocate_cached
-from cudamem.memory.blocks cimport SLABS, Arena
-from cudamem.memory.reclaim cimport arena_new
-from cudamem.runtime.deferred cimport WAIT, reap
+from cudamem.memory.allocator.arena cimport Request, allocate_cached
+from cudamem.memory.allocator.blocks cimport SLABS, Arena
+from cudamem.memory.allocator.trimming cimport arena_new
 from cudamem.runtime.device cimport any_device, notice_resets
-from cudamem.runtime.registry cimport wary
+from cudamem.runtime.sync.registry cimport check_for_reset
+from cudamem.runtime.sync.release_queue cimport WAIT, release_due
 
 from cudamem.runtime.host import usable_memory
 
@@ -39,7 +39,7 @@ cdef class PinnedPool(Pool):
         """Count memory pinned some other way against the limit; a negative size uncounts it."""
         cdef Arena* arena = self._arena
         if nbytes > 0 and not _has_room(arena, nbytes):
-            reap(WAIT)
+            release_due(WAIT)
             self.shrink(0, True)
         self.lock()
         cdef bint fits = nbytes < 0 or _has_room(arena, nbytes)
@@ -54,9 +54,9 @@ cdef PinnedPool the_pinned_pool():
     global _pool
     cdef PinnedPool pool
     require_driver()
-    if wary:
+    if check_for_reset:
         notice_resets()
-    if _pool is None or _pool._arena.buried:
+    if _pool is None or _pool._arena.lost_to_reset:
         former = _pool
         pool = PinnedPool.__new__(PinnedPool)
         pool._arena = arena_new(NULL)

@@ -1,12 +1,12 @@
 from libc.stdint cimport uint64_t
 
-from cudamem.memory.arena cimport Request
-from cudamem.memory.blocks cimport Backing, Block
-from cudamem.memory.cache cimport Pool
+from cudamem.memory.allocator.arena cimport Request
+from cudamem.memory.allocator.blocks cimport Backing, Block
 from cudamem.memory.debug cimport Debugger
+from cudamem.memory.pool_base cimport Pool
 from cudamem.runtime.device cimport DeviceState
 from cudamem.runtime.stream cimport Stream
-from cudamem.runtime.timeline cimport Tickets
+from cudamem.runtime.sync.registry cimport SyncSet
 
 
 cdef class MemPool(Pool):
@@ -20,17 +20,15 @@ cdef class MemPool(Pool):
 
     cdef Backing parse_backing(self, object name) except *
     cdef Block* take(self, Request* request, Stream stream, uint64_t* address) except NULL
-    cdef void put(self, Block* block, Tickets* tickets) noexcept
+    cdef void put(self, Block* block, SyncSet* points) noexcept
     cdef bint shut(self) except -1
 
 
 # The layers that come after this one fill these in as they are imported.
 cdef struct Hooks:
     void* new_buffer
-    void* transfer
 
 ctypedef object (*NewBuffer)(MemPool, object nbytes, object stream, Backing, int owner)
-ctypedef int (*Transfer)(Stream, uint64_t address, object array, bint upload) except -1
 
 cdef Hooks hooks
 
@@ -42,4 +40,4 @@ cdef void begin_alias_call(uint64_t address) noexcept
 cdef void end_alias_call(uint64_t address) noexcept
 cdef bint has_running_calls(MemPool pool) except -1
 cdef MemPool default_pool(DeviceState device)
-cdef MemPool lending_pool(DeviceState device)
+cdef MemPool pool_for_clients(DeviceState device)

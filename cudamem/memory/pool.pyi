@@ -5,7 +5,7 @@ from typing_extensions import Self, disjoint_base
 
 from cudamem.buffers.device import DeviceBuffer
 from cudamem.memory.access import Access, LocationLike
-from cudamem.memory.cache import Pool, _Size
+from cudamem.memory.pool_base import Pool, _Size
 from cudamem.runtime.device import Device, _DeviceLike
 from cudamem.runtime.stream import _StreamLike
 

@@ -6,15 +6,16 @@ from libcpp.vector cimport vector
 
 from cudamem.driver.cuda cimport CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
 from cudamem.driver.loader cimport check, cu, forked
-from cudamem.memory.arena cimport allocate_cached, free_after, free_after_all
-from cudamem.memory.audit cimport owner_number
-from cudamem.memory.blocks cimport PAGES, SLABS, Span
+from cudamem.memory.allocator.arena cimport allocate_cached, free_after, free_after_all
+from cudamem.memory.allocator.blocks cimport PAGES, SLABS, Segment
+from cudamem.memory.allocator.observers cimport owner_number
+from cudamem.memory.allocator.trimming cimport arena_new, stop_arenas_after_reset
 from cudamem.memory.debug cimport GUARD
 from cudamem.memory.peers cimport grant_access, granted_access
-from cudamem.memory.reclaim cimport arena_new, bury_arenas
-from cudamem.runtime.deferred cimport defer
 from cudamem.runtime.device cimport add_reset_hook, device_by_ordinal, find_device
-from cudamem.runtime.timeline cimport Context, Ticket, is_captured, ticket_now
+from cudamem.runtime.sync.registry cimport Context, SyncPoint
+from cudamem.runtime.sync.release_queue cimport defer
+from cudamem.runtime.sync.timeline cimport is_captured, point_now
 
 import os
 import threading
@@ -67,7 +68,7 @@ cdef class MemPool(Pool):
         if initial:
             self._device.open()
             request = Request(initial, NULL, self._device.context, self._backing, 0)
-            free_after(self._arena, self.take_slowly(&request), Ticket(NULL, 0))
+            free_after(self._arena, self.take_slowly(&request), SyncPoint(NULL, 0))
             self._arena.used_high = self._arena.total_allocations = 0
         self.release_threshold = release_threshold
         self._arena.padding = 2 * GUARD if debug else 0
@@ -101,19 +102,19 @@ cdef class MemPool(Pool):
             self._debugger.add(address[0], request.nbytes, stream,
                                not is_captured(request.timeline))
         except BaseException:
-            free_after(self._arena, block, ticket_now(request.timeline))
+            free_after(self._arena, block, point_now(request.timeline))
             raise
         finally:
             self._calls -= 1
-        block.epoch = ticket_now(request.timeline).epoch
+        block.epoch = point_now(request.timeline).epoch
         return block
 
-    cdef void put(self, Block* block, Tickets* tickets) noexcept:
-        """Free a block that is in use until `tickets` finish. Empties them."""
+    cdef void put(self, Block* block, SyncSet* points) noexcept:
+        """Free a block that is in use until `points` finish. Empties them."""
         if self._debugger is None:
-            free_after_all(self._arena, block, tickets)
+            free_after_all(self._arena, block, points)
             return
-        defer(tickets, None, _bind(_inspector, self, <uint64_t>block), False)
+        defer(points, None, _bind(_inspector, self, <uint64_t>block), False)
 
     cdef bint shut(self) except -1:
         """Mark the pool closed, and tell whoever relies on it. False if it was not open."""
@@ -246,11 +247,11 @@ cdef str _inspect(MemPool pool, uint64_t address, bint freeing):
 
 
 def _inspect_and_free(MemPool pool not None, uint64_t block):
-    cdef Ticket unfinished = Ticket(NULL, 0)
+    cdef SyncPoint unfinished = SyncPoint(NULL, 0)
     try:
         fault = _inspect(pool, (<Block*>block).address + GUARD, True)
     except CudaError as error:
-        unfinished = ticket_now(pool._debugger.stream._timeline)
+        unfinished = point_now(pool._debugger.stream._timeline)
         fault = str(error)
     finally:
         free_after(pool._arena, <Block*>block, unfinished)
@@ -264,8 +265,8 @@ cdef object _bind = partial, _inspector = _inspect_and_free
 
 cdef bint _contains(MemPool pool, uint64_t address) except -1:
     pool.lock()
-    cdef Span* span = pool._arena.page_span
-    cdef bint found = span != NULL and address - span.head.address < span.size
+    cdef Segment* segment = pool._arena.page_segment
+    cdef bint found = segment != NULL and address - segment.head.address < segment.size
     for entry in pool._arena.stitches:
         found = found or address - entry.second.address < entry.second.size
     pool._arena.lock.unlock()
@@ -318,7 +319,7 @@ cdef MemPool default_pool(DeviceState device):
     return <MemPool>device.default_pool
 
 
-cdef MemPool lending_pool(DeviceState device):
+cdef MemPool pool_for_clients(DeviceState device):
     """The pool for other libraries: the default one, or the last that had an arena to lend from."""
     cdef MemPool pool = default_pool(device)
     if pool.backing != "driver":
@@ -348,13 +349,13 @@ def set_pool(MemPool pool not None):
         watcher()
 
 
-cdef int _bury_pools(Context* dead) except -1:
+cdef int _stop_pools_after_reset(Context* dead) except -1:
     with nogil:
-        bury_arenas(dead)
+        stop_arenas_after_reset(dead)
     _displaced.pop(dead.ordinal, None)
     for watcher in pool_watchers:
         watcher()
     return 0
 
 
-add_reset_hook(_bury_pools)
+add_reset_hook(_stop_pools_after_reset)

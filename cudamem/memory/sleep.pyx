@@ -5,12 +5,15 @@ from libcpp.vector cimport vector
 
 from cudamem.driver.cuda cimport CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS, CUresult
 from cudamem.driver.loader cimport check
-from cudamem.memory.cache cimport make_device_room
-from cudamem.memory.pages cimport mapped_runs, sleep_pages, wake_pages
-from cudamem.memory.pool cimport MemPool, Transfer, has_running_calls, hooks, sleeping_pools
-from cudamem.runtime.deferred cimport IDLE, tidy
-from cudamem.runtime.stream cimport default_stream
-from cudamem.runtime.timeline cimport enter, leave, synchronize_all
+from cudamem.memory.allocator.pages cimport mapped_runs, sleep_pages, wake_pages
+from cudamem.memory.pool cimport MemPool, has_running_calls, sleeping_pools
+from cudamem.memory.pool_base cimport make_device_room
+from cudamem.runtime.stream cimport Stream, default_stream
+from cudamem.runtime.sync.release_queue cimport SYNCHRONIZED, housekeeping
+from cudamem.runtime.sync.timeline cimport enter, leave, synchronize_all
+from cudamem.transfer.pipelined cimport DOWNLOAD, UPLOAD, Copy, Direction
+from cudamem.transfer.route cimport PAGEABLE, copy_now
+from cudamem.transfer.strided cimport Layout, describe
 
 import time
 import weakref
@@ -29,6 +32,22 @@ cdef list _runs(MemPool pool):
     mapped_runs(pool._arena, &runs)
     pool._arena.lock.unlock()
     return [(runs[i], runs[i + 1] - runs[i]) for i in range(0, runs.size(), 2)]
+
+
+cdef int _copy(Stream stream, uint64_t address, object array, Direction direction) except -1:
+    """Copy between a sleeping pool's pages and a byte array, on a default stream."""
+    cdef Py_ssize_t nbytes = len(array), stride = 1
+    cdef Layout host
+    cdef Copy copy = Copy(&host, address, stream._handle, stream._timeline, direction)
+    cdef bint pushed
+    cdef CUresult status
+    describe(&host, <char*><uint64_t>array.ctypes.data, 1, 1, &nbytes, &stride)
+    with nogil:
+        status = enter(copy.timeline.context, &pushed)
+        if status == CUDA_SUCCESS:
+            status = copy_now(&copy, PAGEABLE)
+        leave(pushed)
+    return check(status, "copying a pool's contents")
 
 
 cdef int _set_asleep(MemPool pool, bint asleep) except -1:
@@ -62,7 +81,7 @@ cdef int _switch_pages(MemPool pool, bint on) except -1:
 cdef int _require_no_leases(MemPool pool) except -1:
     """Importers would keep the old pages, and stop seeing ours."""
     cdef long fewest = 0, count
-    while (count := pool._arena.lent.load()):
+    while (count := pool._arena.page_holds.load()):
         if fewest == 0 or count < fewest:
             fewest, deadline = count, time.monotonic() + _GRACE
         elif time.monotonic() > deadline:
@@ -80,7 +99,7 @@ cdef int _quieten(MemPool pool) except -1:
     with nogil:
         status = synchronize_all()  # other devices may be copying to or from it
     check(status, "waiting for the GPUs")
-    tidy(IDLE)
+    housekeeping(SYNCHRONIZED)
     pool.shrink(0, True)
     if pool._arena.reserved != pool._arena.page_bytes:
         raise NotSupportedError(
@@ -92,11 +111,11 @@ cdef int _quieten(MemPool pool) except -1:
 @contextmanager
 def _pages_kept(MemPool pool not None):
     """Another thread may free and trim while the pages are copied."""
-    pool._arena.lent.fetch_add(1)
+    pool._arena.page_holds.fetch_add(1)
     try:
         yield
     finally:
-        pool._arena.lent.fetch_sub(1)
+        pool._arena.page_holds.fetch_sub(1)
 
 
 def sleep(MemPool pool not None, bint keep):
@@ -115,7 +134,7 @@ def sleep(MemPool pool not None, bint keep):
                 saved = [(address, np.empty(size, np.uint8))
                          for address, size in (_runs(pool) if keep else ())]
                 for address, array in saved:
-                    (<Transfer>hooks.transfer)(stream, address, array, False)
+                    _copy(stream, address, array, DOWNLOAD)
         except BaseException:
             _set_asleep(pool, False)
             raise
@@ -150,8 +169,7 @@ def wake(MemPool pool not None):
             for address, size in _runs(pool):
                 for start, array in pool._saved or ():
                     if start <= address < start + len(array):
-                        (<Transfer>hooks.transfer)(
-                            stream, address, array[address - start:][:size], True)
+                        _copy(stream, address, array[address - start:][:size], UPLOAD)
             if pool._saved is None and pool._debugger is not None:
                 pool._debugger.rearm()
             stream.synchronize()

@@ -1,7 +1,7 @@
 cimport cython
 
 from cudamem.driver.cuda cimport CUcontext, CUresult
-from cudamem.runtime.timeline cimport Context, Tickets
+from cudamem.runtime.sync.registry cimport Context, SyncSet
 
 
 @cython.final
@@ -38,5 +38,5 @@ cdef DeviceState resolve_device(object device)
 cdef DeviceState any_device()
 cdef int notice_resets() except -1
 cdef int notice_libraries() except -1
-cdef void add_work_of_all_devices(Tickets*) noexcept
+cdef void add_work_of_all_devices(SyncSet*) noexcept
 cdef void add_reset_hook(ResetHook) noexcept

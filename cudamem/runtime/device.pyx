@@ -7,9 +7,13 @@ from libcpp.atomic cimport memory_order
 from libcpp.mutex cimport mutex
 from libcpp.vector cimport vector
 
-from cudamem.driver.cuda cimport CU_STREAM_LEGACY, CUDA_SUCCESS, CUdevice
+from cudamem.driver.cuda cimport (
+    CU_STREAM_LEGACY,
+    CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+    CUDA_SUCCESS,
+    CUdevice,
+)
 from cudamem.driver.loader cimport check, cu, forked, require_driver
-from cudamem.runtime.deferred cimport IDLE, NEVER, Patience, add_chore, defer, reap, tidy
 from cudamem.runtime.handles cimport cuda_python_type, parse_handle
 from cudamem.runtime.queries cimport (
     context_flags,
@@ -20,35 +24,50 @@ from cudamem.runtime.queries cimport (
     device_uuid,
     set_context_flags,
 )
-from cudamem.runtime.registry cimport wary
-from cudamem.runtime.threads cimport in_host_function
-from cudamem.runtime.timeline cimport (
-    CUDA_ERROR_NOT_PERMITTED,
+from cudamem.runtime.sync.registry cimport (
     FOREIGN,
     OURS,
-    Tickets,
-    context_forget,
+    check_for_reset,
+    context_died,
     context_is_alive,
-    context_synchronize,
-    leave,
-    ticket_now,
-    tickets_add,
-    tickets_clear,
-    tickets_wait,
+    resetting,
     timeline_new,
     timelines_of,
 )
-from cudamem.runtime.workers cimport configure_workers
+from cudamem.runtime.sync.release_queue cimport (
+    NO_WAIT,
+    SYNCHRONIZED,
+    WaitPolicy,
+    add_chore,
+    defer,
+    housekeeping,
+    release_due,
+)
+from cudamem.runtime.sync.timeline cimport (
+    CUDA_ERROR_NOT_PERMITTED,
+    add_point,
+    context_forget,
+    context_synchronize,
+    known_finished,
+    leave,
+    point_now,
+    tickets_clear,
+    wait_all,
+)
+from cudamem.runtime.threads cimport configure_workers, in_host_function
 
+import gc
 import sys
 import weakref
 from functools import partial
 from importlib import import_module
 
+from cudamem.driver.errors import CudaError
 from cudamem.driver.loader import device_count
 from cudamem.runtime.enums import DeviceAttribute
-from cudamem.runtime.library_captures import watch_captures
 from cudamem.runtime.options import parse_integer
+from cudamem.runtime.sync.library_captures import watch_captures
+
 
 cdef extern from "<atomic>" namespace "std" nogil:
     void atomic_thread_fence(memory_order)
@@ -78,19 +97,19 @@ cdef class DeviceState:
 
     def __dealloc__(self):
         # The Context itself stays, because finished timelines still point to it.
-        cdef Tickets tickets
+        cdef SyncSet points
         if self.context == NULL or self.context.primary == self.context or forked:
             return
         if self.context.legacy == NULL:  # it was never started
             return
-        timelines_of(self.context, &tickets)
+        timelines_of(self.context, &points)
         if self.owners is not None:
-            defer(&tickets, self.owners, _bind(_forgetter, <uintptr_t>self.context), False)
+            defer(&points, self.owners, _bind(_forgetter, <uintptr_t>self.context), False)
             return
         # With no owner to keep, the context may be destroyed the moment that this returns.
         with nogil:
-            tickets_wait(&tickets)
-            tickets_clear(&tickets)
+            wait_all(&points)
+            tickets_clear(&points)
             context_forget(self.context)
 
     cdef int open(self) except -1:
@@ -121,8 +140,8 @@ cdef CUresult _start(Context* context, CUcontext handle) noexcept nogil:
     if status != CUDA_SUCCESS:
         return status
     context.legacy = timeline_new(context, CU_STREAM_LEGACY, OURS, 0)
-    context.anywhere = timeline_new(context, NULL, FOREIGN, 0)
-    context.legacy.immortal = context.anywhere.immortal = context.primary == context
+    context.unknown_streams = timeline_new(context, NULL, FOREIGN, 0)
+    context.legacy.immortal = context.unknown_streams.immortal = context.primary == context
     atomic_thread_fence(memory_order.memory_order_release)
     context.handle = handle  # last: other threads take it as the sign that the rest is there
     return CUDA_SUCCESS
@@ -174,8 +193,8 @@ cdef inline list _all_devices():
     return _devices
 
 
-cdef void add_work_of_all_devices(Tickets* tickets) noexcept:
-    """Where there are several, add a ticket for each that any library in the process has opened."""
+cdef void add_work_of_all_devices(SyncSet* points) noexcept:
+    """With several devices, add all work so far on each that any library has opened."""
     cdef DeviceState state
     cdef unsigned flags
     cdef int active = 0
@@ -184,7 +203,7 @@ cdef void add_work_of_all_devices(Tickets* tickets) noexcept:
             status = cu.cuDevicePrimaryCtxGetState(state.context.device, &flags, &active)
             if status != CUDA_SUCCESS or not active or open_context(state.context) != CUDA_SUCCESS:
                 continue
-        tickets_add(tickets, ticket_now(state.context.anywhere))
+        add_point(points, point_now(state.context.unknown_streams))
 
 
 cdef void add_reset_hook(ResetHook hook) noexcept:
@@ -208,30 +227,30 @@ cdef int _replace(DeviceState dead) except -1:
         hook(dead.context)
     dead.default_pool = dead.private_stream = None
     cu.cuDevicePrimaryCtxRelease(dead.context.device)
-    reap(NEVER)
+    release_due(NO_WAIT)
     return 0
 
 
 cdef int notice_libraries() except -1:
     """Adapt to the GPU libraries that the program has imported by now."""
-    global wary, _module_count
-    # Numba's users call cuda.close(), and a warm allocation would not notice.
-    wary = wary or "numba.cuda" in _modules  # no-cython-lint
+    global check_for_reset, _module_count
+    # Numba's users call cuda.close(), and a allocation from the cache would not notice.
+    check_for_reset = check_for_reset or "numba.cuda" in _modules  # no-cython-lint
     if len(_modules) != _module_count:
         _module_count = len(_modules)
         _watch_captures()
     return 0
 
 
-cdef void _look_for_libraries(Patience patience) noexcept:
+cdef void _look_for_libraries(WaitPolicy policy) noexcept:
     notice_libraries()
 
 
 cdef int notice_resets() except -1:
     """Give each device that has been reset, by anybody, a fresh start."""
-    global wary
+    global check_for_reset
     cdef DeviceState state
-    wary = False  # no-cython-lint
+    check_for_reset = False  # no-cython-lint
     notice_libraries()
     for state in _all_devices():
         if not context_is_alive(state.context):
@@ -438,7 +457,7 @@ cdef class Device:
         with nogil:
             status = context_synchronize(state.context)
         check(status, "synchronising the device")
-        tidy(IDLE)
+        housekeeping(SYNCHRONIZED)
 
     def make_current(self):
         """Make this the calling thread's current context, and so what `device=None` means."""
@@ -452,7 +471,7 @@ cdef class Device:
         Buffers, streams, pools and the rest from before raise from then on, and new ones work. No
         other thread may be using the device meanwhile.
         """
-        import_module("cudamem.runtime.reset").reset(self)
+        _reset(self)
 
     def close(self):
         """Let go of this object. The context, and everything made in it, lives on."""
@@ -487,3 +506,63 @@ cdef class Device:
 
 
 add_chore(_look_for_libraries)
+
+
+cdef bint _has_failed(Device device) except -1:
+    try:
+        device.memory_info()
+    except CudaError:
+        return True
+    return False
+
+
+cdef void _drain_others(Context* context) noexcept nogil:
+    """Other contexts may be using its memory, and must not fault. Their errors are their own."""
+    cdef SyncSet found
+    timelines_of(NULL, &found)
+    for point in found:
+        other = point.timeline.context
+        if (other != context and point.timeline == other.unknown_streams
+                and not known_finished(point)):
+            context_synchronize(other)
+    tickets_clear(&found)
+
+
+cdef int _drain(Device device, Context* context) except -1:
+    cdef CUresult status
+    with nogil:
+        _drain_others(context)
+        status = context_synchronize(context)
+    # After a device error, a capture cannot be ended.
+    if status == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED and not _has_failed(device):
+        check(status, "resetting a device while a graph is being captured")
+    if status == CUDA_SUCCESS:  # any other failure is likely the very reason for the reset
+        housekeeping(SYNCHRONIZED)
+    if context.host_views:
+        gc.collect()
+    if context.host_views:
+        raise BufferError("the device cannot be reset while arrays view its managed or "
+                          "write-combined memory, which would vanish under them; drop them first")
+    return 0
+
+
+cdef int _reset(Device device) except -1:
+    """What follows a reset, whoever made it, is `notice_resets`."""
+    cdef DeviceState state = find_device(device)
+    cdef Context* context = state.context
+    cdef CUresult status
+    require_driver()
+    if context.primary != context:
+        raise ValueError("a borrowed context cannot be reset: it belongs to someone else")
+    if in_host_function():
+        check(CUDA_ERROR_NOT_PERMITTED, "resetting the device")
+    if context.handle != NULL:
+        _drain(device, context)
+    with nogil:
+        resetting.lock()
+        status = cu.cuDevicePrimaryCtxReset(context.device)
+        if status == CUDA_SUCCESS and context.handle != NULL:
+            context_died(context)
+        resetting.unlock()
+    notice_resets()
+    return check(status, "resetting the device")

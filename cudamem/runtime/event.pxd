@@ -2,7 +2,7 @@ from cudamem.driver.cuda cimport CUevent, CUresult
 from cudamem.runtime.device cimport DeviceState
 
 
-cdef enum Call:
+cdef enum EventCall:
     QUERY
     SYNCHRONIZE
     ELAPSED_TIME
@@ -27,4 +27,4 @@ cdef class Event:
     cdef int require_open(self) except -1
     cdef void finish(self) noexcept
     cdef void drop_user(self) noexcept
-    cdef CUresult call(self, Call call, void* argument) except *
+    cdef CUresult call(self, EventCall call, void* argument) except *

@@ -18,8 +18,6 @@ from cudamem.driver.cuda cimport (
     CUstreamCaptureStatus,
 )
 from cudamem.driver.loader cimport check, cu, fail, forked, warn
-from cudamem.runtime.capture cimport timeline_in_hand
-from cudamem.runtime.deferred cimport POLL, tidy
 from cudamem.runtime.device cimport resolve_device
 from cudamem.runtime.handles cimport parse_handle
 from cudamem.runtime.stream cimport (
@@ -30,18 +28,19 @@ from cudamem.runtime.stream cimport (
     stream_acquire,
     stream_release,
 )
-from cudamem.runtime.threads cimport step_aside, step_back
-from cudamem.runtime.timeline cimport (
-    Timeline,
+from cudamem.runtime.sync.capture cimport timeline_of_handle
+from cudamem.runtime.sync.capture_probe cimport any_capture_running
+from cudamem.runtime.sync.registry cimport Timeline, context_is_alive
+from cudamem.runtime.sync.release_queue cimport IF_IDLE, housekeeping
+from cudamem.runtime.sync.timeline cimport (
     Visit,
-    context_is_alive,
     enter,
     enter_relaxed,
     leave,
     leave_relaxed,
     release,
 )
-from cudamem.runtime.witness cimport any_capture_running
+from cudamem.runtime.threads cimport step_aside, step_back
 
 from importlib import import_module
 
@@ -50,30 +49,30 @@ from cudamem.runtime import event_handle
 EventIpcHandle = event_handle.EventIpcHandle
 
 
-cdef struct Interval:
+cdef struct ElapsedTime:
     CUevent end
     float milliseconds
 
 
 cdef object _completion():
-    return import_module("cudamem.runtime.completion")
+    return import_module("cudamem.runtime.callbacks.completion")
 
 
-cdef CUresult _make_call(CUevent handle, Call call, void* argument) noexcept nogil:
+cdef CUresult _make_call(CUevent handle, EventCall call, void* argument) noexcept nogil:
     if call == QUERY:
         return cu.cuEventQuery(handle)
     if call == SYNCHRONIZE:
         return cu.cuEventSynchronize(handle)
     if call == EXPORT:
         return cu.cuIpcGetEventHandle(<CUipcEventHandle*>argument, handle)
-    return cu.cuEventElapsedTime(&(<Interval*>argument).milliseconds, handle,
-                                 (<Interval*>argument).end)
+    return cu.cuEventElapsedTime(&(<ElapsedTime*>argument).milliseconds, handle,
+                                 (<ElapsedTime*>argument).end)
 
 
 @cython.final
 @cython.internal
 @cython.no_gc_clear
-cdef class Lease:
+cdef class EventHold:
     """Keeps an event's handle alive for an alias, even if the event is closed."""
 
     cdef Event event
@@ -154,7 +153,7 @@ cdef class Event:
         if self._users == 0 and not self._open:
             self.finish()
 
-    cdef CUresult call(self, Call call, void* argument) except *:
+    cdef CUresult call(self, EventCall call, void* argument) except *:
         """Make one driver call on the event, in its context. Only waiting must release the GIL."""
         cdef Visit visit
         cdef CUresult status
@@ -186,9 +185,9 @@ cdef class Event:
     def _alias(self):
         cdef Event alias = Event.borrow(self.handle, device=self.device)
         self._acquire()
-        cdef Lease lease = Lease.__new__(Lease)
-        lease.event = self
-        alias._owner, alias._timing, alias._exported = lease, False, self._exported
+        cdef EventHold hold = EventHold.__new__(EventHold)
+        hold.event = self
+        alias._owner, alias._timing, alias._exported = hold, False, self._exported
         return alias
 
     @property
@@ -223,10 +222,10 @@ cdef class Event:
             status = enter(target._device.context, &pushed)
             if status == CUDA_SUCCESS:
                 status = cu.cuEventRecord(self._handle, target._handle)
-            if status == CUDA_SUCCESS and target._tenure != LEGACY:
+            if status == CUDA_SUCCESS and target._ownership != LEGACY:
                 cu.cuStreamIsCapturing(target._handle, &capture)
             if capture == CU_STREAM_CAPTURE_STATUS_ACTIVE:  # like any call that names the stream
-                status = timeline_in_hand(target._device.context, target._handle, &met)
+                status = timeline_of_handle(target._device.context, target._handle, &met)
                 release(met)
             leave(pushed)
         stream_release(target)
@@ -245,7 +244,7 @@ cdef class Event:
     def synchronize(self):
         """Wait until the marked work has finished."""
         check(self.call(SYNCHRONIZE, NULL), "waiting for an event")
-        tidy(POLL)
+        housekeeping(IF_IDLE)
 
     def __await__(self):
         if self._waiters is None:
@@ -254,7 +253,7 @@ cdef class Event:
 
     def elapsed_time(self, Event end not None):
         """Wait for both events, and return the milliseconds from this one to `end`."""
-        cdef Interval interval = Interval(end._handle, 0)
+        cdef ElapsedTime interval = ElapsedTime(end._handle, 0)
         self.require_open()
         end.require_open()
         if not (self._timing and end._timing):

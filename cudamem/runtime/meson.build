@@ -1,39 +1,32 @@
 foreach name : [
-  'capture',
-  'capture_guard',
-  'deferred',
   'device',
   'event',
   'handles',
-  'hostcalls',
+  'pinning',
   'queries',
-  'recycling',
-  'registry',
-  'reset',
+  'spare_streams',
   'stream',
   'threads',
-  'timeline',
-  'watcher',
-  'witness',
-  'workers',
 ]
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/runtime', kwargs: extension)
-  py.install_sources(name + '.pyi', subdir: 'cudamem/runtime')
 endforeach
 
 py.install_sources(
   '__init__.py',
   'cgroups.py',
-  'completion.py',
-  'dispatch.py',
+  'device.pyi',
   'enums.py',
+  'event.pyi',
   'event_handle.py',
-  'futures.py',
   'host.py',
-  'library_captures.py',
   'options.py',
   'properties.py',
-  'shutdown.py',
+  'spare_streams.pyi',
+  'stream.pyi',
   'suffixes.py',
+  'threads.pyi',
   subdir: 'cudamem/runtime',
 )
+
+subdir('callbacks')
+subdir('sync')

@@ -1,7 +1,6 @@
 from libc.stdint cimport uint64_t
 
-from cudamem.runtime.registry cimport Context
-
+from cudamem.runtime.sync.registry cimport Context
 
 cdef int describe_device(Context*, int ordinal) except -1
 cdef str device_name(Context*)

@@ -10,7 +10,7 @@ from cudamem.driver.cuda cimport (
     CUuuid,
 )
 from cudamem.driver.loader cimport check, cu, require_driver
-from cudamem.runtime.timeline cimport Visit, enter, enter_relaxed, leave, leave_relaxed
+from cudamem.runtime.sync.timeline cimport Visit, enter, enter_relaxed, leave, leave_relaxed
 
 from cudamem.runtime.enums import DeviceAttribute, DeviceFlags, parse_device_flags
 from cudamem.runtime.host import numa_node

@@ -1,25 +1,25 @@
 from cudamem.driver.cuda cimport CUstream
 from cudamem.runtime.device cimport DeviceState
-from cudamem.runtime.recycling cimport Kind
-from cudamem.runtime.timeline cimport Tickets, Timeline
+from cudamem.runtime.spare_streams cimport StreamOptions
+from cudamem.runtime.sync.registry cimport SyncSet, Timeline
 
 
-cdef enum Tenure:
+cdef enum StreamOwnership:
     UNSET
     LEGACY  # the default stream, which always exists and never captures
     OWNED
-    HELD  # borrowed, and kept alive through its owner
-    BARE  # a handle that may be dead after any call; the per-thread stream too
+    BORROWED_WITH_OWNER  # borrowed, and kept alive through its owner
+    RAW_HANDLE  # a handle that may be dead after any call; the per-thread stream too
 
 
 cdef class Stream:
     cdef CUstream _handle
-    cdef Tenure _tenure
-    cdef Kind _kind  # of one that we own
+    cdef StreamOwnership _ownership
+    cdef StreamOptions _options  # of one that we own
     cdef DeviceState _device
     cdef Timeline* _timeline
     cdef object _owner
-    cdef object _maker  # an object with __cuda_stream__, to ask whether the handle still holds
+    cdef object _creator  # an object with __cuda_stream__, to ask whether the handle still holds
     cdef bint _closed
     cdef Py_ssize_t _users  # buffers and running calls, which the handle outlives `close` for
     cdef object __weakref__
@@ -31,7 +31,7 @@ cdef Timeline* stream_timeline(Stream stream) except NULL
 cdef Stream reopened(Stream stream)
 cdef int stream_confirm(Stream stream) except -1
 cdef Timeline* reachable_timeline(Stream stream) noexcept
-cdef void add_last_use(Stream stream, Timeline* known, Tickets* tickets) noexcept
+cdef void add_last_use(Stream stream, Timeline* known, SyncSet* points) noexcept
 cdef void stream_finish(Stream stream) noexcept
 
 

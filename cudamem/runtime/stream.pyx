@@ -17,23 +17,29 @@ from cudamem.driver.cuda cimport (
     CUstreamCaptureStatus,
 )
 from cudamem.driver.loader cimport check, cu, fail, forked, require_driver
-from cudamem.runtime.capture cimport add_running_captures, timeline_in_hand
-from cudamem.runtime.deferred cimport POLL, tidy
 from cudamem.runtime.device cimport device_of_context, resolve_device
 from cudamem.runtime.handles cimport cuda_python_type, parse_handle
-from cudamem.runtime.recycling cimport close_stream, open_stream
-from cudamem.runtime.stream_calls cimport GET_PRIORITY, QUERY, SYNCHRONIZE, WAIT_EVENT, Call, make
-from cudamem.runtime.timeline cimport (
-    OURS,
-    context_is_alive,
-    fence_in_passing,
+from cudamem.runtime.spare_streams cimport close_stream, open_stream
+from cudamem.runtime.stream_calls cimport (
+    GET_PRIORITY,
+    QUERY,
+    SYNCHRONIZE,
+    WAIT_EVENT,
+    StreamCall,
+    call_on_stream,
+)
+from cudamem.runtime.sync.capture cimport add_running_captures, timeline_of_handle
+from cudamem.runtime.sync.capture_probe cimport capture_is_running
+from cudamem.runtime.sync.registry cimport OURS, context_is_alive
+from cudamem.runtime.sync.release_queue cimport IF_IDLE, housekeeping
+from cudamem.runtime.sync.timeline cimport (
+    add_point,
+    fence_foreign,
     is_captured,
+    point_now,
     release,
     retain,
-    ticket_now,
-    tickets_add,
 )
-from cudamem.runtime.witness cimport capture_is_running
 
 from contextlib import contextmanager
 from importlib import import_module
@@ -48,7 +54,7 @@ cdef Stream default_stream(DeviceState device):
         device.open()
         stream = Stream.__new__(Stream)
         stream._handle = CU_STREAM_LEGACY
-        stream._tenure = LEGACY
+        stream._ownership = LEGACY
         stream._device = device
         stream._timeline = retain(device.context.legacy)
         if device.context.legacy.immortal:  # for a borrowed context this would be a cycle
@@ -65,7 +71,7 @@ cdef uintptr_t _protocol_handle(object owner) except? 0:
     return parse_handle(answer[1], "the handle from __cuda_stream__", "CUstream")
 
 
-cdef Stream _borrow(uintptr_t handle, object owner, object maker, DeviceState device):
+cdef Stream _borrow(uintptr_t handle, object owner, object creator, DeviceState device):
     cdef CUcontext context = NULL
     require_driver()
     if handle > 2:
@@ -82,10 +88,11 @@ cdef Stream _borrow(uintptr_t handle, object owner, object maker, DeviceState de
         return default_stream(device)
     cdef Stream stream = Stream.__new__(Stream)
     stream._handle = <CUstream>handle
-    stream._tenure = BARE if (owner is None and maker is None) or handle == 2 else HELD
+    stream._ownership = (RAW_HANDLE if (owner is None and creator is None) or handle == 2
+                         else BORROWED_WITH_OWNER)
     stream._device = device
     stream._owner = owner
-    stream._maker = maker
+    stream._creator = creator
     return stream
 
 
@@ -104,17 +111,18 @@ cdef Stream resolve_stream(object stream, DeviceState device):
 
 
 cdef inline int _require_open(Stream stream) except -1:
-    if stream._closed or stream._tenure == UNSET:
+    if stream._closed or stream._ownership == UNSET:
         raise ValueError("this Stream is closed")
     if stream._device.context.dead:
         fail(CUDA_ERROR_CONTEXT_IS_DESTROYED, "using a stream")
-    return 0 if stream._maker is None else stream_confirm(stream)
+    return 0 if stream._creator is None else stream_confirm(stream)
 
 
 cdef bint _owner_agrees(Stream stream) noexcept:
     # An owner that is alive may still have been closed.
     try:
-        return stream._maker is None or _protocol_handle(stream._maker) == <uintptr_t>stream._handle
+        return (stream._creator is None
+                or _protocol_handle(stream._creator) == <uintptr_t>stream._handle)
     except Exception:
         return False
 
@@ -131,12 +139,12 @@ cdef CUresult _timeline_now(Stream stream, Timeline** found) noexcept:
     cdef Timeline* former = stream._timeline
     if not context_is_alive(stream._device.context):
         return CUDA_ERROR_CONTEXT_IS_DESTROYED
-    if (stream._tenure != BARE and former != NULL
+    if (stream._ownership != RAW_HANDLE and former != NULL
             and cu.cuStreamIsCapturing(stream._handle, &capture) == CUDA_SUCCESS
             and capture == CU_STREAM_CAPTURE_STATUS_NONE):
         found[0] = retain(former)
         return CUDA_SUCCESS
-    cdef CUresult status = timeline_in_hand(stream._device.context, stream._handle, found)
+    cdef CUresult status = timeline_of_handle(stream._device.context, stream._handle, found)
     if status == CUDA_SUCCESS and not is_captured(found[0]) and found[0] != former:
         stream._timeline = retain(found[0])
         release(former)
@@ -147,9 +155,9 @@ cdef Timeline* stream_timeline(Stream stream) except NULL:
     """A new reference to the timeline that work queued on `stream` now belongs to."""
     cdef Timeline* timeline = NULL
     require_driver()
-    if stream._tenure == LEGACY:
+    if stream._ownership == LEGACY:
         return retain(stream._timeline)
-    if stream._tenure == UNSET:
+    if stream._ownership == UNSET:
         _require_open(stream)
     check(_timeline_now(stream, &timeline), "using a stream")
     return timeline
@@ -158,7 +166,7 @@ cdef Timeline* stream_timeline(Stream stream) except NULL:
 @cython.final
 @cython.internal
 @cython.no_gc_clear
-cdef class Lease:
+cdef class StreamHold:
     """Keeps a closed stream's handle alive, as a buffer does."""
 
     cdef Stream stream
@@ -173,59 +181,60 @@ cdef Stream reopened(Stream stream):
         return stream
     if not context_is_alive(stream._device.context):
         fail(CUDA_ERROR_CONTEXT_IS_DESTROYED, "using a stream")
-    cdef Lease lease = Lease.__new__(Lease)
-    lease.stream = stream
+    cdef StreamHold hold = StreamHold.__new__(StreamHold)
+    hold.stream = stream
     stream_acquire(stream)
     stream_confirm(stream)
-    return _borrow(<uintptr_t>stream._handle, lease, stream._maker, stream._device)
+    return _borrow(<uintptr_t>stream._handle, hold, stream._creator, stream._device)
 
 
 cdef Timeline* reachable_timeline(Stream stream) noexcept:
     """Like `stream_timeline` for a call that did not bring the stream: NULL unless that is safe."""
     cdef Timeline* timeline = NULL
-    if stream._tenure == LEGACY:
+    if stream._ownership == LEGACY:
         return retain(stream._timeline)
-    if stream._tenure == OWNED or (stream._tenure == HELD and _owner_agrees(stream)):
+    if (stream._ownership == OWNED
+            or (stream._ownership == BORROWED_WITH_OWNER and _owner_agrees(stream))):
         _timeline_now(stream, &timeline)
     return timeline
 
 
-cdef void add_last_use(Stream stream, Timeline* known, Tickets* tickets) noexcept:
-    """Add tickets for everything queued so far on a stream last seen with timeline `known`."""
+cdef void add_last_use(Stream stream, Timeline* known, SyncSet* points) noexcept:
+    """Add sync points for everything queued so far on a stream last seen with timeline `known`."""
     cdef Timeline* timeline = reachable_timeline(stream)
     if timeline != NULL:
-        tickets_add(tickets, ticket_now(timeline))
-        if timeline.reach.load() != OURS:
-            fence_in_passing(timeline)
+        add_point(points, point_now(timeline))
+        if timeline.kind.load() != OURS:
+            fence_foreign(timeline)
         release(timeline)
         return
-    add_running_captures(known.context, stream._handle, 0, tickets)
+    add_running_captures(known.context, stream._handle, 0, points)
     if not is_captured(known):
-        tickets_add(tickets, ticket_now(known))
+        add_point(points, point_now(known))
     elif not capture_is_running(known.driver_id):
-        tickets_add(tickets, ticket_now(known.context.anywhere))
+        add_point(points, point_now(known.context.unknown_streams))
 
 
 cdef void stream_finish(Stream stream) noexcept:
     cdef Timeline* timeline = stream._timeline
-    cdef bint owned = stream._tenure == OWNED
-    stream._tenure = UNSET
+    cdef bint owned = stream._ownership == OWNED
+    stream._ownership = UNSET
     stream._timeline = NULL
     if owned and not forked:
-        close_stream(timeline, stream._kind)
+        close_stream(timeline, stream._options)
     elif not forked:
         release(timeline)
-    stream._owner = stream._maker = None
+    stream._owner = stream._creator = None
 
 
-cdef CUresult _call(Stream stream, Call call, void* argument) except *:
+cdef CUresult _call(Stream stream, StreamCall call, void* argument) except *:
     """Make one driver call on `stream`, in its context and without the GIL."""
     cdef CUresult status
     _require_open(stream)
     cdef Timeline* timeline = stream_timeline(stream)
     stream_acquire(stream)
     with nogil:
-        status = make(timeline, stream._handle, call, argument)
+        status = call_on_stream(timeline, stream._handle, call, argument)
         release(timeline)
     stream_release(stream)
     return status
@@ -235,7 +244,7 @@ cdef object _capture_status(Stream stream):
     cdef Timeline* timeline = NULL
     _require_open(stream)
     require_driver()
-    if stream._tenure == LEGACY:
+    if stream._ownership == LEGACY:
         return CaptureStatus.NONE
     cdef CUresult status = _timeline_now(stream, &timeline)
     if status == CUDA_ERROR_STREAM_CAPTURE_INVALIDATED:
@@ -247,7 +256,7 @@ cdef object _capture_status(Stream stream):
 
 
 cdef object _completion():
-    return import_module("cudamem.runtime.completion")
+    return import_module("cudamem.runtime.callbacks.completion")
 
 
 cdef object _event_class():
@@ -277,22 +286,25 @@ cdef class Stream:
 
     def __init__(self, device=None, *, blocking=False, priority=0):
         cdef DeviceState state = resolve_device(device)
-        cdef Kind kind = Kind(CU_STREAM_DEFAULT if blocking else CU_STREAM_NON_BLOCKING,
-                              max(-1000, min(parse_integer(priority, "priority"), 1000)))
+        cdef StreamOptions options = StreamOptions(CU_STREAM_DEFAULT if blocking
+                                                   else CU_STREAM_NON_BLOCKING,
+                                                   max(-1000,
+                                                       min(parse_integer(priority, "priority"),
+                                                           1000)))
         cdef CUresult status
         if self._device is not None:
             raise TypeError("this Stream is already initialised")
-        self._device, self._kind = state, kind
+        self._device, self._options = state, options
         with nogil:
-            status = open_stream(state.context, kind, &self._timeline)
+            status = open_stream(state.context, options, &self._timeline)
         check(status, "creating a stream")
         self._handle = self._timeline.handle.load()
-        self._tenure = OWNED
+        self._ownership = OWNED
 
     def __del__(self):
         # As garbage, the owner may be finalised before the buffers that still use the handle.
-        if self._tenure == HELD:
-            self._tenure = BARE
+        if self._ownership == BORROWED_WITH_OWNER:
+            self._ownership = RAW_HANDLE
 
     def __dealloc__(self):
         stream_finish(self)
@@ -354,13 +366,13 @@ cdef class Stream:
     def synchronize(self):
         """Wait until all queued work has finished."""
         check(_call(self, SYNCHRONIZE, NULL), "synchronising a stream")
-        tidy(POLL)
+        housekeeping(IF_IDLE)
 
     def query(self):
         """Return whether all queued work has finished."""
         cdef CUresult status = _call(self, QUERY, NULL)
         if status == CUDA_SUCCESS:
-            tidy(POLL)
+            housekeeping(IF_IDLE)
         elif status != CUDA_ERROR_NOT_READY:
             fail(status, "querying a stream")
         return status == CUDA_SUCCESS
@@ -418,7 +430,7 @@ cdef class Stream:
 
     def close(self):
         """Let go of the stream; queued work still runs. The default stream stays open."""
-        if self._tenure != LEGACY and not self._closed:
+        if self._ownership != LEGACY and not self._closed:
             self._closed = True
             if self._users == 0:
                 stream_finish(self)
@@ -435,7 +447,7 @@ cdef class Stream:
             return NotImplemented
         cdef Stream stream = <Stream>other
         return self is stream or (
-            self._tenure != UNSET and stream._tenure != UNSET
+            self._ownership != UNSET and stream._ownership != UNSET
             and self._handle == stream._handle and self._device is stream._device)
 
     def __hash__(self):
@@ -445,8 +457,10 @@ cdef class Stream:
         raise TypeError("a Stream cannot be pickled: it belongs to this process")
 
     def __repr__(self):
-        if self._closed or self._tenure == UNSET:
+        if self._closed or self._ownership == UNSET:
             return "<Stream closed>"
-        name = "default" if self._tenure == LEGACY else hex(<uintptr_t>self._handle)
-        borrowed = ", borrowed" if self._tenure == HELD or self._tenure == BARE else ""
+        name = "default" if self._ownership == LEGACY else hex(<uintptr_t>self._handle)
+        borrowed = (", borrowed"
+                    if self._ownership == BORROWED_WITH_OWNER or self._ownership == RAW_HANDLE
+                    else "")
         return f"<Stream {name} on device {self._device.context.ordinal}{borrowed}>"

@@ -9,9 +9,8 @@ from cudamem.driver.cuda cimport (
     CUstreamCaptureMode,
 )
 from cudamem.driver.loader cimport cu
-from cudamem.runtime.timeline cimport (
-    OURS,
-    Timeline,
+from cudamem.runtime.sync.registry cimport OURS, Timeline
+from cudamem.runtime.sync.timeline cimport (
     enter,
     fence,
     is_captured,
@@ -22,23 +21,24 @@ from cudamem.runtime.timeline cimport (
 )
 
 
-cdef enum Call:
+cdef enum StreamCall:
     SYNCHRONIZE
     QUERY
     WAIT_EVENT
     GET_PRIORITY
 
 
-cdef inline CUresult make(Timeline* timeline, CUstream handle, Call call,
-                          void* argument) noexcept nogil:
+cdef inline CUresult call_on_stream(
+    Timeline* timeline, CUstream handle, StreamCall call, void* argument
+) noexcept nogil:
     cdef bint pushed
     cdef CUstreamCaptureMode mode
     cdef CUresult status = enter(timeline.context, &pushed)
     if status != CUDA_SUCCESS:
         pass
     elif call == WAIT_EVENT:
-        if timeline.unfenced.load() and timeline.reach.load() == OURS:
-            fence(timeline, True)  # or earlier tickets would inherit this wait
+        if timeline.unfenced.load() and timeline.kind.load() == OURS:
+            fence(timeline, True)  # or earlier sync points would inherit this wait
         status = cu.cuStreamWaitEvent(handle, <CUevent>argument, 0)
     elif is_captured(timeline):  # the driver would ruin the capture
         status = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED

@@ -10,8 +10,8 @@ from cudamem.driver.cuda cimport (
     CUresult,
 )
 from cudamem.driver.loader cimport check, cu
-from cudamem.memory.slabs cimport pin_memory, register_memory
 from cudamem.runtime.device cimport any_device
+from cudamem.runtime.pinning cimport pin_memory, register_memory
 from cudamem.runtime.stream cimport (
     Stream,
     resolve_stream,
@@ -19,7 +19,8 @@ from cudamem.runtime.stream cimport (
     stream_release,
     stream_timeline,
 )
-from cudamem.runtime.timeline cimport Context, Timeline, enter, fence, is_captured, leave, release
+from cudamem.runtime.sync.registry cimport Context, Timeline
+from cudamem.runtime.sync.timeline cimport enter, fence, is_captured, leave, release
 
 
 cdef extern from * nogil:

@@ -1,6 +1,5 @@
-foreach name : ['conveyor', 'engine', 'extents', 'layout', 'reading', 'relay', 'slots']
+foreach name : ['files', 'pipelined', 'route', 'staging', 'stream_ordered', 'strided']
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/transfer', kwargs: extension)
-  py.install_sources(name + '.pyi', subdir: 'cudamem/transfer')
 endforeach
 
 py.install_sources(

@@ -23,8 +23,8 @@ from support.files import (
 )
 
 import cudamem as cm
-from cudamem.data import checkpoints
-from cudamem.data.formats import catalog
+from cudamem.io import checkpoints
+from cudamem.io.formats import catalog
 
 TENSORS = {
     "odd": sample(3, "uint8"),

@@ -14,7 +14,7 @@ from support import KIB, MIB, random_bytes, run_python, run_script
 from support.files import RECORD, assert_same, open_descriptors, sample
 
 import cudamem as cm
-from cudamem.data.formats import contents
+from cudamem.io import contents
 
 PLACES = {
     "device": cm.DeviceBuffer.from_host,

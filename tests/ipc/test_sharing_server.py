@@ -14,8 +14,8 @@ from support.peer import eventually, leases, open_files, other  # noqa: F401
 from support.sharing import POOLS
 
 import cudamem as cm
-from cudamem.buffers.sharing import server, wire
-from cudamem.buffers.sharing.links import RemoteLease
+from cudamem.ipc import server, wire
+from cudamem.ipc.links import RemoteLease
 
 # ruff: noqa: F811
 
@@ -224,7 +224,7 @@ def test_a_fork_and_an_exit_with_memory_shared_both_ways_are_silent():
         """
         import os, warnings
         from support.peer import Peer, leases
-        from cudamem.buffers.sharing import wire
+        from cudamem.ipc import wire
         warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
         other, buf = Peer(), cm.DeviceBuffer.full(10, 3, "uint8")
         handle = buf.ipc_handle()

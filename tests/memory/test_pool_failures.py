@@ -8,7 +8,7 @@ import pytest
 from support import GIB, MIB, rawcuda
 
 import cudamem as cm
-from cudamem.runtime.recycling import drop_spares
+from cudamem.runtime.spare_streams import drop_spares
 
 
 @pytest.fixture(params=["pages", "slabs"])

@@ -19,8 +19,8 @@ SOURCE = ROOT / "cudamem"
 INSTALLED = Path(cm.__file__).parent
 # Each may import only those before it.
 LAYERS = [
-    *("driver", "runtime", "memory", "transfer", "buffers", "kernels", "adapters", "data", "sim"),
-    *("testing", "cli"),
+    *("driver", "runtime", "transfer", "memory", "buffers", "ipc", "kernels", "adapters", "io"),
+    *("data", "sim", "testing", "cli"),
 ]
 ERRORS = [cm.CudaError, cm.OutOfMemoryError, cm.DriverNotFoundError, cm.NotSupportedError]
 
@@ -131,9 +131,12 @@ class TestLayout:
         }
         assert knowing <= {"driver", "testing", "cli"}
 
-    def test_every_extension_has_a_stub_and_every_stub_an_extension(self):
-        stems = [{path.with_suffix("") for path in sources(kind)} for kind in (".pyx", ".pyi")]
-        assert stems[0] == stems[1] != set()
+    def test_every_extension_that_python_can_use_has_a_stub(self):
+        visible = re.compile(r"^(def|(?<!internal\n)cdef class) [A-Za-z]", re.MULTILINE)
+        stubs = {path.with_suffix(".pyx") for path in sources(".pyi")}
+        defining = {path for path in sources(".pyx") if visible.search(path.read_text())}
+        assert defining - stubs == set()
+        assert stubs <= set(sources(".pyx"))
 
     def test_every_source_file_is_installed(self):
         names = [path.relative_to(SOURCE) for path in sources(".py", ".pyi", ".typed")]

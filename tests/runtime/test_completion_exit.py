@@ -14,7 +14,7 @@ stream, other, begun = cm.Stream(), cm.Stream(), threading.Event()
 other.on_done(int).result()
 
 def be_impatient():
-    if shutdown := sys.modules.get("cudamem.runtime.shutdown"):
+    if shutdown := sys.modules.get("cudamem.runtime.callbacks.shutdown"):
         shutdown._PATIENCE_SECONDS = 0.3
 
 def outlast_the_main_thread(seconds):

@@ -8,7 +8,7 @@ from support import MIB
 from support.driver import OtherContext
 
 import cudamem as cm
-from cudamem.runtime.recycling import drop_spares
+from cudamem.runtime.spare_streams import drop_spares
 
 
 @pytest.fixture(autouse=True)

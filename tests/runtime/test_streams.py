@@ -14,7 +14,7 @@ from support import rawcuda
 from support.rawcuda import Status
 
 import cudamem as cm
-from cudamem.runtime.recycling import drop_spares
+from cudamem.runtime.spare_streams import drop_spares
 
 
 def live_streams():

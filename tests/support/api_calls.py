@@ -25,7 +25,7 @@ import numpy as np
 
 import cudamem as cm
 from cudamem.data.prefetching import Prefetcher
-from cudamem.runtime.recycling import drop_spares
+from cudamem.runtime.spare_streams import drop_spares
 from support import MIB, rawcuda
 from support.buffers import whole_pages
 from support.kernels import HEADER, ONE, entry

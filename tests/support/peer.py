@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import cudamem as cm
-from cudamem.buffers.sharing import server
+from cudamem.ipc import server
 
 
 def _serve(pipe):

@@ -25,7 +25,7 @@ import numpy as np
 
 import cudamem as cm
 from cudamem.runtime.options import format_size, parse_size
-from cudamem.runtime.recycling import drop_spares
+from cudamem.runtime.spare_streams import drop_spares
 from support import MIB, rawcuda
 from support.soak_actions import Actor, World
 

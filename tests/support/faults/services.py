@@ -8,7 +8,7 @@ import numpy as np
 
 import cudamem as cm
 from cudamem.adapters.client import LASTING_STREAMS, SLABS, UNKNOWN_STREAMS, client
-from cudamem.buffers.sharing import handle as handles
+from cudamem.ipc import handle as handles
 from support import KIB, MIB, rawcuda
 from support.buffers import Foreign
 from support.faults.kit import (

@@ -16,8 +16,8 @@ import warnings
 from collections import Counter
 
 import cudamem as cm
-from cudamem.runtime import dispatch
-from cudamem.runtime.recycling import drop_spares
+from cudamem.runtime.callbacks import dispatch
+from cudamem.runtime.spare_streams import drop_spares
 from support import rawcuda
 from support.faults.kit import SCENARIOS, SMALL, Kit, same
 

@@ -1,0 +1,163 @@
+"""The memory that a captured graph reads and writes, so that a replay is ordered like any work.
+
+A graph access set holds the buffers that the graph touches, because the hazard tracker forgets the
+work on freed memory. Pool blocks that are allocated within the capture are the exception: the
+capture may use them again, the hazard tracker remembers them, and their pool keeps them from
+everybody else.
+"""
+
+cimport cython
+
+from cudamem.buffers.base cimport BORROWED, DEVICE_POOL, drop_hold, is_alias, is_lost
+from cudamem.driver.cuda cimport CUDA_ERROR_CONTEXT_IS_DESTROYED
+from cudamem.driver.loader cimport fail, forked
+from cudamem.memory.pool cimport (
+    MemPool,
+    begin_alias_call,
+    end_alias_call,
+    refuse_if_asleep,
+    sleeping_pools,
+)
+from cudamem.runtime.sync.hazards cimport find_conflicts, generation, note_use
+from cudamem.runtime.sync.registry cimport reset_count
+from cudamem.runtime.sync.timeline cimport add_point, is_captured, point_now, tickets_clear
+
+cdef dict _recording = {}  # by capture id
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class GraphAccessSet:
+    """What one graph touches. It records from `start` until `finish`."""
+
+    def __cinit__(self):
+        self.held, self.pools, self.reset_count = {}, [], reset_count
+
+    def __del__(self):
+        # Not in __dealloc__: by then the collector may have emptied the dict.
+        cdef Buffer root
+        held, self.held = self.held, {}
+        for root in held.values():
+            drop_hold(root)
+
+    def __dealloc__(self):
+        if not forked:
+            tickets_clear(&self.prior)
+
+    cdef int start(self, uint64_t capture_id) except -1:
+        self.capture_id = capture_id
+        _recording[capture_id] = self
+        return 0
+
+    cdef int finish(self) except -1:
+        cdef long uses = 0, writes = 0
+        cdef uint64_t low = 0
+        _recording.pop(self.capture_id, None)
+        # Neighbours stay apart, as they are in the hazard tracker, so that a replay finds each at
+        # once.
+        for edge in self.edges:
+            if uses:
+                self.ranges.push_back(AccessedRange(Range(low, edge.first, writes != 0), NULL))
+            low = edge.first
+            uses += edge.second.uses
+            writes += edge.second.writes
+        self.edges.clear()
+        return 0
+
+    cdef void hold(self, Buffer root) noexcept:
+        if id(root) not in self.held:
+            self.held[id(root)] = root
+            root._holds += 1
+            if is_alias(root):
+                self.aliases.push_back(root._ptr)
+
+    cdef int require_alive(self) except -1:
+        """After a reset: the graph may be on another device than some of its memory was."""
+        cdef Buffer root
+        for root in self.held.values():
+            if is_lost(root):
+                fail(CUDA_ERROR_CONTEXT_IS_DESTROYED, "using a graph's buffer")
+        self.reset_count = reset_count
+        return 0
+
+    cdef bint repeats(self, Timeline* timeline) noexcept:
+        """Whether the only tracked use of these bytes is the last replay, on `timeline`."""
+        return (self.generation == generation and not self.ranges.empty()
+                and self.ranges[0].sole_use.point.timeline == timeline)
+
+    cdef int require_awake(self) except -1:
+        cdef MemPool pool
+        cdef size_t index
+        if sleeping_pools:
+            for index in range(self.ranges.size()):
+                refuse_if_asleep(self.ranges[index].range.low)
+        for pool in self.pools:
+            if pool._arena.asleep:
+                pool.refuse()
+        return 0
+
+    cdef int begin_replay(self, Timeline* timeline, SyncSet* awaited) except -1:
+        """Add what a replay must wait for. Unless this raises, `end_replay` must follow."""
+        cdef MemPool pool
+        if self.reset_count != reset_count:
+            self.require_alive()
+        for pool in self.pools:
+            pool._calls += 1
+        for address in self.aliases:
+            begin_alias_call(address)
+        try:
+            self.require_awake()
+        except BaseException:
+            self.end_replay(SyncPoint(NULL, 0), awaited)
+            raise
+        for point in self.prior:
+            if point.timeline != timeline:
+                add_point(awaited, point)
+        if not self.repeats(timeline):
+            for accessed in self.ranges:
+                find_conflicts(accessed.range, timeline, awaited)
+        return 0
+
+    cdef void end_replay(self, SyncPoint done, SyncSet* awaited) noexcept:
+        """Enter a replay in the hazard tracker. `done` has no timeline if nothing was queued."""
+        cdef MemPool pool
+        cdef size_t index
+        cdef uint64_t before = generation
+        for pool in self.pools:
+            pool._calls -= 1
+        for address in self.aliases:
+            end_alias_call(address)
+        if done.timeline == NULL:
+            return
+        if self.repeats(done.timeline):
+            for accessed in self.ranges:
+                accessed.sole_use.point.epoch = max(accessed.sole_use.point.epoch, done.epoch)
+            return
+        for index in range(self.ranges.size()):
+            self.ranges[index].sole_use = note_use(self.ranges[index].range, done, awaited)
+        self.generation = before  # already past, if any range had no sole use
+
+
+cdef void note_captured(Timeline* timeline, Range used, Buffer root) noexcept:
+    """Add a use by captured work, if the capture is cudamem's own. `root` may be None."""
+    cdef GraphAccessSet accesses = _recording.get(timeline.driver_id)
+    if accesses is None or used.low == used.high:
+        return
+    cdef Edge* low = &accesses.edges[used.low]
+    cdef Edge* high = &accesses.edges[used.high]
+    low.uses += 1
+    low.writes += used.write
+    high.uses -= 1
+    high.writes -= used.write
+    if root is None:
+        return
+    cdef bint inside = root._home != NULL and is_captured(root._home)
+    if root._source == DEVICE_POOL and root._pool not in accesses.pools:
+        accesses.pools.append(root._pool)
+    if inside and root._source == DEVICE_POOL and root._home.driver_id == timeline.driver_id:
+        return
+    accesses.hold(root)
+    if inside and root._source == BORROWED:  # the import could not wait for the default stream
+        add_point(&accesses.prior, point_now(timeline.context.legacy))
+    elif root._born and not inside:
+        add_point(&accesses.prior, SyncPoint(root._home, root._born))

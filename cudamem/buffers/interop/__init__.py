@@ -1,0 +1,1 @@
+"""Exchanging arrays with other libraries, without copying."""

@@ -1,0 +1,114 @@
+"""The buffers' own rules for dtypes, shapes and host memory, for the Python modules here."""
+
+from libc.stdint cimport uint64_t
+
+from cudamem.buffers.base cimport Buffer, close_buffer, view_on
+from cudamem.buffers.device cimport DeviceBuffer
+from cudamem.buffers.host cimport HostSide, host_array, host_side, is_gpu_array
+from cudamem.buffers.items cimport is_padded, item_type, parse_shape
+from cudamem.buffers.operation cimport (
+    Operation,
+    begin,
+    choose_stream,
+    end,
+    host_access,
+    order_stream_after,
+    start,
+    stop,
+    use,
+)
+from cudamem.driver.copying cimport copy_across
+from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult, CUstreamCaptureMode
+from cudamem.driver.loader cimport check, loaded
+from cudamem.runtime.device cimport resolve_device
+from cudamem.runtime.stream cimport Stream, resolve_stream
+from cudamem.runtime.sync.timeline cimport relax, unrelax
+
+from cudamem.buffers.interop.tensors import untracked
+
+
+def native_dtype(spec):
+    """Return the dtype that a buffer of `spec` has, or raise TypeError if there can be none."""
+    return item_type(spec).dtype
+
+
+def checked_shape(shape, dtype):
+    """Return `shape` as a tuple, or raise if no buffer of `dtype` can have it."""
+    cdef uint64_t nbytes, itemsize = item_type(dtype).size
+    dims = parse_shape(shape, itemsize, &nbytes)
+    return (nbytes // itemsize,) if dims is None else dims
+
+
+def on_gpu(source):
+    """Return whether `source` is a GPU array, of any library."""
+    return is_gpu_array(source)
+
+
+def host_view(source):
+    """Return a NumPy view of `source`, or None if it is not host memory."""
+    return host_array(untracked(source))
+
+
+def byte_bounds(array):
+    """Return the address of a NumPy array's lowest byte, and the one after its highest."""
+    cdef HostSide host = host_side(array)
+    return host.layout.low, host.layout.high
+
+
+def await_downloads(array):
+    """Wait for the queued copies into a NumPy array, before the host reads it."""
+    if loaded and array.size:
+        host_access(host_side(array).range(False))
+
+
+def as_stream(stream, device):
+    """Return the Stream for a `stream=` argument. `device` places the default streams."""
+    return resolve_stream(stream, None if device is None else resolve_device(device))
+
+
+def ready_on(upload, Stream stream not None):
+    """Give `upload.buf` this stream as its own, which is made to wait for the work queued on it.
+
+    Only the new `upload.buf` stays open, so that closing it frees the memory. Ctrl-C cannot come
+    between the two steps here.
+    """
+    cdef Buffer buf = <DeviceBuffer?>upload.buf
+    cdef Stream chosen = choose_stream(buf, stream)
+    if chosen is not buf._stream:
+        upload.buf = view_on(buf, chosen)
+        close_buffer(buf)
+    order_stream_after(upload.buf, chosen, True)
+    return upload.buf
+
+
+def copy_out(DeviceBuffer buf not None, uint64_t address, Stream stream not None):
+    """Queue a copy of `buf` to memory that a library has just allocated for use on `stream`."""
+    cdef Operation op
+    cdef CUresult status = CUDA_SUCCESS
+    begin(&op, choose_stream(buf, stream), buf._nbytes)
+    try:
+        use(&op, buf, False, False)
+        if buf._nbytes:
+            with nogil:
+                status = start(&op)
+                if status == CUDA_SUCCESS:
+                    status = copy_across(address, buf._ptr, buf._nbytes, op.handle)
+                stop(&op)
+    finally:
+        end(&op)
+    check(status, "copying a batch into the library's array")
+
+
+def call_relaxed(function, *args):
+    """Return `function(*args)`, whose cudaMalloc must not ruin another thread's capture."""
+    cdef CUstreamCaptureMode mode = relax()
+    try:
+        return function(*args)
+    finally:
+        unrelax(mode)
+
+
+def has_dlpack_type(dtype):
+    """Return whether DLPack can describe `dtype` to any consumer."""
+    item = item_type(dtype)
+    return item.dlpack_code >= 0 and not is_padded(item)

@@ -1,0 +1,37 @@
+"""Telling a file's format by its first bytes."""
+
+import re
+from enum import Enum
+
+from cudamem.io.formats import llmc, megatron, npy
+from cudamem.io.formats.containers import refuse_containers
+from cudamem.io.formats.files import File
+
+
+class Format(Enum):
+    """What a file holds. Each value is how a message calls it."""
+
+    NPY = "a .npy file"
+    SAFETENSORS = "a safetensors file"
+    LLMC = "an llm.c token shard"
+    MEGATRON = "a Megatron or fairseq index"
+    RAW = "a file with no known header"
+
+
+# Raw data can begin with anything, so this is long enough to make an accident remote.
+_SAFETENSORS = re.compile(rb'.{5}\0{3}\s*\{\s*(?:"[^\0-\x08]{8}|\}\s*\Z)', re.DOTALL)
+
+
+def sniff(file: File) -> Format:
+    """Return the file's format, or raise if it is a known one that cannot be read in place."""
+    head = file.head
+    if head.startswith(npy.MAGIC):
+        return Format.NPY
+    if _SAFETENSORS.match(head):
+        return Format.SAFETENSORS
+    if head.startswith(megatron.MAGICS):
+        return Format.MEGATRON
+    if head[:4] in llmc.MAGICS:
+        return Format.LLMC
+    refuse_containers(file)
+    return Format.RAW

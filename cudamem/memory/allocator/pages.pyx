@@ -1,0 +1,393 @@
+"""The pages backing: physical pages mapped into one reserved address range.
+
+A page keeps its home address for life, so blocks split and merge as in any heap. The parts of the
+range that have no pages are blocks too, in a free list of gaps. Everything here needs the arena's
+lock.
+"""
+
+from cython.operator cimport dereference, predecrement, preincrement
+from libc.string cimport memset
+from libcpp.mutex cimport mutex
+from libcpp.unordered_set cimport unordered_set
+
+from cudamem.driver.cuda cimport (
+    CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+    CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+    CU_MEM_ALLOC_GRANULARITY_RECOMMENDED,
+    CU_MEM_ALLOCATION_TYPE_PINNED,
+    CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+    CU_MEM_LOCATION_TYPE_DEVICE,
+    CUDA_ERROR_INVALID_VALUE,
+    CUDA_ERROR_NOT_SUPPORTED,
+    CUDA_ERROR_OUT_OF_MEMORY,
+    CUDA_SUCCESS,
+    CUdeviceptr,
+    CUmemAllocationProp,
+    CUstreamCaptureMode,
+)
+from cudamem.driver.loader cimport cu
+from cudamem.memory.allocator.address_space cimport spare_addresses
+from cudamem.memory.allocator.blocks cimport (
+    PAGES,
+    UNLIMITED,
+    Block,
+    BlockPointer,
+    Page,
+    add_reserved,
+    add_segment,
+    carve,
+    insert_free,
+    list_blocks,
+    remove_segment,
+    reserve_nodes,
+)
+from cudamem.memory.allocator.remapping cimport (
+    PageCursor,
+    Run,
+    drop_stitches_over,
+    remap_stitches,
+    stitchable_bytes,
+    unmap_stitches,
+    whole_pages,
+)
+from cudamem.runtime.sync.timeline cimport enter, leave, relax, unrelax
+from cudamem.runtime.units cimport MIB, round_up
+
+
+cdef extern from "cuda.h":
+    const CUresult CUDA_ERROR_NOT_PERMITTED
+    const CUresult CUDA_ERROR_OPERATING_SYSTEM
+
+cdef cppclass Registry:  # the arenas that have an address range
+    mutex lock
+    unordered_set[ArenaPointer] arenas
+
+cdef Registry* _registry = new Registry()
+
+
+cdef void _register(Arena* arena, bint present) noexcept nogil:
+    _registry.lock.lock()
+    if present:
+        _registry.arenas.insert(arena)
+    else:
+        _registry.arenas.erase(arena)
+    _registry.lock.unlock()
+
+
+cdef uint64_t _next_range_limit() noexcept nogil:
+    """A process has 128 TiB of addresses. At 8 TiB / n, a million pools would not use them up."""
+    _registry.lock.lock()
+    cdef uint64_t count = _registry.arenas.size()
+    _registry.lock.unlock()
+    return (<uint64_t>8 << 40) // (count + 1)
+
+
+cdef void paged_arenas(vector[ArenaPointer]* found) noexcept nogil:
+    """Append a new reference to each arena that may have pages. It needs no arena's lock."""
+    _registry.lock.lock()
+    for arena in _registry.arenas:
+        arena.references.fetch_add(1)
+        found.push_back(arena)
+    _registry.lock.unlock()
+
+
+cdef CUmemAllocationProp _properties(Arena* arena) noexcept nogil:
+    cdef CUmemAllocationProp properties
+    memset(&properties, 0, sizeof(properties))
+    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = arena.context.ordinal
+    properties.allocFlags.gpuDirectRDMACapable = arena.rdma
+    return properties
+
+
+cdef CUresult _ask_about_pages(Arena* arena) noexcept nogil:
+    cdef int rdma = 0, shareable = 0
+    cdef size_t granularity = 0
+    cdef CUresult status = cu.cuDeviceGetAttribute(
+        &rdma, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, arena.context.device)
+    if status == CUDA_SUCCESS:
+        status = cu.cuDeviceGetAttribute(
+            &shareable, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+            arena.context.device)
+    arena.rdma = rdma != 0
+    arena.shareable = shareable != 0
+    cdef CUmemAllocationProp properties = _properties(arena)
+    if status == CUDA_SUCCESS:
+        status = cu.cuMemGetAllocationGranularity(
+            &granularity, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED)
+    if status == CUDA_SUCCESS:
+        arena.granularity = granularity
+    return status
+
+
+cdef CUresult _reserve_range(Arena* arena) noexcept nogil:
+    cdef CUdeviceptr address = 0
+    cdef CUresult status = _ask_about_pages(arena)
+    if status != CUDA_SUCCESS:
+        return status
+    # Twice the device, so that there is room at the end however trimming has scattered the gaps.
+    cdef uint64_t size = min(2 * arena.context.total_memory, _next_range_limit())
+    cdef uint64_t spare = spare_addresses()
+    if spare != UNLIMITED:  # then a quarter is for stitches, and a quarter for everybody else
+        size = min(size, spare // 2, arena.max_size)
+    while True:
+        size = round_up(max(size, arena.granularity), arena.granularity)
+        status = cu.cuMemAddressReserve(&address, size, 0, 0, 0)
+        if status != CUDA_ERROR_OUT_OF_MEMORY or size == arena.granularity:
+            break
+        size //= 2
+    if status == CUDA_SUCCESS:
+        arena.address_budget = size + spare // 4
+        arena.page_segment = add_segment(arena, &arena.gaps, PAGES, address, size)
+        _register(arena, True)
+    return status
+
+
+cdef uint64_t _page_size(Arena* arena, uint64_t address, uint64_t pool_size) noexcept nogil:
+    # Mapping costs the same whatever the size, while each end of a free block strands part of a
+    # page. So pages grow with the pool, and the waste stays a small share of it.
+    cdef uint64_t size = 2 * MIB
+    while size < 8 * MIB and pool_size >= 128 * size and arena.max_size > 512 * size:
+        size *= 2
+    if pool_size >= <uint64_t>8192 * MIB and arena.max_size == UNLIMITED:
+        size *= 2
+    size = round_up(size, arena.granularity)
+    while size > arena.granularity and (address - arena.page_segment.head.address) % size:
+        size //= 2
+    return size
+
+
+cdef CUresult _create_page(Arena* arena, Page* page) noexcept nogil:
+    cdef CUmemAllocationProp plain = _properties(arena), exportable = plain
+    cdef CUresult status
+    exportable.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+    page.shareable = arena.shareable
+    if page.shareable:
+        status = cu.cuMemCreate(&page.handle, page.size, &exportable, 0)
+        # A sandbox or a virtual machine may refuse descriptors that the device says it has.
+        if not (status == CUDA_ERROR_NOT_SUPPORTED or status == CUDA_ERROR_NOT_PERMITTED
+                or status == CUDA_ERROR_INVALID_VALUE or status == CUDA_ERROR_OPERATING_SYSTEM):
+            return status
+    page.shareable = False
+    status = cu.cuMemCreate(&page.handle, page.size, &plain, 0)
+    if status == CUDA_SUCCESS:
+        arena.shareable = False
+    return status
+
+
+cdef CUresult _open_page(Arena* arena, uint64_t address, Page* page) noexcept nogil:
+    cdef CUresult status = CUDA_SUCCESS
+    if not page.created:
+        status = _create_page(arena, page)
+        page.created = status == CUDA_SUCCESS
+    if page.created and not page.mapped:
+        status = cu.cuMemMap(address, page.size, 0, page.handle, 0)
+        page.mapped = status == CUDA_SUCCESS
+    return status
+
+
+cdef CUresult _close_page(uint64_t address, Page* page) noexcept nogil:
+    cdef CUresult status = CUDA_SUCCESS
+    if page.mapped:
+        status = cu.cuMemUnmap(address, page.size)
+        page.mapped = status != CUDA_SUCCESS
+    if page.created and not page.mapped:
+        status = cu.cuMemRelease(page.handle)
+        page.created = status != CUDA_SUCCESS
+    return status
+
+
+cdef PageCursor _discard_page(Arena* arena, PageCursor cursor) noexcept nogil:
+    """Take a page out of use, for `_close_discarded` to return. Gives the next page."""
+    arena.discarded[dereference(cursor).first] = dereference(cursor).second
+    return arena.pages.erase(cursor)
+
+
+cdef CUresult _close_discarded(Arena* arena) noexcept nogil:
+    cdef CUresult status = CUDA_SUCCESS
+    cdef PageCursor cursor = arena.discarded.begin()
+    while status == CUDA_SUCCESS and cursor != arena.discarded.end():
+        status = _close_page(dereference(cursor).first, &dereference(cursor).second)
+        if status == CUDA_SUCCESS:
+            cursor = arena.discarded.erase(cursor)
+    return status
+
+
+cdef CUresult _fill_gap(
+    Arena* arena, FreeList* free_list, Block* gap, uint64_t need
+) noexcept nogil:
+    """Back the start of `gap` with pages, `need` bytes if it is that long, or with none."""
+    cdef uint64_t start = gap.address, filled = 0, size
+    cdef uint64_t room = min(gap.size, arena.max_size - arena.reserved)
+    cdef CUresult status = CUDA_SUCCESS
+    cdef PageCursor cursor
+    while status == CUDA_SUCCESS and filled < min(need, gap.size):
+        size = _page_size(arena, start + filled, arena.page_bytes + need)
+        while size > room - filled:
+            size //= 2
+        arena.pages[start + filled] = Page(size, 0, False, False, False)
+        status = _open_page(arena, start + filled, &arena.pages[start + filled])
+        filled += size
+    if status == CUDA_SUCCESS:
+        status = cu.cuMemSetAccess(start, filled, arena.access.data(), arena.access.size())
+    if status != CUDA_SUCCESS:
+        cursor = arena.pages.find(start)
+        while cursor != arena.pages.end() and dereference(cursor).first < start + filled:
+            cursor = _discard_page(arena, cursor)
+        _close_discarded(arena)
+        return status
+    insert_free(arena, free_list, carve(arena, gap, start, filled), 0)
+    arena.page_bytes += filled
+    add_reserved(arena, filled)
+    return CUDA_SUCCESS
+
+
+cdef bint _device_lacks(Arena* arena, uint64_t nbytes) noexcept nogil:
+    cdef size_t free = 0, total = 0
+    cdef Page trial = Page(nbytes, 0, False, False, False)
+    if cu.cuMemGetInfo(&free, &total) != CUDA_SUCCESS or nbytes <= free:
+        return False
+    # Where the host shares the memory, as on GH200, its page cache is not free but can be had.
+    cdef CUresult status = _create_page(arena, &trial)
+    if status == CUDA_SUCCESS:
+        cu.cuMemRelease(trial.handle)
+    return status == CUDA_ERROR_OUT_OF_MEMORY
+
+
+cdef CUresult _grow(Arena* arena, FreeList* free_list, uint64_t size) noexcept nogil:
+    cdef CUresult status = CUDA_SUCCESS if arena.page_segment != NULL else _reserve_range(arena)
+    if status == CUDA_SUCCESS:
+        status = _close_discarded(arena)
+    if status != CUDA_SUCCESS:
+        return status
+    cdef uint64_t need = size - stitchable_bytes(arena, free_list, size)
+    cdef Block* gap = arena.gaps.index[0].best_fit(need)
+    if gap == NULL:
+        gap = arena.gaps.index[0].best_fit(0)
+    elif gap.before.free_list == free_list:
+        need = min(need, size - gap.before.size)
+    need = round_up(need, arena.granularity)
+    arena.at_limit = arena.reserved + need > arena.max_size
+    if gap == NULL or arena.at_limit:
+        return CUDA_ERROR_OUT_OF_MEMORY
+    # Finding out page by page would take long, and starve everyone else meanwhile.
+    if need >= 1024 * MIB and _device_lacks(arena, need):
+        return CUDA_ERROR_OUT_OF_MEMORY
+    return _fill_gap(arena, free_list, gap, need)
+
+
+cdef CUresult grow_pages(Arena* arena, FreeList* free_list, uint64_t size) noexcept nogil:
+    """Add to `free_list` pages toward a block of `size`, which it can neither fit nor stitch."""
+    cdef bint pushed
+    if not reserve_nodes(arena, 2):
+        return CUDA_ERROR_OUT_OF_MEMORY
+    cdef CUresult status = enter(arena.context, &pushed)
+    if status == CUDA_SUCCESS:
+        status = _grow(arena, free_list, size)
+    leave(pushed)
+    return status
+
+
+cdef CUresult _trim_block(
+    Arena* arena, Block* block, uint64_t target, bint overshoot
+) noexcept nogil:
+    cdef Run whole = whole_pages(arena, block)
+    cdef uint64_t end = whole.start + whole.length, start = end, size
+    cdef PageCursor cursor = arena.pages.lower_bound(end)
+    while start > whole.start and arena.reserved - (end - start) > target:
+        size = dereference(predecrement(cursor)).second.size
+        if not overshoot and arena.reserved - (end - start) - size < target:
+            break
+        start -= size
+    if start == end:
+        return CUDA_SUCCESS
+    if not reserve_nodes(arena, 2):
+        return CUDA_ERROR_OUT_OF_MEMORY
+    cdef CUresult status = drop_stitches_over(arena, start, end)
+    if status == CUDA_SUCCESS:
+        cursor = arena.pages.find(start)
+        while cursor != arena.pages.end() and dereference(cursor).first < end:
+            cursor = _discard_page(arena, cursor)
+        insert_free(arena, &arena.gaps, carve(arena, block, start, end - start), 0)
+        arena.page_bytes -= end - start
+        arena.reserved -= end - start
+    return status
+
+
+cdef CUresult trim_pages(Arena* arena, uint64_t target, bint overshoot) noexcept nogil:
+    """Release clean pages down to `target` reserved bytes; past it by one if `overshoot`."""
+    cdef vector[BlockPointer] blocks
+    cdef bint pushed = False
+    # Asleep and lent, its pages are being copied for `sleep` or `wake`, idle ones included.
+    if (arena.page_segment == NULL
+            or (arena.asleep and arena.page_holds.load() and not arena.lost_to_reset)):
+        return CUDA_SUCCESS
+    list_blocks(&arena.clean, PAGES, arena.granularity, &blocks)
+    cdef CUstreamCaptureMode mode = relax()
+    cdef CUresult status = CUDA_SUCCESS if arena.lost_to_reset else enter(arena.context, &pushed)
+    for block in blocks:
+        if status == CUDA_SUCCESS:
+            status = _trim_block(arena, block, target, overshoot)
+    closed = _close_discarded(arena)
+    status = closed if status == CUDA_SUCCESS else status
+    if status == CUDA_SUCCESS and arena.pages.empty():
+        status = cu.cuMemAddressFree(arena.page_segment.head.address, arena.page_segment.size)
+        if status == CUDA_SUCCESS:
+            remove_segment(arena, arena.page_segment.head.after)
+            arena.page_segment = NULL
+            _register(arena, False)
+    leave(pushed)
+    unrelax(mode)
+    return status
+
+
+cdef void mapped_runs(Arena* arena, vector[uint64_t]* runs) noexcept nogil:
+    """Append the start and end of each unbroken run of pages."""
+    for entry in arena.pages:
+        if runs.empty() or runs.back() != entry.first:
+            runs.push_back(entry.first)
+            runs.push_back(0)
+        runs[0][runs.size() - 1] = entry.first + entry.second.size
+
+
+cdef CUresult _set_access(Arena* arena, CUmemAccessDesc* grants, size_t count) noexcept nogil:
+    cdef vector[uint64_t] runs
+    cdef size_t run
+    cdef CUresult status = CUDA_SUCCESS
+    mapped_runs(arena, &runs)
+    for run in range(0, runs.size(), 2):
+        if status == CUDA_SUCCESS:
+            status = cu.cuMemSetAccess(runs[run], runs[run + 1] - runs[run], grants, count)
+    return status
+
+
+cdef CUresult grant_pages(Arena* arena, CUmemAccessDesc grant) noexcept nogil:
+    """Change one device's access to every mapping. The context is current."""
+    cdef CUresult status = _set_access(arena, &grant, 1)
+    for entry in arena.stitches:
+        if status == CUDA_SUCCESS and entry.second.mapped:
+            status = cu.cuMemSetAccess(entry.second.address, entry.second.mapped, &grant, 1)
+    return status
+
+
+cdef CUresult sleep_pages(Arena* arena) noexcept nogil:
+    """Release the memory of every page, keeping the addresses. The context is current and idle."""
+    cdef CUresult status = unmap_stitches(arena)
+    cdef PageCursor cursor = arena.pages.begin()
+    while status == CUDA_SUCCESS and cursor != arena.pages.end():
+        status = _close_page(dereference(cursor).first, &dereference(cursor).second)
+        preincrement(cursor)
+    return status
+
+
+cdef CUresult wake_pages(Arena* arena) noexcept nogil:
+    """Undo `sleep_pages`, however far it got. The context is current."""
+    cdef CUresult status = CUDA_SUCCESS
+    cdef PageCursor cursor = arena.pages.begin()
+    while status == CUDA_SUCCESS and cursor != arena.pages.end():
+        status = _open_page(arena, dereference(cursor).first, &dereference(cursor).second)
+        preincrement(cursor)
+    if status == CUDA_SUCCESS:
+        status = _set_access(arena, arena.access.data(), arena.access.size())
+    return remap_stitches(arena) if status == CUDA_SUCCESS else status

@@ -1,0 +1,93 @@
+"""The slabs backing: whole cuMemAlloc allocations, or pinned host memory."""
+
+from posix.mman cimport munmap
+
+from libcpp.vector cimport vector
+
+from cudamem.driver.cuda cimport (
+    CUDA_ERROR_CONTEXT_IS_DESTROYED,
+    CUDA_ERROR_OUT_OF_MEMORY,
+    CUDA_SUCCESS,
+    CUdeviceptr,
+)
+from cudamem.driver.loader cimport cu
+from cudamem.memory.allocator.blocks cimport (
+    SLABS,
+    WHOLE_SLABS,
+    BlockPointer,
+    Segment,
+    add_reserved,
+    add_segment,
+    list_blocks,
+    remove_segment,
+    reserve_nodes,
+)
+from cudamem.runtime.pinning cimport pin_memory
+from cudamem.runtime.sync.timeline cimport Visit, enter_relaxed, leave_relaxed
+from cudamem.runtime.units cimport ALIGNMENT, HUGE_PAGE, SMALL_PAGE, round_up
+
+
+cdef CUresult allocate_slab(Context* context, uint64_t size, uint64_t* address) noexcept nogil:
+    cdef CUdeviceptr pointer = 0
+    cdef Visit visit
+    cdef CUresult status = enter_relaxed(context, &visit)
+    if status == CUDA_SUCCESS:
+        status = cu.cuMemAlloc(&pointer, size)
+    leave_relaxed(visit)
+    address[0] = pointer
+    return status
+
+
+cdef CUresult grow_slabs(
+    Arena* arena, Context* context, FreeList* free_list, Backing backing, uint64_t size
+) noexcept nogil:
+    """Add to `free_list` a slab that holds `size`. The arena's lock is held."""
+    cdef uint64_t address = 0
+    cdef uint64_t unit = SMALL_PAGE if arena.context == NULL else ALIGNMENT
+    cdef uint64_t room = arena.max_size - min(arena.reserved + arena.held_outside, arena.max_size)
+    cdef uint64_t length = size if backing == WHOLE_SLABS else round_up(size, HUGE_PAGE)
+    length = min(length, room // unit * unit)
+    cdef CUresult status
+    arena.at_limit = length < size
+    if arena.at_limit or not reserve_nodes(arena, 1):
+        return CUDA_ERROR_OUT_OF_MEMORY
+    if arena.context == NULL:
+        status = pin_memory(context, length, &address)
+    else:
+        status = allocate_slab(context, length, &address)
+    if status == CUDA_SUCCESS:
+        add_segment(arena, free_list, backing, address, length).context = context
+        add_reserved(arena, length)
+    return status
+
+
+cdef CUresult _release(Arena* arena, Segment* slab) noexcept nogil:
+    cdef Visit visit
+    cdef CUresult status = enter_relaxed(slab.context, &visit)
+    if status == CUDA_SUCCESS and arena.context != NULL:
+        status = cu.cuMemFree(slab.head.address)
+    elif status == CUDA_SUCCESS:
+        status = cu.cuMemHostUnregister(<void*>slab.head.address)
+    if status == CUDA_ERROR_CONTEXT_IS_DESTROYED:  # which took the slab, or its registration
+        status = CUDA_SUCCESS
+    if status == CUDA_SUCCESS and arena.context == NULL:
+        munmap(<void*>slab.head.address, slab.size)
+    leave_relaxed(visit)
+    return status
+
+
+cdef CUresult trim_slabs(Arena* arena, uint64_t target, bint overshoot) noexcept nogil:
+    """Like `trim_pages`, for wholly clean slabs. The driver waits for the device to go idle."""
+    cdef vector[BlockPointer] blocks
+    cdef CUresult status = CUDA_SUCCESS
+    list_blocks(&arena.clean, SLABS, 0, &blocks)
+    list_blocks(&arena.clean, WHOLE_SLABS, 0, &blocks)
+    while status == CUDA_SUCCESS and not blocks.empty() and arena.reserved > target:
+        block = blocks.back()
+        blocks.pop_back()
+        if block.before == block.after and (overshoot or arena.reserved - block.size >= target):
+            status = _release(arena, <Segment*>block.before)
+            if status == CUDA_SUCCESS:
+                arena.reserved -= block.size
+                remove_segment(arena, block)
+    return status

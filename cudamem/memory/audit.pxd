@@ -1,9 +1,0 @@
-from cudamem.memory.blocks cimport Arena, Block
-
-cdef int owner_number(object name) except -1
-cdef list owner_names
-cdef double seconds() noexcept nogil
-cdef void observe(Arena*, Block*, bint allocated) noexcept nogil
-cdef void begin_trace(Arena*, const char* heading, bint gzipped) noexcept nogil
-cdef void flush_trace(Arena*) noexcept nogil
-cdef const char* find_fault(Arena*) noexcept nogil

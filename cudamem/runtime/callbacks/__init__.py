@@ -1,0 +1,1 @@
+"""Running Python code, and waking coroutines, when queued work finishes."""

@@ -1,1 +1,0 @@
-# Its interface is C-level: see the .pxd file.

@@ -1,3 +1,0 @@
-from cudamem.runtime.device import Device
-
-def reset(device: Device) -> None: ...

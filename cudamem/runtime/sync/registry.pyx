@@ -1,0 +1,152 @@
+"""Which contexts and timelines are alive. What timelines are for is told in timeline.pyx."""
+
+from libcpp.unordered_map cimport unordered_map
+from libcpp.unordered_set cimport unordered_set
+
+from cudamem.driver.cuda cimport CUDA_ERROR_CONTEXT_IS_DESTROYED, CUDA_SUCCESS, CUresult
+from cudamem.driver.loader cimport cu
+
+ctypedef Timeline* TimelinePointer
+
+cdef cppclass TimelineTable:
+    mutex lock
+    uint64_t serials
+    unordered_set[TimelinePointer] timelines
+    unordered_map[uint64_t, TimelinePointer] by_stream_id
+
+# Never destroyed: other threads may still be running at exit.
+cdef TimelineTable* _table = new TimelineTable()
+reset_count = 1
+resetting = new mutex()
+
+
+cdef void context_died(Context* context) noexcept nogil:
+    global reset_count, check_for_reset
+    context.driver_id = <uint64_t>-1
+    context.dead = check_for_reset = True
+    reset_count += 1
+
+
+cdef bint context_is_alive(Context* context) noexcept nogil:
+    """Ask this before using an old handle: any library may reset a primary context at any time."""
+    cdef unsigned long long driver_id = 0
+    cdef CUresult status
+    if not context.dead and context.handle != NULL and context.primary == context:
+        status = cu.cuCtxGetId(context.handle, &driver_id)
+        if status == CUDA_ERROR_CONTEXT_IS_DESTROYED or (
+                status == CUDA_SUCCESS and driver_id != context.driver_id):
+            context_died(context)
+    return not context.dead
+
+
+cdef Timeline* _create(
+    Context* context, CUstream handle, TimelineKind kind, uint64_t driver_id
+) noexcept nogil:
+    cdef Timeline* timeline = new Timeline()
+    _table.serials += 1
+    timeline.serial = _table.serials
+    timeline.context = context
+    timeline.handle.store(handle)
+    timeline.kind.store(kind)
+    timeline.driver_id = driver_id
+    timeline.references.store(1)
+    timeline.epoch.store(1)
+    _table.timelines.insert(timeline)
+    if kind != CAPTURED and driver_id:
+        _table.by_stream_id[driver_id] = timeline
+    return timeline
+
+
+cdef Timeline* timeline_new(
+    Context* context, CUstream handle, TimelineKind kind, uint64_t driver_id
+) noexcept nogil:
+    _table.lock.lock()
+    cdef Timeline* timeline = _create(context, handle, kind, driver_id)
+    _table.lock.unlock()
+    return timeline
+
+
+cdef bint _retain_if_alive(Timeline* timeline) noexcept nogil:
+    cdef long count = timeline.references.load()
+    if timeline.immortal:
+        return True
+    while count != 0:
+        if timeline.references.compare_exchange_weak(count, count + 1):
+            return True
+    return False
+
+
+cdef Context* _context_of_stream(CUstream handle) noexcept nogil:
+    cdef CUcontext found = NULL
+    if cu.cuStreamGetCtx(handle, &found) == CUDA_SUCCESS:
+        for timeline in _table.timelines:
+            if (timeline.context.handle == found and timeline.completed.load() != <uint64_t>-1
+                    and context_is_alive(timeline.context)):
+                return timeline.context
+    return NULL
+
+
+cdef Context* context_of_stream(CUstream handle) noexcept nogil:
+    """The context of a caller's stream; NULL if cudamem has not opened or borrowed it."""
+    _table.lock.lock()
+    cdef Context* context = _context_of_stream(handle)
+    _table.lock.unlock()
+    return context
+
+
+cdef Timeline* timeline_of_stream(CUstream handle, uint64_t driver_id) noexcept nogil:
+    """A new reference to the one timeline of a caller's stream; NULL like `context_of_stream`."""
+    cdef Timeline* timeline = NULL
+    cdef Context* context
+    _table.lock.lock()
+    if _table.by_stream_id.count(driver_id):
+        timeline = _table.by_stream_id[driver_id]
+    if timeline == NULL or not _retain_if_alive(timeline):
+        context = _context_of_stream(handle)
+        timeline = <Timeline*>NULL if context == NULL else _create(
+            context, handle, FOREIGN, driver_id)
+    _table.lock.unlock()
+    return timeline
+
+
+cdef void timelines_of(Context* context, SyncSet* found) noexcept nogil:
+    """Add the open epoch of each timeline in `context`, or in all contexts if it is NULL."""
+    _table.lock.lock()
+    for timeline in _table.timelines:
+        if (context == NULL or timeline.context == context) and _retain_if_alive(timeline):
+            found.push_back(SyncPoint(timeline, timeline.epoch.load()))
+    _table.lock.unlock()
+
+
+cdef void destroy_events(Timeline* timeline) noexcept nogil:
+    if context_is_alive(timeline.context):
+        for item in timeline.fences:
+            cu.cuEventDestroy(item.event)
+        for event in timeline.spare_events:
+            cu.cuEventDestroy(event)
+    timeline.fences.clear()
+    timeline.spare_events.clear()
+
+
+cdef void _unlist(Timeline* timeline) noexcept nogil:
+    if (_table.by_stream_id.count(timeline.driver_id)
+            and _table.by_stream_id[timeline.driver_id] == timeline):
+        _table.by_stream_id.erase(timeline.driver_id)
+
+
+cdef void timeline_unlist(Timeline* timeline) noexcept nogil:
+    """From now on, the stream's id leads to another timeline."""
+    _table.lock.lock()
+    _unlist(timeline)
+    _table.lock.unlock()
+
+
+cdef void timeline_destroy(Timeline* timeline) noexcept nogil:
+    _table.lock.lock()
+    _table.timelines.erase(timeline)
+    _unlist(timeline)
+    _table.lock.unlock()
+    destroy_events(timeline)
+    if timeline.earlier != NULL and timeline.earlier.references.fetch_sub(1) == 1:
+        timeline_destroy(timeline.earlier)
+    del timeline
