@@ -13,7 +13,8 @@ except ModuleNotFoundError as _error:
         raise
     raise ImportError(
         f"cudamem was imported from its source folder ({__path__[0]}), which holds no compiled "
-        "code. Run 'pip install .' in the folder above it, then start Python from another folder."
+        "code. Run 'pip install .' in the folder above it, then start Python from another folder. "
+        "To work in this one, make the editable install in docs/contributing.md."
     ) from None
 
 from cudamem.adapters.registry import get_include, install, uninstall

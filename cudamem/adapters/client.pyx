@@ -5,7 +5,9 @@ from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport uintptr_t
 
 from cudamem.adapters.native_client cimport (
-    client_allocate,
+    ClientRequest,
+    client_allocate_cached,
+    client_attempt,
     client_bind,
     client_device,
     client_free,
@@ -31,13 +33,15 @@ from cudamem.driver.cuda cimport (
     CUresult,
 )
 from cudamem.driver.loader cimport check, require_driver, warn
-from cudamem.memory.allocator.blocks cimport PAGES, SLABS as SLAB_BACKING, Backing
+from cudamem.memory.allocator.allocation cimport PAGES, SLABS as SLAB_BACKING, Backing
 from cudamem.memory.allocator.observers cimport owner_number
 from cudamem.memory.peers cimport open_to_peers
-from cudamem.memory.pool cimport MemPool, pool_for_clients, pool_watchers
-from cudamem.runtime.device cimport find_device, notice_libraries, notice_resets
+from cudamem.memory.pool cimport MemPool, pool_for_clients
+from cudamem.memory.reclaim cimport allocate_or_reclaim, allocate_or_reclaim_natively
+from cudamem.runtime.device cimport find_device, notice_resets
 from cudamem.runtime.handles cimport parse_handle
 from cudamem.runtime.sync.registry cimport check_for_reset
+from cudamem.runtime.upcalls cimport notice_libraries, upcalls
 
 from cudamem.driver.loader import device_count
 from cudamem.memory.access import Access
@@ -126,8 +130,6 @@ cdef class Client:
     cdef int allocate_into(
         self, ClientMemory into, uint64_t nbytes, int device, CUstream stream
     ) except -1:
-        cdef MemPool pool
-        cdef int attempt = 0
         require_driver()
         if check_for_reset:
             notice_resets()
@@ -135,18 +137,13 @@ cdef class Client:
             self.bind()
         check(client_device(self.native, &device), "choosing a device")
         into.native, into.size, into.device = self.native, nbytes, device
-        cdef CUresult status = client_allocate(
-            self.native, &into.ptr, nbytes, device, stream, False)
-        while status == CUDA_ERROR_NOT_READY or status == CUDA_ERROR_OUT_OF_MEMORY:
-            pool = self.pools[device]
-            if not pool.make_room(attempt, nbytes):
-                raise pool.shortage(nbytes)
-            attempt += 1
-            with nogil:
-                status = client_allocate(self.native, &into.ptr, nbytes, device, stream, True)
-        if status != CUDA_SUCCESS:
-            (<MemPool>self.pools[device]).fail(status)
-        return 0
+        cdef ClientRequest wanted = ClientRequest(self.native, nbytes, device, stream, &into.ptr)
+        cdef CUresult status = client_allocate_cached(&wanted)
+        if status == CUDA_ERROR_NOT_READY or status == CUDA_ERROR_OUT_OF_MEMORY:
+            status = <CUresult>allocate_or_reclaim(client_attempt, &wanted)
+        if status == CUDA_ERROR_OUT_OF_MEMORY:
+            raise (<MemPool>self.pools[device]).shortage(nbytes)
+        return 0 if status == CUDA_SUCCESS else (<MemPool>self.pools[device]).fail(status)
 
     def allocate(self, nbytes, stream=0, int device=-1):
         """Return an ClientMemory, usable in the order of the stream with this handle."""
@@ -177,10 +174,15 @@ def client(owner, unsigned flags=0):
         found.native.flags = flags
         found.chosen = {}
         _clients[owner] = found
-        pool_watchers.append(found._rebind)
     elif found.native.flags != flags:
         raise ValueError(f"the client {owner!r} exists already, with other flags")
     return found
+
+
+cdef int _rebind_all() except -1:
+    for each in list(_clients.values()):
+        each._rebind()
+    return 0
 
 
 cdef cudamem_client* _open_client(const char* owner, unsigned flags) except NULL:
@@ -194,10 +196,11 @@ cdef cudamem_client* _open_client(const char* owner, unsigned flags) except NULL
 cdef int _allocate(
     cudamem_client* native, void** ptr, size_t nbytes, int device, void* stream
 ) noexcept nogil:
+    cdef ClientRequest wanted = ClientRequest(
+        <NativeClient*>native, nbytes, device, <CUstream>stream, <uint64_t*>ptr)
     if native == NULL or ptr == NULL:
         return CUDA_ERROR_INVALID_VALUE
-    return client_allocate(<NativeClient*>native, <uint64_t*>ptr, nbytes, device, <CUstream>stream,
-                           True)
+    return allocate_or_reclaim_natively(client_attempt, &wanted)
 
 
 cdef int _free(cudamem_client* native, void* ptr) noexcept nogil:
@@ -215,14 +218,14 @@ cdef int _record_stream(cudamem_client* native, void* ptr, void* stream) noexcep
 cdef int _stats(cudamem_client* native, int device, cudamem_stats* stats) noexcept nogil:
     if native == NULL or stats == NULL:
         return CUDA_ERROR_INVALID_VALUE
-    return client_stats(<NativeClient*>native, device, stats, False)
+    return client_stats(<NativeClient*>native, device, stats, reset=False)
 
 
 cdef int _reset_peaks(cudamem_client* native, int device) noexcept nogil:
     cdef cudamem_stats unused
     if native == NULL:
         return CUDA_ERROR_INVALID_VALUE
-    return client_stats(<NativeClient*>native, device, &unused, True)
+    return client_stats(<NativeClient*>native, device, &unused, reset=True)
 
 
 cdef int _set_limit(cudamem_client* native, int device, uint64_t nbytes) noexcept nogil:
@@ -242,3 +245,4 @@ cdef cudamem_api _api = cudamem_api(CUDAMEM_API_VERSION, _open_client, _allocate
 
 API_ADDRESS = <uintptr_t>&_api
 _C_API = PyCapsule_New(&_api, "cudamem_api", NULL)
+upcalls.rebind_clients = _rebind_all

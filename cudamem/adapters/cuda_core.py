@@ -9,7 +9,7 @@ from typing import Any
 from cuda.core import Buffer, Device, MemoryResource
 from cuda.core._utils.cuda_utils import CUDAError
 
-from cudamem.adapters.client import Allocation, client
+from cudamem.adapters.client import ClientMemory, client
 from cudamem.driver.errors import OutOfMemoryError
 from cudamem.driver.loader import device_count
 from cudamem.memory.pool import MemPool
@@ -27,7 +27,7 @@ class PoolResource(MemoryResource):  # type: ignore[misc]
 
     def __init__(self, device_id: int) -> None:
         self._device_id = Device(device_id).device_id
-        self._live: dict[int, Allocation] = {}
+        self._live: dict[int, ClientMemory] = {}
 
     @property
     def device_id(self) -> int:

@@ -1,4 +1,4 @@
-foreach name : ['client', 'cupy', 'native_client', 'numba_memory']
+foreach name : ['client', 'cupy', 'native_client']
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/adapters', kwargs: extension)
 endforeach
 
@@ -8,7 +8,6 @@ py.install_sources(
   'cuda_core.py',
   'cupy.pyi',
   'numba.py',
-  'numba_memory.pyi',
   'registry.py',
   'rmm.py',
   'torch.py',

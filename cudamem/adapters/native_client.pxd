@@ -4,11 +4,13 @@ from libcpp.vector cimport vector
 
 from cudamem.capi cimport cudamem_stats
 from cudamem.driver.cuda cimport CUresult, CUstream
-from cudamem.memory.allocator.blocks cimport Arena, Backing, Block, LightLock
-from cudamem.runtime.sync.registry cimport SyncSet, Timeline
+from cudamem.driver.guards cimport LightLock
+from cudamem.memory.allocator.allocation cimport Allocation, Backing
+from cudamem.memory.allocator.blocks cimport Arena
+from cudamem.memory.reclaim cimport Shortage
 
 
-cdef struct DeviceUsage:  # a client's standing on one device
+cdef struct DeviceUsage:  # what one client has on one device
     Arena* arena  # holds a reference
     Backing backing
     uint64_t used
@@ -18,13 +20,12 @@ cdef struct DeviceUsage:  # a client's standing on one device
     uint64_t limit
 
 
-cdef cppclass Lent:
-    Block* block
-    Arena* arena
-    Timeline* home
+cdef cppclass ClientAllocation:
+    Allocation allocation
+    Arena* arena  # holds a reference
+    bint streams_last  # the client's handles stay valid
     uint64_t latest_capture  # when it was allocated
-    SyncSet recorded  # only the timelines count
-    Lent* former  # a block that had this address before a reset, and is not yet freed
+    ClientAllocation* former  # one that had this address before a reset, and is not yet freed
 
 
 cdef cppclass NativeClient:  # what cudamem.h calls a client; never destroyed
@@ -32,15 +33,21 @@ cdef cppclass NativeClient:  # what cudamem.h calls a client; never destroyed
     int owner
     unsigned flags
     vector[DeviceUsage] devices
-    unordered_map[uint64_t, Lent] lent
+    unordered_map[uint64_t, ClientAllocation] live  # by address
+
+
+cdef struct ClientRequest:
+    NativeClient* client
+    uint64_t nbytes
+    int device
+    CUstream stream
+    uint64_t* address  # for the answer
 
 
 cdef void client_bind(NativeClient*, int device, Arena*, Backing) noexcept nogil
 cdef CUresult client_device(NativeClient*, int* device) noexcept nogil
-# Unless `patient`, it gives NOT_READY rather than do anything slow.
-cdef CUresult client_allocate(
-    NativeClient*, uint64_t* address, uint64_t nbytes, int device, CUstream,
-    bint patient) noexcept nogil
+cdef CUresult client_allocate_cached(ClientRequest*) noexcept nogil
+cdef CUresult client_attempt(void* request, Shortage*) noexcept nogil
 cdef CUresult client_free(NativeClient*, uint64_t address) noexcept nogil
 cdef CUresult client_record(NativeClient*, uint64_t address, CUstream) noexcept nogil
 cdef CUresult client_stats(NativeClient*, int device, cudamem_stats*, bint reset) noexcept nogil

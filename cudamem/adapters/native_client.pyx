@@ -1,7 +1,7 @@
-"""Lending pool memory by address, to code that has no buffers. None of it needs the GIL."""
+"""Pool memory by address, for code that has no buffers. None of it needs the GIL."""
 
 from cython.operator cimport dereference
-from libc.stdint cimport UINT64_MAX
+from libcpp.utility cimport move
 
 from cudamem.capi cimport CUDAMEM_LASTING_STREAMS, CUDAMEM_SLABS, CUDAMEM_UNKNOWN_STREAMS
 from cudamem.driver.cuda cimport (
@@ -10,12 +10,19 @@ from cudamem.driver.cuda cimport (
     CUDA_ERROR_NOT_INITIALIZED,
     CUDA_ERROR_NOT_READY,
     CUDA_ERROR_OUT_OF_MEMORY,
-    CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
     CUDA_SUCCESS,
     CUcontext,
     CUdevice,
 )
+from cudamem.driver.guards cimport ScopeGuard, locked
 from cudamem.driver.loader cimport cu, forked
+from cudamem.memory.allocator.allocation cimport (
+    WHOLE_SLABS,
+    add_recorded_stream,
+    add_users,
+    forget_users,
+    has_other_users,
+)
 from cudamem.memory.allocator.arena cimport (
     Request,
     allocate,
@@ -23,20 +30,14 @@ from cudamem.memory.allocator.arena cimport (
     free_after,
     free_after_all,
 )
-from cudamem.memory.allocator.blocks cimport UNLIMITED, WHOLE_SLABS
-from cudamem.memory.allocator.trimming cimport arena_lock, arena_release, trim_on_request
+from cudamem.memory.allocator.blocks cimport UNLIMITED, Block
+from cudamem.memory.allocator.trimming cimport arena_release, lock_and_trim, lock_arena
+from cudamem.memory.reclaim cimport arena_shortage
 from cudamem.runtime.device cimport open_context
 from cudamem.runtime.sync.capture cimport add_running_captures, latest_capture, timeline_of_handle
-from cudamem.runtime.sync.capture_probe cimport any_capture_running, capture_is_running
-from cudamem.runtime.sync.registry cimport FOREIGN, Context, SyncPoint
-from cudamem.runtime.sync.timeline cimport (
-    add_point,
-    fence_foreign,
-    is_captured,
-    point_now,
-    release,
-    tickets_clear,
-)
+from cudamem.runtime.sync.capture_probe cimport any_capture_running
+from cudamem.runtime.sync.registry cimport FOREIGN, Context, SyncSet, Timeline, release, retain
+from cudamem.runtime.sync.timeline cimport is_captured, point_now
 
 
 cdef void client_bind(
@@ -44,15 +45,14 @@ cdef void client_bind(
 ) noexcept nogil:
     """Take a device's new blocks from `arena`. Those that are live go back where they came from."""
     arena.references.fetch_add(1)
-    native.lock.lock()
+    cdef ScopeGuard _lock = locked(native.lock)
     while native.devices.size() <= <size_t>device:
         native.devices.push_back(DeviceUsage(NULL, backing, 0, 0, 0, 0, UNLIMITED))
-    cdef Arena* former = native.devices[device].arena
-    native.devices[device].arena = arena
-    native.devices[device].backing = WHOLE_SLABS if native.flags & CUDAMEM_SLABS else backing
-    native.lock.unlock()
-    if former != NULL:
-        arena_release(former)
+    cdef DeviceUsage* usage = &native.devices[device]
+    if usage.arena != NULL:
+        arena_release(usage.arena)
+    usage.arena = arena
+    usage.backing = WHOLE_SLABS if native.flags & CUDAMEM_SLABS else backing
 
 
 cdef CUresult client_device(NativeClient* native, int* device) noexcept nogil:
@@ -71,178 +71,208 @@ cdef CUresult client_device(NativeClient* native, int* device) noexcept nogil:
     return status if <size_t>device[0] < native.devices.size() else CUDA_ERROR_INVALID_VALUE
 
 
-cdef inline Arena* _arena_of(NativeClient* native, int device) noexcept nogil:
-    """A new reference to the device's arena. The client's lock is held."""
-    cdef Arena* arena = native.devices[device].arena
-    arena.references.fetch_add(1)
-    return arena
+cdef inline Arena* _reserve(ClientRequest* wanted, int device, Backing* backing) noexcept nogil:
+    """Count the bytes first, so that threads cannot pass the limit together.
+
+    Returns a new reference to the device's arena, or NULL at the client's limit.
+    """
+    cdef ScopeGuard _lock = locked(wanted.client.lock)
+    cdef DeviceUsage* usage = &wanted.client.devices[device]
+    if wanted.nbytes > <uint64_t>1 << 62 or usage.used + wanted.nbytes > usage.limit:
+        return NULL
+    usage.used += wanted.nbytes
+    usage.arena.references.fetch_add(1)
+    backing[0] = usage.backing
+    return usage.arena
 
 
-cdef CUresult _take(
-    NativeClient* native, Arena* arena, Request* request, CUstream stream, bint patient,
-    Block** block
+cdef void _cancel_reservation(ClientRequest* wanted, int device) noexcept nogil:
+    cdef ScopeGuard _lock = locked(wanted.client.lock)
+    wanted.client.devices[device].used -= wanted.nbytes
+
+
+cdef inline CUresult _take_block(
+    ClientRequest* wanted, Arena* arena, Request* request, Shortage* shortage, Block** block
 ) noexcept nogil:
     cdef CUresult status = CUDA_SUCCESS
     if arena.context.handle == NULL:
-        status = open_context(arena.context) if patient else CUDA_ERROR_NOT_READY
-    if status == CUDA_SUCCESS and not native.flags & CUDAMEM_UNKNOWN_STREAMS:
-        status = timeline_of_handle(arena.context, stream, &request.timeline)
+        status = CUDA_ERROR_NOT_READY if shortage == NULL else open_context(arena.context)
+    if not wanted.client.flags & CUDAMEM_UNKNOWN_STREAMS:
+        status = status or timeline_of_handle(arena.context, wanted.stream, &request.timeline)
     if status != CUDA_SUCCESS:
         return status
     block[0] = allocate_cached(arena, request)
-    if block[0] == NULL:
-        status = allocate(arena, request, block) if patient else CUDA_ERROR_NOT_READY
+    if block[0] != NULL:
+        return CUDA_SUCCESS
+    if shortage == NULL:
+        return CUDA_ERROR_NOT_READY
+    status = allocate(arena, request, block)
+    shortage[0] = arena_shortage(arena, request.nbytes)
     return status
 
 
-cdef inline void _move(Lent* source, Lent* target) noexcept nogil:
-    target.block, target.arena, target.home = source.block, source.arena, source.home
-    target.latest_capture, target.former = source.latest_capture, source.former
-    target.recorded.swap(source.recorded)
-
-
-cdef inline Lent* _new_entry(NativeClient* native, uint64_t address) noexcept nogil:
-    cdef Lent* lent = &native.lent[address]
-    cdef Lent* former
-    if lent.block != NULL:
-        former = new Lent()
-        _move(lent, former)
-        lent.former = former
-    return lent
+cdef inline void _add_entry(
+    NativeClient* native, Arena* arena, Block* block, Timeline* timeline
+) noexcept nogil:
+    """It takes over the references to `arena` and `timeline`."""
+    cdef SyncSet captures
+    cdef ClientAllocation* former
+    if timeline == NULL:  # any running capture may be on its stream
+        timeline = retain(arena.context.unknown_streams)
+        add_running_captures(arena.context, NULL, 0, &captures)
+    cdef ScopeGuard _lock = locked(native.lock)
+    cdef ClientAllocation* entry = &native.live[block.address]
+    if entry.arena != NULL:
+        former = new ClientAllocation()
+        former[0] = move(entry[0])
+        entry.former = former
+    entry.arena, entry.latest_capture = arena, latest_capture()
+    entry.streams_last = native.flags & CUDAMEM_LASTING_STREAMS
+    entry.allocation.block, entry.allocation.nbytes = block, block.requested
+    entry.allocation.timeline, entry.allocation.on_allocation_stream = timeline, True
+    entry.allocation.recorded.swap(captures)
+    cdef DeviceUsage* usage = &native.devices[arena.context.ordinal]
+    usage.used_high = max(usage.used_high, usage.used)
+    usage.allocations += 1
+    usage.total_allocations += 1
 
 
 cdef inline bint _remove_entry(
-    NativeClient* native, uint64_t address, Lent* removed
+    NativeClient* native, uint64_t address, ClientAllocation* removed
 ) noexcept nogil:
     """A free cannot say which block at an address it means, so the living one goes last."""
-    found = native.lent.find(address)
-    if found == native.lent.end():
+    cdef ScopeGuard _lock = locked(native.lock)
+    found = native.live.find(address)
+    if found == native.live.end():
         return False
-    cdef Lent* entry = &dereference(found).second
-    cdef Lent* former = entry.former
+    cdef ClientAllocation* entry = &dereference(found).second
+    cdef ClientAllocation* former = entry.former
     if former == NULL:
-        _move(entry, removed)
-        native.lent.erase(found)
+        removed[0] = move(entry[0])
+        native.live.erase(found)
     else:
-        _move(former, removed)
+        removed[0] = move(former[0])
         entry.former = former.former
         del former
+    cdef DeviceUsage* usage = &native.devices[removed.arena.context.ordinal]
+    usage.used -= removed.allocation.nbytes
+    usage.allocations -= 1
     return True
 
 
-cdef CUresult client_allocate(
-    NativeClient* native, uint64_t* address, uint64_t nbytes, int device, CUstream stream,
-    bint patient
-) noexcept nogil:
+cdef inline CUresult _allocate(ClientRequest* wanted, Shortage* shortage) noexcept nogil:
     cdef Block* block = NULL
-    cdef SyncSet captures
-    cdef CUresult status = client_device(native, &device)
-    address[0] = 0
-    if status != CUDA_SUCCESS or nbytes == 0:
+    cdef Backing backing
+    cdef int device = wanted.device
+    cdef CUresult status = client_device(wanted.client, &device)
+    wanted.address[0] = 0
+    if status != CUDA_SUCCESS or wanted.nbytes == 0:
         return status
-    native.lock.lock()
-    cdef DeviceUsage* usage = &native.devices[device]
-    if nbytes > <uint64_t>1 << 62 or usage.used + nbytes > usage.limit:
-        native.lock.unlock()
+    cdef Arena* arena = _reserve(wanted, device, &backing)
+    if arena == NULL:
         return CUDA_ERROR_OUT_OF_MEMORY
-    usage.used += nbytes  # now, so that threads cannot pass the limit together
-    cdef Arena* arena = _arena_of(native, device)
-    cdef Request request = Request(nbytes, NULL, arena.context, usage.backing, native.owner)
-    native.lock.unlock()
-
-    status = _take(native, arena, &request, stream, patient, &block)
-    if status == CUDA_SUCCESS and request.timeline == NULL:  # any of them may be its stream's
-        add_running_captures(arena.context, NULL, 0, &captures)
-
-    native.lock.lock()
-    usage = &native.devices[device]
+    cdef Request request = Request(wanted.nbytes, NULL, arena.context, backing, wanted.client.owner)
+    status = _take_block(wanted, arena, &request, shortage, &block)
     if status == CUDA_SUCCESS:
-        address[0] = block.address
-        lent = _new_entry(native, block.address)
-        lent.block, lent.arena, lent.home = block, arena, request.timeline
-        lent.latest_capture = latest_capture()
-        lent.recorded.swap(captures)
-        usage.used_high = max(usage.used_high, usage.used)
-        usage.allocations += 1
-        usage.total_allocations += 1
+        wanted.address[0] = block.address
+        _add_entry(wanted.client, arena, block, request.timeline)
     else:
-        usage.used -= nbytes
-    native.lock.unlock()
-    if status != CUDA_SUCCESS:
+        _cancel_reservation(wanted, device)
         release(request.timeline)
         arena_release(arena)
     return status
 
 
-cdef void _add_use(Timeline* timeline, bint fence_now, SyncSet* points) noexcept nogil:
-    cdef Timeline* current = NULL
-    add_point(points, point_now(timeline))
-    if is_captured(timeline):
-        # What a graph made is read between replays, on streams that nobody names.
-        if not capture_is_running(timeline.driver_id):
-            add_point(points, point_now(timeline.context.unknown_streams))
-    elif (fence_now and timeline.kind.load() == FOREIGN
-          and timeline.handle.load() != CU_STREAM_PER_THREAD
-          and fence_foreign(timeline) == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED):
-        # Meet the capture, or the fence that this sync point gets later would ruin it.
-        timeline_of_handle(timeline.context, timeline.handle.load(), &current)
-        release(current)
+cdef CUresult client_allocate_cached(ClientRequest* wanted) noexcept nogil:
+    """It gives NOT_READY rather than do anything slow."""
+    return _allocate(wanted, NULL)
 
 
-cdef void _return_in_use(NativeClient* native, Lent* lent, Timeline* user) noexcept nogil:
-    cdef SyncSet points
-    _add_use(user, False, &points)
-    for point in lent.recorded:
-        _add_use(point.timeline, native.flags & CUDAMEM_LASTING_STREAMS, &points)
+cdef CUresult client_attempt(void* wanted, Shortage* shortage) noexcept nogil:
+    """An `Attempt` at a ClientRequest."""
+    shortage.device = NULL  # until the pool has been asked
+    return _allocate(<ClientRequest*>wanted, shortage)
+
+
+cdef Timeline* _follow_stream(void* holder, Timeline* known) noexcept nogil:
+    """The clients' `FollowStream`. A fence on the allocation stream would cost every free."""
+    cdef ClientAllocation* entry = <ClientAllocation*>holder
+    if (entry.streams_last and known != entry.allocation.timeline and known.kind.load() == FOREIGN
+            and known.handle.load() != NULL and known.handle.load() != CU_STREAM_PER_THREAD):
+        return retain(known)
+    return NULL
+
+
+cdef void _free_after_users(ClientAllocation* entry) noexcept nogil:
+    cdef SyncSet users
+    add_users(&entry.allocation, _follow_stream, entry, &users)
     # A graph begun since may have taken its address.
-    add_running_captures(lent.arena.context, NULL, lent.latest_capture, &points)
-    tickets_clear(&lent.recorded)
-    free_after_all(lent.arena, lent.block, &points)
+    add_running_captures(entry.arena.context, NULL, entry.latest_capture, &users)
+    free_after_all(entry.arena, <Block*>entry.allocation.block, &users)
 
 
 cdef CUresult client_free(NativeClient* native, uint64_t address) noexcept nogil:
-    cdef Lent lent
+    cdef ClientAllocation entry
     if address == 0 or forked:
         return CUDA_SUCCESS
-    native.lock.lock()
-    if not _remove_entry(native, address, &lent):
-        native.lock.unlock()
+    if not _remove_entry(native, address, &entry):
         return CUDA_ERROR_INVALID_VALUE
-    cdef DeviceUsage* usage = &native.devices[lent.arena.context.ordinal]
-    usage.used -= lent.block.requested
-    usage.allocations -= 1
-    native.lock.unlock()
-
-    cdef Timeline* user = lent.arena.context.unknown_streams if lent.home == NULL else lent.home
-    if not is_captured(user) and lent.recorded.empty() and not any_capture_running():
-        free_after(lent.arena, lent.block, point_now(user))
+    cdef Timeline* timeline = entry.allocation.timeline
+    if is_captured(timeline) or has_other_users(&entry.allocation) or any_capture_running():
+        _free_after_users(&entry)
     else:
-        _return_in_use(native, &lent, user)
-    release(lent.home)
-    arena_release(lent.arena)
+        free_after(entry.arena, <Block*>entry.allocation.block, point_now(timeline))
+    forget_users(&entry.allocation)
+    arena_release(entry.arena)
     return CUDA_SUCCESS
+
+
+cdef Context* _context_of(NativeClient* native, uint64_t address) noexcept nogil:
+    cdef ScopeGuard _lock = locked(native.lock)
+    if not native.live.count(address):
+        return NULL
+    return native.live[address].arena.context
+
+
+cdef void _record(NativeClient* native, uint64_t address, Timeline* timeline) noexcept nogil:
+    cdef ScopeGuard _lock = locked(native.lock)
+    if native.live.count(address) and native.live[address].allocation.timeline != timeline:
+        add_recorded_stream(&native.live[address].allocation, timeline)
 
 
 cdef CUresult client_record(NativeClient* native, uint64_t address, CUstream stream) noexcept nogil:
     cdef Timeline* timeline = NULL
-    cdef Context* context = NULL
     if address == 0 or forked:
         return CUDA_SUCCESS
-    native.lock.lock()
-    if native.lent.count(address):
-        context = native.lent[address].arena.context
-    native.lock.unlock()
+    cdef Context* context = _context_of(native, address)
     if context == NULL:
         return CUDA_ERROR_INVALID_VALUE
     cdef CUresult status = timeline_of_handle(context, stream, &timeline)
-    if status != CUDA_SUCCESS:
-        return status
-    native.lock.lock()
-    if native.lent.count(address) and native.lent[address].home != timeline:
-        add_point(&native.lent[address].recorded, SyncPoint(timeline, UINT64_MAX))
-    native.lock.unlock()
-    release(timeline)
-    return CUDA_SUCCESS
+    if status == CUDA_SUCCESS:
+        _record(native, address, timeline)
+        release(timeline)
+    return status
+
+
+cdef DeviceUsage _usage(NativeClient* native, int device, bint reset) noexcept nogil:
+    """A copy, with a new reference to its arena."""
+    cdef ScopeGuard _lock = locked(native.lock)
+    cdef DeviceUsage* usage = &native.devices[device]
+    if reset:
+        usage.used_high = usage.used
+    usage.arena.references.fetch_add(1)
+    return usage[0]
+
+
+cdef cudamem_stats _read_stats(DeviceUsage* usage, bint reset) noexcept nogil:
+    cdef Arena* arena = usage.arena
+    cdef ScopeGuard _lock = lock_arena(arena)
+    if reset:
+        arena.reserved_high = arena.reserved
+    return cudamem_stats(
+        usage.used, usage.used_high, usage.allocations, usage.total_allocations, usage.limit,
+        arena.used, arena.reserved - (arena.page_bytes if arena.asleep else 0), arena.reserved_high,
+        arena.max_size)
 
 
 cdef CUresult client_stats(
@@ -251,42 +281,26 @@ cdef CUresult client_stats(
     cdef CUresult status = client_device(native, &device)
     if status != CUDA_SUCCESS:
         return status
-    native.lock.lock()
-    if reset:
-        native.devices[device].used_high = native.devices[device].used
-    cdef DeviceUsage usage = native.devices[device]
-    cdef Arena* arena = _arena_of(native, device)
-    native.lock.unlock()
-    arena_lock(arena)
-    if reset:
-        arena.reserved_high = arena.reserved
-    stats[0] = cudamem_stats(
-        usage.used, usage.used_high, usage.allocations, usage.total_allocations, usage.limit,
-        arena.used, arena.reserved - (arena.page_bytes if arena.asleep else 0), arena.reserved_high,
-        arena.max_size)
-    arena.lock.unlock()
-    arena_release(arena)
+    cdef DeviceUsage usage = _usage(native, device, reset)
+    stats[0] = _read_stats(&usage, reset)
+    arena_release(usage.arena)
     return CUDA_SUCCESS
 
 
 cdef CUresult client_limit(NativeClient* native, int device, uint64_t nbytes) noexcept nogil:
     cdef CUresult status = client_device(native, &device)
-    if status == CUDA_SUCCESS:
-        native.lock.lock()
-        native.devices[device].limit = nbytes
-        native.lock.unlock()
-    return status
+    if status != CUDA_SUCCESS:
+        return status
+    cdef ScopeGuard _lock = locked(native.lock)
+    native.devices[device].limit = nbytes
+    return CUDA_SUCCESS
 
 
 cdef CUresult client_trim(NativeClient* native, int device) noexcept nogil:
     cdef CUresult status = client_device(native, &device)
     if status != CUDA_SUCCESS:
         return status
-    native.lock.lock()
-    cdef Arena* arena = _arena_of(native, device)
-    native.lock.unlock()
-    arena_lock(arena)
-    status = trim_on_request(arena, 0, True)
-    arena.lock.unlock()
+    cdef Arena* arena = _usage(native, device, reset=False).arena
+    status = lock_and_trim(arena, 0, overshoot=True)
     arena_release(arena)
     return status

@@ -10,7 +10,6 @@ from typing import Any
 from numba.cuda.cudadrv import driver
 
 from cudamem.adapters.client import SLABS, UNKNOWN_STREAMS, client
-from cudamem.adapters.numba_memory import Lender, Memory
 from cudamem.driver.errors import OutOfMemoryError
 from cudamem.memory.pool import MemPool
 from cudamem.runtime.device import Device
@@ -27,13 +26,15 @@ _client = client("numba", UNKNOWN_STREAMS | SLABS)
 _former: type | None = None
 
 
-class _Pointer(Memory, driver.MemoryPointer):  # type: ignore[misc]
-    """Freed with its last view, by being the allocation: a finalizer costs more than the rest."""
+class _Pointer(driver.MemoryPointer):  # type: ignore[misc]
+    """Its memory is freed with its last view."""
 
-    address_type = _Address
-    is_managed = False
-    refct = 1
-    _owner = None
+    def __init__(self, context: Any, device: int, size: int) -> None:
+        self._memory = _client.allocate(max(size, 1), 0, device)
+        super().__init__(context, _Address(self._memory.ptr), size)
+
+    def free(self) -> None:
+        self._memory.free()
 
     def own(self) -> Any:
         # Numba's refers to this weakly, counting on a manager that lists every allocation.
@@ -53,7 +54,6 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._device = -1 if self.context is None else int(self.context.device.id)
-        self._lender = Lender(_client, self._device, self.context, _Pointer)
 
     def initialize(self) -> None:
         """Let Numba batch its host frees, as it does by itself. It calls this all the time."""
@@ -64,11 +64,11 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
     def memalloc(self, size: int) -> Any:
         """Return a MemoryPointer to `size` bytes, usable on any stream."""
         try:
-            return self._lender.lend(size)
+            return _Pointer(self.context, self._device, size)
         except OutOfMemoryError:
             self.deallocations.clear()
         try:
-            return self._lender.lend(size)
+            return _Pointer(self.context, self._device, size)
         except OutOfMemoryError as error:
             raise driver.CudaAPIError(_Status.CUDA_ERROR_OUT_OF_MEMORY, str(error)) from error
 

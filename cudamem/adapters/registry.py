@@ -5,6 +5,7 @@ Each adapter is a module with `install(pool)` and `uninstall()`, both safe to re
 
 import os
 import sys
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -87,3 +88,13 @@ def uninstall(*names: str) -> None:
 def get_include() -> str:
     """Return the folder that holds cudamem.h."""
     return os.path.join(os.path.dirname(os.path.dirname(__file__)), "include")
+
+
+def empty_caches() -> None:
+    """Have the libraries that keep a cache of their own give it back to the driver."""
+    cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
+    with suppress(Exception):  # our own shortage is the error to report
+        if cupy is not None:
+            cupy.get_default_memory_pool().free_all_blocks()
+        if torch is not None and torch.cuda.is_initialized():
+            torch.cuda.empty_cache()

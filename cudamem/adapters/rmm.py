@@ -10,7 +10,7 @@ from typing import Any
 
 from rmm import mr
 
-from cudamem.adapters.client import Allocation, client
+from cudamem.adapters.client import ClientMemory, client
 from cudamem.driver.errors import CudaError
 from cudamem.driver.loader import device_count
 from cudamem.memory.pool import MemPool
@@ -22,7 +22,7 @@ _former: dict[int, Any] = {}
 @cache
 def resource(device: int, /) -> Any:
     """Return the RMM resource for cudamem's pool on the device with this ordinal."""
-    live: dict[int, Allocation] = {}
+    live: dict[int, ClientMemory] = {}
 
     def allocate(size: int, stream: Any) -> int:
         # RMM turns any MemoryError, as ours is, into its own out_of_memory.

@@ -3,29 +3,17 @@ from cpython.object cimport PyObject, PyTypeObject
 from libc.stdint cimport uint64_t
 
 from cudamem.buffers.items cimport ItemType
-from cudamem.memory.allocator.blocks cimport Backing, Block
-from cudamem.memory.pool cimport MemPool
-from cudamem.memory.pool_base cimport Pool
+from cudamem.memory.allocator.allocation cimport Allocation, Backing
+from cudamem.memory.resource cimport Resource
 from cudamem.runtime.stream cimport Stream
 from cudamem.runtime.sync.hazards cimport Range, RangeUse
-from cudamem.runtime.sync.registry cimport Context, SyncPoint, SyncSet, Timeline, reset_count
-
-
-cdef enum Source:
-    NOWHERE  # empty, not yet made, or standing for a raw address during one call
-    DEVICE_POOL
-    PINNED_POOL
-    UNPOOLED
-    MANAGED
-    WRITE_COMBINED
-    REGISTERED
-    BORROWED
+from cudamem.runtime.sync.registry cimport SyncPoint, SyncSet, reset_count
 
 
 @cython.final
 cdef class RecordedStream:
-    cdef Stream stream  # None in one that stands for every stream of a context
-    cdef Timeline* timeline
+    cdef Stream stream
+    cdef uint64_t serial  # of the timeline that it had when it was recorded
 
 
 cdef class Buffer:
@@ -36,7 +24,7 @@ cdef class Buffer:
     cdef Stream _stream  # None for host memory
     cdef Buffer _base  # the root, unless this is it
     cdef dict _interface  # once set, a consumer may be relying on this object to keep the memory
-    cdef int _open  # 0, or the last reset count in which its memory was known to be alive
+    cdef int _open  # 0, or the last reset count at which its memory was known to be alive
     cdef bint _holding
     cdef bint _readonly
     cdef bint _on_host
@@ -46,26 +34,23 @@ cdef class Buffer:
 
     # The rest is kept by the root alone.
     cdef Py_ssize_t _holds
-    cdef Source _source
-    cdef Pool _pool
-    cdef Block* _block
-    cdef Timeline* _home  # of `_stream`, when the buffer was made
-    cdef uint64_t _born  # the epoch there of the work that every first use must follow
+    cdef Allocation _allocation
+    cdef Resource _resource  # None if there is nothing to free
+    cdef Resource _pool  # the MemPool, if it is from one
     cdef object _owner
-    cdef tuple _recorded_streams  # other streams that may use it; the collector would empty a list
-    cdef bint _ready_wrote  # that work wrote its first contents, unknown to the hazard tracker
+    cdef tuple _recorded_streams  # the latest few; the collector would empty a list
+    cdef bint _ready_wrote  # the work up to its ready point wrote it, unknown to the hazard tracker
     cdef bint _tracked  # it may be in the hazard tracker
-    cdef bint _ptr_was_read  # `ptr` has been read
-    cdef bint _escaped  # it was exported, so it may be in use on streams that we were never told of
-    cdef bint _imported  # from another library, which goes on using it in the same way
-    cdef int _host_flags  # for managed memory, the attach flag that it was made with
+    cdef bint _ptr_was_read
+    cdef bint _imported  # from another library, which may go on using it on any stream
+    cdef int _host_flags
     cdef uint64_t _device_ptr
-    cdef Context* _pinned_in  # for host memory from no pool
 
 
 cdef int set_layout(Buffer buf, object shape, ItemType item) except -1
 cdef int open_on_stream(Buffer buf, Stream stream) except -1
-cdef int allocate_from(Buffer buf, MemPool pool, Stream stream, Backing, int owner) except -1
+cdef int allocate_from(Buffer buf, Resource resource) except -1
+cdef int allocate_pooled(Buffer buf, Resource pool, Stream stream, Backing, int owner) except -1
 cdef int allocate_beside(Buffer buf, Buffer other, Stream stream) except -1
 cdef Buffer new_view(Buffer buf, uint64_t offset, tuple shape, uint64_t nbytes, ItemType item)
 cdef tuple shape_of(Buffer buf)
@@ -79,7 +64,7 @@ cdef int record_stream(Buffer root, Stream stream) except -1
 cdef int note_export(Buffer root) except -1
 cdef void find_library_work(Buffer root, SyncSet* points) noexcept
 cdef void find_recorded_work(Buffer root, SyncSet* points) noexcept
-cdef void find_other_work(Buffer root, SyncSet* points) noexcept
+cdef void find_stream_work(Buffer root, SyncSet* points) noexcept
 cdef void find_users(Buffer root, SyncSet* points, bint freeing) noexcept
 cdef void release_memory(Buffer root) noexcept
 cdef void close_buffer(Buffer buf) noexcept
@@ -98,9 +83,14 @@ cdef inline Buffer root_of(Buffer buf):
     return buf if buf._base is None else buf._base
 
 
-cdef inline bint is_alias(Buffer root) noexcept:
-    """Whether the memory came by its address, and so may be a pool's under another name."""
-    return root._source == BORROWED or root._source == NOWHERE
+cdef inline bint is_pooled(Buffer root) noexcept:
+    """Whether it has a block of a MemPool."""
+    return root._pool is not None and root._resource is not None
+
+
+cdef inline SyncPoint ready_point(Buffer root) noexcept:
+    """The work that every first use must follow. Its epoch is 0 if there is none."""
+    return SyncPoint(root._allocation.timeline, root._allocation.ready_epoch)
 
 
 cdef inline Range range_of(Buffer buf, bint write) noexcept:

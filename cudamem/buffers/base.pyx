@@ -1,8 +1,8 @@
 """What all buffers share: shape, views, and how long the memory lives.
 
 The buffer that was made first is the root, and it holds the memory for its views. Each open
-buffer, export and running call is a hold on the root. The last to go releases the memory, into
-the care of whatever queued work still uses it.
+buffer, export and running call is a hold on the root. The last to go frees the memory, which
+is reused only after the queued work that still uses it.
 """
 
 cimport cython
@@ -16,34 +16,31 @@ from cudamem.buffers.items cimport (
     retyped,
     why_not_viewable,
 )
-from cudamem.buffers.returns cimport free_later, free_managed_later, unpin_later
 from cudamem.driver.cuda cimport CUDA_ERROR_CONTEXT_IS_DESTROYED
 from cudamem.driver.loader cimport fail, forked
-from cudamem.memory.allocator.arena cimport Request, free_after, free_after_all
-from cudamem.memory.allocator.blocks cimport PAGES
-from cudamem.memory.peers cimport open_to_peers
-from cudamem.memory.pool cimport default_pool
-from cudamem.runtime.device cimport (
-    DeviceState,
-    add_work_of_all_devices,
-    find_device,
-    notice_libraries,
-    notice_resets,
+from cudamem.memory.allocator.allocation cimport (
+    add_recorded_stream,
+    add_recorded_work,
+    add_users,
+    forget_users,
+    has_other_users,
 )
+from cudamem.memory.pool cimport MemPool, default_pool
+from cudamem.runtime.device cimport DeviceState, add_work_of_all_devices, find_device, notice_resets
 from cudamem.runtime.stream cimport (
     LEGACY,
     OWNED,
-    add_last_use,
     default_stream,
     reachable_timeline,
     stream_acquire,
     stream_release,
     stream_timeline,
 )
-from cudamem.runtime.sync.capture cimport add_running_captures
-from cudamem.runtime.sync.hazards cimport find_conflicts, forget_range, note_use
-from cudamem.runtime.sync.release_queue cimport bound_backlog, defer
-from cudamem.runtime.sync.timeline cimport add_point, fence, is_captured, point_now, release, retain
+from cudamem.runtime.sync.hazards cimport WRITE, find_conflicts, forget_range, note_use
+from cudamem.runtime.sync.registry cimport Timeline, release
+from cudamem.runtime.sync.release_queue cimport Release, defer, keep_until, limit_unfenced_releases
+from cudamem.runtime.sync.timeline cimport add_point, fence, is_captured, point_now
+from cudamem.runtime.upcalls cimport notice_libraries
 
 import numpy as np
 
@@ -54,10 +51,7 @@ cdef extern from "Python.h":
     bint PyObject_IS_GC(object)
 
 cdef enum:
-    MAX_WATCHERS = 16  # beyond that, freeing fences the whole context
-
-cdef list _owners_to_drop = []
-cdef bint _dropping_owners = False
+    MOST_HELD_STREAMS = 16
 
 
 cdef int set_layout(Buffer buf, object shape, ItemType item) except -1:
@@ -75,33 +69,40 @@ cdef int set_layout(Buffer buf, object shape, ItemType item) except -1:
 
 cdef int open_on_stream(Buffer buf, Stream stream) except -1:
     """Open a new root with `stream` as its own. Closing it undoes everything, at any point."""
-    bound_backlog()
-    buf._home = stream_timeline(stream)
+    limit_unfenced_releases()
+    buf._allocation.timeline = stream_timeline(stream)
     buf._stream = stream
     stream_acquire(stream)
     open_root(buf)
     return 0
 
 
-cdef int allocate_from(
-    Buffer buf, MemPool pool, Stream stream, Backing backing, int owner
+cdef int allocate_from(Buffer buf, Resource resource) except -1:
+    """Give a new root its memory, as its `_allocation` asks. On failure the root is closed."""
+    if buf._nbytes == 0:
+        return 0
+    buf._allocation.nbytes = buf._nbytes
+    try:
+        resource.do_allocate(&buf._allocation, buf._stream)
+    except BaseException:
+        close_buffer(buf)
+        raise
+    buf._allocation.on_allocation_stream = buf._stream is not None
+    buf._ptr, buf._resource = buf._allocation.address, resource
+    return 0
+
+
+cdef int allocate_pooled(
+    Buffer buf, Resource pool, Stream stream, Backing backing, int owner
 ) except -1:
-    cdef Request request
-    if not pool._open or pool._arena.asleep:
-        pool.refuse()
+    if not (<MemPool>pool)._open or (<MemPool>pool)._arena.asleep:
+        (<MemPool>pool).refuse()
     open_on_stream(buf, stream)
     buf._pool = pool
-    if buf._nbytes:
-        request = Request(buf._nbytes, buf._home, pool._arena.context, backing, owner)
-        try:
-            buf._block = pool.take(&request, stream, &buf._ptr)
-        except BaseException:
-            close_buffer(buf)
-            raise
-        buf._born = buf._block.epoch
-        buf._source = DEVICE_POOL
-        if buf._born and is_captured(buf._home):
-            fence(buf._home, True)
+    buf._allocation.backing, buf._allocation.owner = backing, owner
+    allocate_from(buf, pool)
+    if buf._allocation.ready_epoch and is_captured(buf._allocation.timeline):
+        fence(buf._allocation.timeline)
     return 0
 
 
@@ -110,7 +111,7 @@ cdef int allocate_beside(Buffer buf, Buffer other, Stream stream) except -1:
     cdef MemPool pool = <MemPool>root_of(other)._pool
     if pool is None or not pool._open:
         pool = default_pool(stream._device)
-    return allocate_from(buf, pool, stream, pool._backing, 0)
+    return allocate_pooled(buf, pool, stream, pool._backing, 0)
 
 
 cdef tuple shape_of(Buffer buf):
@@ -124,18 +125,18 @@ cdef void publish(Buffer buf) noexcept:
     if root._ready_wrote and not forked:
         root._ready_wrote = False
         root._tracked = True
-        note_use(range_of(root, True), SyncPoint(root._home, root._born), &none)
+        note_use(range_of(root, WRITE), ready_point(root), &none)
 
 
 cdef void guard_owner(Buffer root, SyncPoint point) noexcept:
-    """Keep an owner from the collector while `point` runs.
+    """Keep an owner from the collector until `point`.
 
     One that holds its own buffer is a cycle, and would be finalised before the buffer is.
     """
-    cdef SyncSet points
+    cdef SyncSet work
     if PyObject_IS_GC(root._owner):
-        add_point(&points, point)
-        defer(&points, root._owner, None, False)
+        add_point(&work, point)
+        keep_until(root._owner, &work)
 
 
 cdef int refuse_subclass(type cls) except -1:
@@ -144,9 +145,10 @@ cdef int refuse_subclass(type cls) except -1:
 
 cdef bint is_lost(Buffer buf) noexcept:
     cdef Buffer root = root_of(buf)
-    return ((root._pool is not None and root._pool._arena.lost_to_reset)
-            or (root._home != NULL and root._home.context.dead)
-            or (root._pinned_in != NULL and root._pinned_in.dead)
+    cdef Allocation* allocation = &root._allocation
+    return ((root._resource is not None and root._resource.is_lost())
+            or (allocation.timeline != NULL and allocation.timeline.context.dead)
+            or (allocation.context != NULL and allocation.context.dead)
             or (buf._stream is not None and buf._stream._device.context.dead))
 
 
@@ -195,146 +197,118 @@ cdef Buffer view_on(Buffer buf, Stream stream):
 @cython.final
 @cython.no_gc_clear
 cdef class RecordedStream:
-    """A stream that may use a buffer until it is freed."""
+    """Keeps the handle of a stream that may use a buffer, so that it can be fenced at the free."""
 
     def __dealloc__(self):
-        if self.timeline != NULL and not forked:
-            release(self.timeline)
-            if self.stream is not None:
-                stream_release(self.stream)
+        if self.stream is not None and not forked:
+            stream_release(self.stream)
 
 
 cdef int record_stream(Buffer root, Stream stream) except -1:
-    cdef RecordedStream recorded = RecordedStream.__new__(RecordedStream), other
-    recorded.timeline = stream_timeline(stream)
-    recorded.stream = stream
+    cdef Timeline* timeline = stream_timeline(stream)
+    cdef uint64_t serial = timeline.serial
+    add_recorded_stream(&root._allocation, timeline)
+    release(timeline)
+    if _recorded_stream(root, serial) is not None:
+        return 0
+    cdef RecordedStream recorded = RecordedStream.__new__(RecordedStream)
+    recorded.stream, recorded.serial = stream, serial
     stream_acquire(stream)
-    cdef tuple streams = root._recorded_streams or ()
-    for other in streams:
-        if other.timeline == recorded.timeline:
-            return 0
-    root._recorded_streams = streams + (recorded,)
-    if len(streams) >= MAX_WATCHERS:
-        _stop_watching_oldest(root)
+    root._recorded_streams = (root._recorded_streams or ())[1 - MOST_HELD_STREAMS:] + (recorded,)
     return 0
 
 
-cdef int _stop_watching_oldest(Buffer root) except -1:
-    """A watcher of its whole context, which is never dropped, takes the stream's place."""
-    cdef RecordedStream other, oldest = None, stand_in = RecordedStream.__new__(RecordedStream)
-    cdef SyncSet none
-    cdef list kept = []
-    for other in root._recorded_streams:
-        if oldest is None and other.stream is not None:
-            oldest = other
-        else:
-            kept.append(other)
-    stand_in.timeline = retain(oldest.timeline.context.unknown_streams)
-    if is_captured(oldest.timeline):
-        root._tracked = True
-        note_use(range_of(root, False), point_now(oldest.timeline), &none)
-    elif not any([other.timeline == stand_in.timeline for other in kept]):
-        kept.append(stand_in)
-    root._recorded_streams = tuple(kept)
-    return 0
+cdef Stream _recorded_stream(Buffer root, uint64_t serial):
+    cdef RecordedStream recorded
+    for recorded in root._recorded_streams or ():
+        if recorded.serial == serial:
+            return recorded.stream
+    return None
 
 
-cdef void _add_all_work(Context* context, SyncSet* points) noexcept:
-    add_point(points, point_now(context.unknown_streams))
-    add_running_captures(context, NULL, 0, points)
+cdef Timeline* _follow_stream(void* holder, Timeline* known) noexcept with gil:
+    """The buffers' `FollowStream`."""
+    cdef Buffer root = <Buffer>holder
+    cdef Timeline* current = NULL
+    if known == root._allocation.timeline and root._stream is not None:
+        current = reachable_timeline(root._stream)
+    cdef Stream stream = _recorded_stream(root, known.serial)
+    return current if current != NULL or stream is None else reachable_timeline(stream)
 
 
 cdef int note_export(Buffer root) except -1:
     """Another library is getting the memory, and may use it on any stream of any device."""
-    if not root._escaped:
+    if not root._allocation.on_unknown_streams:
         notice_libraries()
-        if (root._source == DEVICE_POOL and root._pool._settled_peers is not None
-                and root._block.backing == PAGES):
-            open_to_peers(root._pool)
-        root._escaped = True
+        if root._resource is not None:
+            root._resource.prepare_export(&root._allocation)
+        root._allocation.on_unknown_streams = True
     return 0
 
 
 cdef void find_library_work(Buffer root, SyncSet* points) noexcept:
-    """Add sync points for all that other libraries may have queued on the memory, for the host."""
-    cdef RecordedStream recorded
-    if not (root._escaped or root._imported):
+    """Add all that other libraries may have queued on the memory, for the host to wait for."""
+    if not (root._allocation.on_unknown_streams or root._imported):
         return
-    add_point(points, point_now(root._home.context.unknown_streams))
+    add_point(points, point_now(root._allocation.timeline.context.unknown_streams))
     add_work_of_all_devices(points)
-    for recorded in root._recorded_streams or ():
-        if recorded.timeline.context != root._home.context:
-            add_point(points, point_now(recorded.timeline.context.unknown_streams))
+    for point in root._allocation.recorded:
+        add_point(points, point_now(point.timeline.context.unknown_streams))
 
 
 cdef void find_recorded_work(Buffer root, SyncSet* points) noexcept:
-    """Add sync points for the streams that the memory was recorded on or exported to."""
-    cdef RecordedStream recorded
-    for recorded in root._recorded_streams or ():
-        if recorded.stream is None:
-            _add_all_work(recorded.timeline.context, points)
-        else:
-            add_point(points, point_now(recorded.timeline))
-            add_last_use(recorded.stream, recorded.timeline, points)
+    """Add the work on the streams that the memory was recorded on or exported to."""
+    add_recorded_work(&root._allocation, _follow_stream, <void*>root, points)
 
 
-cdef void find_other_work(Buffer root, SyncSet* points) noexcept:
-    """Add sync points for the streams on which the user may have launched kernels on the memory."""
-    if root._source == DEVICE_POOL or root._source == UNPOOLED or root._source == MANAGED:
-        add_point(points, point_now(root._home))
-        add_last_use(root._stream, root._home, points)
-    find_recorded_work(root, points)
+cdef void find_stream_work(Buffer root, SyncSet* points) noexcept:
+    """Add the work on every stream where the user may have launched kernels on the memory."""
+    add_users(&root._allocation, _follow_stream, <void*>root, points)
+    if root._allocation.on_unknown_streams:
+        add_work_of_all_devices(points)
 
 
 cdef void find_users(Buffer root, SyncSet* points, bint freeing) noexcept:
     """Add all work that may use the root's memory. If `freeing`, forget that work."""
     # Its address lives on: under other names, in the graph in whose capture it was made, or after
     # a reset, in whatever the driver has allocated since.
-    if not freeing or root._source == BORROWED or root._source == REGISTERED or is_lost(root) or (
-            root._source == DEVICE_POOL and is_captured(root._home)):
-        find_conflicts(range_of(root, True), NULL, points)
+    if not freeing or not root._resource.owns_memory or is_lost(root) or (
+            root._pool is not None and is_captured(root._allocation.timeline)):
+        find_conflicts(range_of(root, WRITE), NULL, points)
     elif root._tracked:
         forget_range(root._ptr, root._ptr + root._nbytes, points)
-    find_other_work(root, points)
-    if root._escaped:
-        _add_all_work(root._home.context, points)
-        add_work_of_all_devices(points)
+    find_stream_work(root, points)
 
 
-cdef void _release_in_use(Buffer root) noexcept:
-    cdef SyncSet points
-    find_users(root, &points, True)
-    if root._source == DEVICE_POOL:
-        (<MemPool>root._pool).put(root._block, &points)
-    elif root._source == PINNED_POOL:
-        free_after_all(root._pool._arena, root._block, &points)
-    elif root._source == UNPOOLED:
-        free_later(&points, root._stream._device, root._ptr)
-    elif root._source == MANAGED:
-        free_managed_later(&points, root._stream._device, root._ptr, root._nbytes)
-    elif root._source == BORROWED:
-        defer(&points, root._owner, None, False)
-    else:
-        unpin_later(&points, root._pinned_in, root._ptr, root._nbytes, root._owner)
+cdef void _free_after_users(Buffer root) noexcept:
+    """Where a buffer's free is deferred: by its pool, or else in the release queue."""
+    cdef SyncSet users
+    cdef Release item = None
+    if root._resource is not None:
+        find_users(root, &users, freeing=True)
+        item = root._resource.do_free(&root._allocation, root._stream, &users)
+    if root._owner is not None:
+        if item is None:
+            item = Release.__new__(Release)
+        item.keep, root._owner = root._owner, None
+    if item is not None:
+        defer(item, &users)
 
 
-cdef inline bint _release_unused(Buffer root) noexcept:
-    """The fast path: pool memory that has met no stream but its own."""
+cdef inline bint _free_at_once(Buffer root) noexcept:
+    """The fast path, for pool memory that was used on no stream but its own."""
+    cdef Allocation* allocation = &root._allocation
     cdef Timeline* timeline
-    if root._tracked or root._escaped or root._recorded_streams is not None:
+    if root._resource is None or root._tracked or has_other_users(allocation):
         return False
-    if root._source == PINNED_POOL:
-        free_after(root._pool._arena, root._block, SyncPoint(NULL, 0))
-        return True
-    if root._source != DEVICE_POOL or not (<MemPool>root._pool)._plain:
-        return False
+    if not allocation.on_allocation_stream:
+        return root._resource.free_at_once(allocation, SyncPoint(NULL, 0))
     if root._stream._ownership != LEGACY:
         timeline = reachable_timeline(root._stream) if root._stream._ownership == OWNED else NULL
         release(timeline)  # only compared
-        if timeline != root._home:
+        if timeline != allocation.timeline:
             return False
-    free_after(root._pool._arena, root._block, point_now(root._home))
-    return True
+    return root._resource.free_at_once(allocation, point_now(allocation.timeline))
 
 
 cdef inline void _leave_stream(Buffer buf) noexcept:
@@ -350,30 +324,15 @@ cdef inline void _leave_stream(Buffer buf) noexcept:
         stream_release(stream)
 
 
-cdef void _drop_owner(Buffer root) noexcept:
-    # In a loop, since an owner may hold a buffer that has an owner, and so on past the stack's end.
-    global _dropping_owners
-    _owners_to_drop.append(root._owner)
-    root._owner = None
-    if not _dropping_owners:
-        _dropping_owners = True
-        while _owners_to_drop:
-            _owners_to_drop.pop()
-        _dropping_owners = False
-
-
 cdef void release_memory(Buffer root) noexcept:
     if forked:
         return
-    if root._source != NOWHERE and not _release_unused(root):
-        _release_in_use(root)
-    root._source = NOWHERE
-    release(root._home)
-    root._home = NULL
+    if not _free_at_once(root):
+        _free_after_users(root)
+    root._resource = None
+    forget_users(&root._allocation)
     _leave_stream(root)
     root._recorded_streams = root._pool = None
-    if root._owner is not None:
-        _drop_owner(root)
 
 
 cdef inline void _drop_own_hold(Buffer buf) noexcept:
@@ -408,7 +367,7 @@ cdef class Buffer:
         root = root_of(self)
         if not root._ptr_was_read:  # copies by address have only the hazard tracker to go by
             root._ptr_was_read = root._tracked = True
-            root._ready_wrote = root._born and root._source == DEVICE_POOL
+            root._ready_wrote = root._allocation.ready_epoch and is_pooled(root)
         publish(self)
         return self._ptr
 

@@ -1,9 +1,9 @@
 """Copies between a device buffer and anything else."""
 
+from libcpp.utility cimport move
+
 from cudamem.buffers.base cimport (
-    PINNED_POOL,
     allocate_beside,
-    drop_hold,
     find_library_work,
     range_of,
     require_open,
@@ -26,39 +26,25 @@ from cudamem.buffers.operation cimport (
     use,
     use_range,
 )
-from cudamem.buffers.shortcut cimport (
-    begin_repeat,
-    begin_short,
-    can_repeat,
-    end_short,
-    note_first,
-    note_repeat,
-)
-from cudamem.driver.copying cimport copy_across, copy_down, copy_up
+from cudamem.driver.copying cimport copy_across
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
+from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, cu
 from cudamem.runtime.stream cimport Stream, reopened, resolve_stream
-from cudamem.runtime.sync.hazards cimport Range, find_conflicts
-from cudamem.runtime.sync.registry cimport Context, SyncSet, Timeline
-from cudamem.runtime.sync.release_queue cimport IF_IDLE, defer, housekeeping
-from cudamem.runtime.sync.timeline cimport (
-    add_point,
-    enter,
-    is_captured,
-    leave,
-    poll_all,
-    stream_synchronize,
-    tickets_clear,
-)
+from cudamem.runtime.sync.hazards cimport READ, WRITE, Range, find_conflicts
+from cudamem.runtime.sync.registry cimport Context, SyncSet
+from cudamem.runtime.sync.release_queue cimport IF_IDLE, keep_until
+from cudamem.runtime.sync.timeline cimport add_point, is_captured, poll_all, stream_synchronize
+from cudamem.runtime.upcalls cimport housekeeping
 from cudamem.transfer.pipelined cimport Copy, queue_dma
 from cudamem.transfer.route cimport (
     DIRECT,
-    PINNED,
-    UNASKED,
+    STAGED_NOW,
     Pinning,
+    Route,
+    choose_route,
     copy_later,
     copy_now,
-    pinning_of,
 )
 from cudamem.transfer.strided cimport is_plain
 
@@ -84,12 +70,10 @@ cdef int _check_match(Buffer buf, ItemType item, object shape, size_t nbytes) ex
 
 
 cdef inline CUresult _finish(Operation* op, CUresult status, bint wait) noexcept nogil:
-    cdef bint pushed = op.pushed
-    op.pushed = False
+    cdef ContextGuard _entered = move(op.entered)
     stop(op)
     if wait and status == CUDA_SUCCESS:
-        status = stream_synchronize(op.timeline, op.handle)
-    leave(pushed)
+        return stream_synchronize(op.timeline, op.handle)
     return status
 
 
@@ -118,8 +102,8 @@ cdef int _copy_pinned(Buffer buf, Buffer pin, bint upload, object stream, bint b
     begin(&op, chosen, buf._nbytes)
     cdef Copy copy = Copy(NULL, buf._ptr, op.handle, op.timeline, upload)
     try:
-        use(&op, buf, upload, False)
-        use(&op, pin, not upload, False)
+        use(&op, buf, upload, first_contents=False)
+        use(&op, pin, not upload, first_contents=False)
         if blocking:
             _prepare_blocking(&op, buf, stream)
             _prepare_blocking(&op, pin, stream)
@@ -130,33 +114,6 @@ cdef int _copy_pinned(Buffer buf, Buffer pin, bint upload, object stream, bint b
     if blocking:
         housekeeping(IF_IDLE)
     return check(status, "copying between host and device")
-
-
-cdef inline bint _repeat_pinned(Buffer buf, Buffer pin, bint upload) except -1:
-    """Queue the copy by the short cut, and say whether that served."""
-    cdef Buffer root = root_of(buf), pin_root = root_of(pin)
-    cdef Timeline* timeline = root._home
-    cdef bint pushed, entered
-    cdef CUresult status
-    if not (pin_root._source == PINNED_POOL and can_repeat(pin, timeline, not upload)
-            and begin_repeat(buf, root, upload)):
-        return False
-    pin_root._holds += 1
-    with nogil:
-        status = enter(timeline.context, &pushed)
-        entered = status == CUDA_SUCCESS
-        if entered and upload:
-            status = copy_up(buf._ptr, <char*>pin._ptr, buf._nbytes, NULL)
-        elif entered:
-            status = copy_down(<char*>pin._ptr, buf._ptr, buf._nbytes, NULL)
-        leave(pushed)
-    if entered:
-        note_repeat(buf, timeline, upload)
-        note_repeat(pin, timeline, not upload)
-    end_short(root)
-    drop_hold(pin_root)
-    check(status, "copying between host and device")
-    return True
 
 
 cdef inline int _stage_now(
@@ -181,7 +138,6 @@ cdef bint _host_is_ready(Range wanted) noexcept:
     if not ready:
         with nogil:  # asking may queue a fence
             ready = poll_all(&points)
-            tickets_clear(&points)
     return ready
 
 
@@ -204,29 +160,28 @@ cdef bint _stage_later(
     return in_use or status[0] != CUDA_SUCCESS
 
 
-cdef int copy_host(Buffer buf, HostSide host, bint upload, object stream, bint blocking,
-                   bint fresh) except -1:
-    """Copy between `buf` and an array that matches it. A `fresh` buffer was made for this."""
+cdef int copy_host(Buffer buf, HostSide host, object stream, CopyRequest request) except -1:
+    """Copy between `buf` and an array that matches it."""
     cdef Stream chosen = choose_stream(buf, stream)
-    cdef Pinning pinning = (UNASKED if fresh and blocking and buf._nbytes <= DIRECT
-                            else pinning_of(&host.layout))
+    cdef Pinning pinning
+    cdef Route route = choose_route(&host.layout, request, &pinning)
     cdef Operation op
     cdef SyncSet done
     cdef CUresult status
     cdef bint keep_host = False
     begin(&op, chosen, buf._nbytes)
-    cdef Copy copy = Copy(&host.layout, buf._ptr, op.handle, op.timeline, upload)
+    cdef Copy copy = Copy(&host.layout, buf._ptr, op.handle, op.timeline, request.upload)
     try:
-        use(&op, buf, upload, fresh)
+        use(&op, buf, request.upload, request.first_contents)
         if buf._nbytes == 0:
             return 0
-        if blocking:
+        if request.blocking:
             _prepare_blocking(&op, buf, stream)
-        if pinning == PINNED:
-            use_range(&op, host.range(not upload))
-            status = _run_pinned(&op, &copy, host.layout.base, blocking)
-            keep_host = not blocking or status != CUDA_SUCCESS
-        elif blocking:
+        if route == DIRECT:
+            use_range(&op, host.range(not request.upload))
+            status = _run_pinned(&op, &copy, host.layout.base, request.blocking)
+            keep_host = not request.blocking or status != CUDA_SUCCESS
+        elif route == STAGED_NOW:
             _stage_now(&op, &copy, host, pinning, &status)
         else:
             keep_host = _stage_later(&op, &copy, host, pinning, &status)
@@ -235,27 +190,9 @@ cdef int copy_host(Buffer buf, HostSide host, bint upload, object stream, bint b
     finally:
         end(&op)
     if not done.empty():
-        defer(&done, host, None, False)
-    elif blocking and not upload:
+        keep_until(host, &done)
+    elif request.blocking and not request.upload:
         housekeeping(IF_IDLE)
-    return check(status, "copying between host and device")
-
-
-cdef int upload_to_new(Buffer buf, HostSide host, bint blocking) except -1:
-    """Give a buffer that nobody has seen its first contents."""
-    cdef Copy copy = Copy(&host.layout, buf._ptr, NULL, buf._home, True)
-    cdef bint pushed, small = blocking and buf._nbytes <= DIRECT
-    cdef CUresult status
-    require_open(buf)  # or after a reset, no new buffer would take the short cut
-    if not (small and _host_is_ready(host.range(False)) and begin_short(buf, buf)):
-        return copy_host(buf, host, True, None, blocking, True)
-    with nogil:
-        status = enter(copy.timeline.context, &pushed)
-        if status == CUDA_SUCCESS:
-            status = copy_now(&copy, UNASKED)
-        leave(pushed)
-    note_first(buf)
-    end_short(buf)
     return check(status, "copying between host and device")
 
 
@@ -277,10 +214,10 @@ cdef int _copy_over_itself(Buffer buf, host, bint upload, stream, bint blocking)
     cdef Buffer spare = _spare_for(buf, chosen)
     cdef bint follow = blocking and stream is None
     if upload:
-        copy_any(spare, host, True, None, blocking)
+        copy_any(spare, host, into_buf=True, stream=None, blocking=blocking)
         return _copy_on(chosen, buf, spare, blocking, buf if follow else None)
-    _copy_on(chosen, spare, buf, False, buf if follow else None)
-    return copy_any(spare, host, False, None, blocking)
+    _copy_on(chosen, spare, buf, wait=False, exported=buf if follow else None)
+    return copy_any(spare, host, into_buf=False, stream=None, blocking=blocking)
 
 
 cdef bint _hides_fields(object array) except -1:
@@ -298,10 +235,11 @@ cdef int _copy_array(Buffer buf, object array, bint upload, object stream, bint 
     if host.item.has_fields and not upload and _hides_fields(array):
         raise ValueError("the destination is a view of some fields, and whole records would "
                          "overwrite the others; assign to_host() to it instead")
-    cdef Range span = host.range(False)
+    cdef Range span = host.range(READ)
     if _overlaps(buf, span) and not (span.low == buf._ptr and is_plain(&host.layout)):
         return _copy_over_itself(buf, array, upload, stream, blocking)
-    return copy_host(buf, host, upload, stream, blocking, False)
+    return copy_host(buf, host, stream,
+                     CopyRequest(upload=upload, blocking=blocking, first_contents=False))
 
 
 cdef int _copy_on(
@@ -314,8 +252,8 @@ cdef int _copy_on(
     cdef Context* origin
     begin(&op, stream, target._nbytes)
     try:
-        use(&op, target, True, False)
-        use(&op, source, False, False)
+        use(&op, target, WRITE, first_contents=False)
+        use(&op, source, READ, first_contents=False)
         if exported is not None and not is_captured(op.timeline):
             find_library_work(root_of(exported), &op.awaited)
         to, origin = target._stream._device.context, source._stream._device.context
@@ -341,10 +279,10 @@ cdef int _copy_device(Buffer buf, Buffer other, bint into_buf, object stream, bi
     chosen = choose_stream(
         other if chosen is not None and chosen._device is other._stream._device else buf, chosen)
     cdef Buffer exported = buf if wait and stream is None else None
-    if target._ptr == source._ptr or not _overlaps(buf, range_of(other, False)):
+    if target._ptr == source._ptr or not _overlaps(buf, range_of(other, READ)):
         return _copy_on(chosen, target, source, wait, exported)
     spare = _spare_for(buf, chosen)
-    _copy_on(chosen, spare, source, False, exported)
+    _copy_on(chosen, spare, source, wait=False, exported=exported)
     return _copy_on(chosen, target, spare, wait)
 
 
@@ -361,7 +299,7 @@ cdef int copy_any(Buffer buf, object other, bint into_buf, object stream, bint b
         side = Buffer.__new__(Buffer)
         chosen = (reopened(buf._stream) if stream is None
                   else resolve_stream(stream, buf._stream._device))
-        foreign = import_gpu_array(side, other, chosen, False)
+        foreign = import_gpu_array(side, other, chosen, strict=False)
         if not foreign:
             array = host_array(other)
             if array is None:
@@ -369,9 +307,7 @@ cdef int copy_any(Buffer buf, object other, bint into_buf, object stream, bint b
                                 f"{type(other).__name__}: it is not an array or a buffer")
             return _copy_array(buf, array, into_buf, stream, blocking)
     _check_match(buf, side._item, side._shape, side._nbytes)
-    if side._on_host and stream is None and not blocking and _repeat_pinned(buf, side, into_buf):
-        return 0
-    if side._on_host and side._ptr != buf._ptr and _overlaps(buf, range_of(side, False)):
+    if side._on_host and side._ptr != buf._ptr and _overlaps(buf, range_of(side, READ)):
         return _copy_over_itself(buf, side, into_buf, stream, blocking)
     if side._on_host:
         return _copy_pinned(buf, side, into_buf, stream, blocking)

@@ -3,12 +3,17 @@
 cimport cython
 from cpython.long cimport PyLong_AsLongAndOverflow
 from cpython.object cimport PyObject
+from libc.stdint cimport uint64_t
 
 from cudamem.buffers.base cimport (
     allocate_beside,
     allocate_from,
+    allocate_pooled,
     blank,
     close_buffer,
+    drop_hold,
+    find_users,
+    open_on_stream,
     record_stream,
     require_open,
     root_of,
@@ -16,7 +21,7 @@ from cudamem.buffers.base cimport (
     shape_of,
     view_on,
 )
-from cudamem.buffers.copies cimport copy_any, copy_host, upload_to_new
+from cudamem.buffers.copies cimport copy_any, copy_host
 from cudamem.buffers.fills cimport fill_bytes, fill_items
 from cudamem.buffers.host cimport HostSide, host_side, require_host_array
 from cudamem.buffers.interop.array_interface cimport export_interface, import_gpu_array
@@ -29,17 +34,27 @@ from cudamem.buffers.interop.dlpack cimport (
 from cudamem.buffers.items cimport BYTE, ItemType, item_bytes, item_type
 from cudamem.buffers.operation cimport await_libraries, choose_stream
 from cudamem.buffers.pinned cimport new_pinned
-from cudamem.buffers.unpooled cimport adopt_allocation, allocate_unpooled, detach_allocation
 from cudamem.buffers.vectorcall cimport call_directly, forward_call, single_argument
-from cudamem.memory.allocator.blocks cimport Backing
-from cudamem.memory.pool cimport MemPool, default_pool, hooks
+from cudamem.driver.cuda cimport (
+    CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+    CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+    CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+    CUDA_SUCCESS,
+    CUpointer_attribute,
+    CUresult,
+)
+from cudamem.driver.loader cimport check, cu
+from cudamem.memory.allocator.allocation cimport Backing
+from cudamem.memory.pool cimport MemPool, default_pool
+from cudamem.memory.unpooled cimport unpooled_memory
 from cudamem.runtime.device cimport DeviceState, only_device, resolve_device
 from cudamem.runtime.handles cimport parse_handle
 from cudamem.runtime.queries cimport device_of_pointer
 from cudamem.runtime.stream cimport default_stream, reopened, resolve_stream
-from cudamem.runtime.sync.registry cimport check_for_reset, context_is_alive
-
-from importlib import import_module
+from cudamem.runtime.sync.registry cimport SyncSet, check_for_reset, context_is_alive
+from cudamem.runtime.sync.timeline cimport wait_all
+from cudamem.runtime.upcalls cimport export_buffer, upcalls
+from cudamem.transfer.route cimport CopyRequest
 
 import numpy as np
 
@@ -83,7 +98,7 @@ cdef inline int _allocate(Buffer buf, shape, ItemType item, stream, pool, device
     else:
         chosen = place_buffer(stream, pool, device)
         source = default_pool(chosen._device) if pool is None else <MemPool>pool
-    return allocate_from(buf, source, chosen, source._backing, 0)
+    return allocate_pooled(buf, source, chosen, source._backing, 0)
 
 
 cdef inline void _look_for_reset() noexcept:
@@ -110,11 +125,12 @@ def _construct(shape, dtype="uint8", *, stream=None, pool=None, device=None):
 cdef object _general_call = _construct
 
 
-cdef object _new_in_pool(MemPool pool, object nbytes, object stream, Backing backing, int owner):
+cdef object _new_in_pool(object pool, object nbytes, object stream, int backing, int owner):
     cdef DeviceBuffer buf = DeviceBuffer.__new__(DeviceBuffer)
     set_layout(buf, nbytes, BYTE)
-    allocate_from(buf, pool, default_stream(pool._device) if stream is None
-                  else place_buffer(stream, pool, None), backing, owner)
+    cdef Stream chosen = (default_stream((<MemPool>pool)._device) if stream is None
+                          else place_buffer(stream, pool, None))
+    allocate_pooled(buf, <MemPool>pool, chosen, <Backing>backing, owner)
     return buf
 
 
@@ -129,9 +145,10 @@ cdef Buffer _upload(cls, source, stream, pool, device, bint blocking):
         _allocate(buf, host.shape(), host.item, stream, pool, device)
     try:
         if host is None:
-            copy_any(buf, source, True, None, blocking)
+            copy_any(buf, source, into_buf=True, stream=None, blocking=blocking)
         else:
-            upload_to_new(buf, host, blocking)
+            copy_host(buf, host, None,
+                      CopyRequest(upload=True, blocking=blocking, first_contents=True))
     except BaseException:
         close_buffer(buf)
         raise
@@ -147,6 +164,54 @@ cdef Stream _point_at(Buffer buf, ptr, shape, dtype, stream, device):
             raise ValueError(f"there cannot be {buf._nbytes} bytes at address {buf._ptr:#x}")
         ordinal = device_of_pointer(buf._ptr)
     return place_buffer(stream, None, ordinal if device is None and ordinal >= 0 else device)
+
+
+cdef int _adopt(Buffer buf, Stream stream) except -1:
+    cdef uint64_t address = buf._ptr, start = 0, size = 0
+    cdef unsigned plain = 0
+    cdef CUpointer_attribute[3] asked = [CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+                                         CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                                         CU_POINTER_ATTRIBUTE_RANGE_SIZE]
+    cdef void* answers[3]
+    answers[0], answers[1], answers[2] = &plain, &start, &size
+    if address == 0:
+        return open_on_stream(buf, stream)
+    check(cu.cuPointerGetAttributes(3, asked, answers, address), "looking up an address")
+    if not plain or start != address:
+        raise ValueError(f"{address:#x} is not a pointer that cuMemAlloc returned; "
+                         "to borrow other memory, use from_ptr")
+    if not 0 < buf._nbytes <= size:
+        raise ValueError(f"the shape needs {buf._nbytes} bytes, but the allocation has {size}")
+    finish_import(buf, stream, None)
+    buf._allocation.address = address
+    allocate_from(buf, unpooled_memory)
+    buf._tracked = True  # work may have been queued on it by address
+    return 0
+
+
+cdef object _detach(Buffer buf):
+    cdef SyncSet points
+    cdef CUresult status
+    require_open(buf)
+    if buf._base is not None or not (
+            buf._resource is unpooled_memory or (buf._resource is None and buf._pool is None)):
+        raise ValueError("only a buffer from unpooled or adopt can be detached, not a view, "
+                         "pool memory or borrowed memory")
+    if buf._holds > 1 or buf._interface is not None:
+        raise ValueError("this buffer cannot be detached while a view or export may be using it")
+    buf._open = False
+    buf._holds += 1  # against a close on another thread
+    find_users(buf, &points, freeing=False)
+    with nogil:
+        status = wait_all(&points)
+    if status == CUDA_SUCCESS:
+        buf._resource = None
+        close_buffer(buf)
+    else:
+        buf._open = buf._holding
+    drop_hold(buf)
+    check(status, "waiting for a buffer's queued work")
+    return buf._ptr
 
 
 @cython.no_gc_clear
@@ -169,7 +234,7 @@ cdef class DeviceBuffer(Buffer):
         cdef Buffer buf = blank(cls)
         _look_for_reset()
         _allocate(buf, shape, item_type(dtype), stream, pool, device)
-        fill_bytes(buf, 0, None, True)
+        fill_bytes(buf, 0, None, first_contents=True)
         return buf
 
     @classmethod
@@ -180,25 +245,26 @@ cdef class DeviceBuffer(Buffer):
         cdef bytes pattern = item_bytes(item, value)
         _look_for_reset()
         _allocate(buf, shape, item, stream, pool, device)
-        fill_items(buf, pattern, None, True)
+        fill_items(buf, pattern, None, first_contents=True)
         return buf
 
     @classmethod
     def from_host(cls, array, *, stream=None, pool=None, device=None):
         """Return a new buffer with a copy of a host array, which is free to change on return."""
-        return _upload(cls, array, stream, pool, device, True)
+        return _upload(cls, array, stream, pool, device, blocking=True)
 
     @classmethod
     def from_host_async(cls, array, *, stream=None, pool=None, device=None):
         """Like `from_host`, but queued: leave the array unchanged until the stream has run."""
-        return _upload(cls, array, stream, pool, device, False)
+        return _upload(cls, array, stream, pool, device, blocking=False)
 
     @classmethod
     def unpooled(cls, shape, dtype="uint8", *, stream=None, device=None):
         """Return a new buffer that is one cuMemAlloc of its own."""
         cdef Buffer buf = blank(cls)
         set_layout(buf, shape, item_type(dtype))
-        allocate_unpooled(buf, place_buffer(stream, None, device))
+        open_on_stream(buf, place_buffer(stream, None, device))
+        allocate_from(buf, unpooled_memory)
         return buf
 
     @classmethod
@@ -215,12 +281,12 @@ cdef class DeviceBuffer(Buffer):
     def adopt(cls, ptr, shape, dtype="uint8", *, stream=None, device=None):
         """Take over a pointer from cuMemAlloc, and free it with the buffer."""
         cdef Buffer buf = blank(cls)
-        adopt_allocation(buf, _point_at(buf, ptr, shape, dtype, stream, device))
+        _adopt(buf, _point_at(buf, ptr, shape, dtype, stream, device))
         return buf
 
     def detach(self):
         """Wait for queued work, close an unpooled buffer, and return its pointer for cuMemFree."""
-        return detach_allocation(self)
+        return _detach(self)
 
     @property
     def device(self):
@@ -242,24 +308,24 @@ cdef class DeviceBuffer(Buffer):
 
     def copy_from(self, src, stream=None):
         """Copy from a host array, a buffer or a GPU array. A host `src` is free on return."""
-        copy_any(self, src, True, stream, True)
+        copy_any(self, src, into_buf=True, stream=stream, blocking=True)
 
     def copy_to(self, dst, stream=None):
         """Copy to a host array, a buffer or a GPU array. A host `dst` is filled on return."""
-        copy_any(self, dst, False, stream, True)
+        copy_any(self, dst, into_buf=False, stream=stream, blocking=True)
 
     def copy_from_async(self, src, stream=None):
         """Queue a copy from `src`, which is kept alive and must not change until it has run."""
-        copy_any(self, src, True, stream, False)
+        copy_any(self, src, into_buf=True, stream=stream, blocking=False)
 
     def copy_to_async(self, dst, stream=None):
         """Queue a copy to `dst`, which is kept alive, and is filled once the stream has run."""
-        copy_any(self, dst, False, stream, False)
+        copy_any(self, dst, into_buf=False, stream=stream, blocking=False)
 
     def _to_pinned(self, stream):
         require_open(self)
         pin = new_pinned(shape_of(self), self._item)
-        copy_any(self, pin, False, stream, True)
+        copy_any(self, pin, into_buf=False, stream=stream, blocking=True)
         return pin
 
     def to_host(self, pinned=False, stream=None):
@@ -268,7 +334,8 @@ cdef class DeviceBuffer(Buffer):
             return self._to_pinned(stream).numpy()
         require_open(self)
         array = _empty_array(shape_of(self), self._item.dtype)
-        copy_host(self, host_side(array), False, stream, True, False)
+        copy_host(self, host_side(array), stream,
+                  CopyRequest(upload=False, blocking=True, first_contents=False))
         return array
 
     def copy(self, stream=None):
@@ -278,13 +345,13 @@ cdef class DeviceBuffer(Buffer):
         require_open(self)
         set_layout(twin, shape_of(self), self._item)
         allocate_beside(twin, self, chosen)
-        copy_any(twin, self, True, None, False)
+        copy_any(twin, self, into_buf=True, stream=None, blocking=False)
         return twin
 
     def fill(self, value, stream=None):
         """Queue setting every item to `value`."""
         require_open(self)
-        fill_items(self, item_bytes(self._item, value), stream, False)
+        fill_items(self, item_bytes(self._item, value), stream, first_contents=False)
 
     def memset(self, byte, stream=None):
         """Queue setting every byte to `byte`, from 0 to 255."""
@@ -293,11 +360,11 @@ cdef class DeviceBuffer(Buffer):
             byte if type(byte) is int else parse_integer(byte, "byte"), &overflow)
         if not 0 <= value <= 255:
             raise ValueError(f"byte must be from 0 to 255, not {byte}")
-        fill_bytes(self, value, stream, False)
+        fill_bytes(self, value, stream, first_contents=False)
 
     def zero(self, stream=None):
         """Queue setting every byte to zero."""
-        fill_bytes(self, 0, stream, False)
+        fill_bytes(self, 0, stream, first_contents=False)
 
     def record_stream(self, stream):
         """Keep the memory, once freed, from reuse until the work then on `stream` has finished.
@@ -317,7 +384,7 @@ cdef class DeviceBuffer(Buffer):
 
     def ipc_handle(self):
         """Return an IpcHandle, which another process can unpickle and open to share this memory."""
-        return import_module("cudamem.ipc.handle").export(self)
+        return export_buffer(self)
 
     @property
     def __cuda_array_interface__(self):
@@ -359,7 +426,7 @@ def asbuffer(obj, *, stream=None):
     if isinstance(obj, DeviceBuffer):
         return _alias(obj, stream)
     cdef DeviceBuffer buf = DeviceBuffer.__new__(DeviceBuffer)
-    if not import_gpu_array(buf, obj, stream, True):
+    if not import_gpu_array(buf, obj, stream, strict=True):
         raise TypeError(f"{type(obj).__name__} is not a GPU array; "
                         "to copy host memory to a GPU, use DeviceBuffer.from_host")
     return buf
@@ -370,9 +437,9 @@ def from_dlpack(obj, *, stream=None):
     if isinstance(obj, DeviceBuffer):
         return _alias(obj, stream)
     cdef DeviceBuffer buf = DeviceBuffer.__new__(DeviceBuffer)
-    import_dlpack(buf, obj, stream, True)
+    import_dlpack(buf, obj, stream, strict=True)
     return buf
 
 
 call_directly(DeviceBuffer, _fast_call)
-hooks.new_buffer = <void*>_new_in_pool
+upcalls.new_buffer = _new_in_pool

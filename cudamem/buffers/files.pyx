@@ -17,11 +17,14 @@ from cudamem.buffers.operation cimport (
     wait_for_conflicts,
 )
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
+from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check
 from cudamem.runtime.stream cimport Stream
-from cudamem.runtime.sync.timeline cimport enter, is_captured, leave
-from cudamem.transfer.files cimport Extent, FileUpload, upload_next_part, guard_maps, reading_error
-from cudamem.transfer.pipelined cimport Copy
+from cudamem.runtime.sync.hazards cimport WRITE
+from cudamem.runtime.sync.registry cimport enter_context
+from cudamem.runtime.sync.timeline cimport is_captured
+from cudamem.transfer.files cimport Extent, FileUpload, guard_maps, reading_error, upload_next_part
+from cudamem.transfer.pipelined cimport UPLOAD, Copy
 
 import numpy as np
 
@@ -29,42 +32,42 @@ import numpy as np
 @cython.final
 @cython.internal
 @cython.no_gc
-cdef class Claim:
+cdef class FileWrite:
     """A write to one buffer that is over by the time it ends, and so need not be tracked."""
 
     cdef Operation op
     cdef Buffer buf
 
-    cdef int stake(self, Buffer buf, Stream stream) except -1:
+    cdef int begin_write(self, Buffer buf, Stream stream) except -1:
         cdef CUresult status = CUDA_SUCCESS
         begin(&self.op, stream, buf._nbytes)
         self.buf = buf
-        use(&self.op, buf, True, False)
+        use(&self.op, buf, WRITE, first_contents=False)
         if is_captured(self.op.timeline):
             refuse_capture("reading a file")
         find_library_work(root_of(buf), &self.op.awaited)
         if not self.op.awaited.empty():
             with nogil:
                 status = wait_for_conflicts(&self.op)
-                leave(self.op.pushed)
         return check(status, "ordering a read after a buffer's queued work")
 
-    cdef void give_up(self) noexcept:
+    cdef void end_write(self) noexcept:
         if self.buf is not None:
             end(&self.op)
 
 
+cdef CUresult _upload_part(FileUpload* upload) noexcept nogil:
+    cdef ContextGuard entered = enter_context(upload.copy.timeline.context)
+    return entered.status or upload_next_part(upload)
+
+
 cdef int _run(FileUpload* upload, object path, object progress) except -1:
     cdef uint64_t before
-    cdef bint pushed
     cdef CUresult status
     while upload.done < upload.extents.back().end:
         before = upload.done
         with nogil:
-            status = enter(upload.copy.timeline.context, &pushed)
-            if status == CUDA_SUCCESS:
-                status = upload_next_part(upload)
-            leave(pushed)
+            status = _upload_part(upload)
         if upload.outcome.load():
             raise reading_error(upload.outcome.load(), path)
         check(status, "copying a file to the device")
@@ -77,25 +80,25 @@ cdef int _run(FileUpload* upload, object path, object progress) except -1:
 cdef int _upload(path, int descriptor, HostSide host, Stream stream, extents, progress) except -1:
     cdef FileUpload upload
     cdef Buffer buf
-    cdef Claim claim
+    cdef FileWrite write
     cdef uint64_t total = 0
-    cdef list claims = []
+    cdef list writes = []
     upload.descriptor = descriptor
     upload.done = 0
     upload.outcome.store(0)
     try:
         for offset, buf in extents:
-            claim = Claim.__new__(Claim)
-            claims.append(claim)
-            claim.stake(buf, stream)
-            upload.copy = Copy(&host.layout, 0, claim.op.handle, claim.op.timeline, True)
+            write = FileWrite.__new__(FileWrite)
+            writes.append(write)
+            write.begin_write(buf, stream)
+            upload.copy = Copy(&host.layout, 0, write.op.handle, write.op.timeline, UPLOAD)
             if buf._nbytes:
                 total += buf._nbytes
                 upload.extents.push_back(Extent(total, buf._nbytes, offset, buf._ptr))
         return _run(&upload, path, progress) if total else 0
     finally:
-        for claim in claims:
-            claim.give_up()
+        for write in writes:
+            write.end_write()
 
 
 def read_file(path, int descriptor, extents, *, stored=None, progress=None):

@@ -1,12 +1,14 @@
 """Filling device memory with an item of any size, without a kernel."""
 
-from libc.stdint cimport uint16_t, uint32_t
+from libc.stdint cimport uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from cudamem.buffers.operation cimport Operation, begin, choose_stream, end, start, stop, use
 from cudamem.driver.copying cimport copy_across
-from cudamem.driver.cuda cimport CUstream
+from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult, CUstream
+from cudamem.driver.loader cimport check, cu
 from cudamem.runtime.stream cimport Stream
+from cudamem.runtime.sync.hazards cimport WRITE
 
 cdef enum:
     SEED_BYTES = 64 << 10
@@ -54,13 +56,15 @@ cdef CUresult _fill(uint64_t address, uint64_t nbytes, const char* item, uint64_
     return status
 
 
-cdef int queue_fill(Buffer buf, const char* item, uint64_t size, stream, bint fresh) except -1:
+cdef int _queue_fill(
+    Buffer buf, const char* item, uint64_t size, stream, bint first_contents
+) except -1:
     cdef Operation op
     cdef CUresult status = CUDA_SUCCESS
     cdef Stream chosen = choose_stream(buf, stream)
     begin(&op, chosen, buf._nbytes)
     try:
-        use(&op, buf, True, fresh)
+        use(&op, buf, WRITE, first_contents)
         if buf._nbytes:
             with nogil:
                 status = start(&op)
@@ -72,6 +76,10 @@ cdef int queue_fill(Buffer buf, const char* item, uint64_t size, stream, bint fr
     return check(status, "filling a buffer")
 
 
-cdef int fill_items(Buffer buf, bytes item, stream, bint fresh) except -1:
+cdef int fill_items(Buffer buf, bytes item, stream, bint first_contents) except -1:
     cdef Py_ssize_t period = (item + item).find(item, 1)  # the shortest part that repeats
-    return queue_fill(buf, item, period, stream, fresh)
+    return _queue_fill(buf, item, period, stream, first_contents)
+
+
+cdef int fill_bytes(Buffer buf, unsigned char byte, stream, bint first_contents) except -1:
+    return _queue_fill(buf, <char*>&byte, 1, stream, first_contents)

@@ -8,19 +8,14 @@ everybody else.
 
 cimport cython
 
-from cudamem.buffers.base cimport BORROWED, DEVICE_POOL, drop_hold, is_alias, is_lost
+from cudamem.buffers.base cimport drop_hold, is_lost, is_pooled, ready_point
 from cudamem.driver.cuda cimport CUDA_ERROR_CONTEXT_IS_DESTROYED
-from cudamem.driver.loader cimport fail, forked
-from cudamem.memory.pool cimport (
-    MemPool,
-    begin_alias_call,
-    end_alias_call,
-    refuse_if_asleep,
-    sleeping_pools,
-)
+from cudamem.driver.loader cimport fail
+from cudamem.memory.resource cimport Resource
+from cudamem.memory.unpooled cimport borrowed_memory
 from cudamem.runtime.sync.hazards cimport find_conflicts, generation, note_use
 from cudamem.runtime.sync.registry cimport reset_count
-from cudamem.runtime.sync.timeline cimport add_point, is_captured, point_now, tickets_clear
+from cudamem.runtime.sync.timeline cimport add_point, is_captured, point_now
 
 cdef dict _recording = {}  # by capture id
 
@@ -31,7 +26,7 @@ cdef class GraphAccessSet:
     """What one graph touches. It records from `start` until `finish`."""
 
     def __cinit__(self):
-        self.held, self.pools, self.reset_count = {}, [], reset_count
+        self.held, self.resources, self.reset_count = {}, [], reset_count
 
     def __del__(self):
         # Not in __dealloc__: by then the collector may have emptied the dict.
@@ -39,10 +34,6 @@ cdef class GraphAccessSet:
         held, self.held = self.held, {}
         for root in held.values():
             drop_hold(root)
-
-    def __dealloc__(self):
-        if not forked:
-            tickets_clear(&self.prior)
 
     cdef int start(self, uint64_t capture_id) except -1:
         self.capture_id = capture_id
@@ -68,8 +59,12 @@ cdef class GraphAccessSet:
         if id(root) not in self.held:
             self.held[id(root)] = root
             root._holds += 1
-            if is_alias(root):
-                self.aliases.push_back(root._ptr)
+            if root._resource is borrowed_memory:
+                self.add_resource(root)
+
+    cdef void add_resource(self, Buffer root) noexcept:
+        self.resources.append(root._resource)
+        self.addresses.push_back(root._ptr)
 
     cdef int require_alive(self) except -1:
         """After a reset: the graph may be on another device than some of its memory was."""
@@ -85,30 +80,22 @@ cdef class GraphAccessSet:
         return (self.generation == generation and not self.ranges.empty()
                 and self.ranges[0].sole_use.point.timeline == timeline)
 
-    cdef int require_awake(self) except -1:
-        cdef MemPool pool
+    cdef void end_calls(self, size_t count) noexcept:
         cdef size_t index
-        if sleeping_pools:
-            for index in range(self.ranges.size()):
-                refuse_if_asleep(self.ranges[index].range.low)
-        for pool in self.pools:
-            if pool._arena.asleep:
-                pool.refuse()
-        return 0
+        for index in range(count):
+            (<Resource>self.resources[index]).end_call(self.addresses[index])
 
     cdef int begin_replay(self, Timeline* timeline, SyncSet* awaited) except -1:
         """Add what a replay must wait for. Unless this raises, `end_replay` must follow."""
-        cdef MemPool pool
+        cdef size_t begun = 0
         if self.reset_count != reset_count:
             self.require_alive()
-        for pool in self.pools:
-            pool._calls += 1
-        for address in self.aliases:
-            begin_alias_call(address)
         try:
-            self.require_awake()
+            while begun < self.addresses.size():
+                begun += 1
+                (<Resource>self.resources[begun - 1]).begin_call(self.addresses[begun - 1])
         except BaseException:
-            self.end_replay(SyncPoint(NULL, 0), awaited)
+            self.end_calls(begun)
             raise
         for point in self.prior:
             if point.timeline != timeline:
@@ -120,13 +107,9 @@ cdef class GraphAccessSet:
 
     cdef void end_replay(self, SyncPoint done, SyncSet* awaited) noexcept:
         """Enter a replay in the hazard tracker. `done` has no timeline if nothing was queued."""
-        cdef MemPool pool
         cdef size_t index
         cdef uint64_t before = generation
-        for pool in self.pools:
-            pool._calls -= 1
-        for address in self.aliases:
-            end_alias_call(address)
+        self.end_calls(self.addresses.size())
         if done.timeline == NULL:
             return
         if self.repeats(done.timeline):
@@ -151,13 +134,16 @@ cdef void note_captured(Timeline* timeline, Range used, Buffer root) noexcept:
     high.writes -= used.write
     if root is None:
         return
-    cdef bint inside = root._home != NULL and is_captured(root._home)
-    if root._source == DEVICE_POOL and root._pool not in accesses.pools:
-        accesses.pools.append(root._pool)
-    if inside and root._source == DEVICE_POOL and root._home.driver_id == timeline.driver_id:
+    cdef Timeline* origin = root._allocation.timeline
+    cdef bint inside = origin != NULL and is_captured(origin)
+    if is_pooled(root) and root._pool not in accesses.resources:
+        accesses.add_resource(root)
+    if inside and is_pooled(root) and origin.driver_id == timeline.driver_id:
         return
     accesses.hold(root)
-    if inside and root._source == BORROWED:  # the import could not wait for the default stream
+    if not root._allocation.ready_epoch:
+        return
+    if not inside:
+        add_point(&accesses.prior, ready_point(root))
+    elif root._resource is borrowed_memory:  # the import could not wait for the default stream
         add_point(&accesses.prior, point_now(timeline.context.legacy))
-    elif root._born and not inside:
-        add_point(&accesses.prior, SyncPoint(root._home, root._born))

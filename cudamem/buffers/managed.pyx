@@ -5,12 +5,11 @@ from cpython.buffer cimport PyBuffer_FillInfo
 from libcpp.vector cimport vector
 
 from cudamem.buffers.base cimport (
-    MANAGED,
     Buffer,
+    allocate_from,
     blank,
-    close_buffer,
     find_library_work,
-    find_other_work,
+    find_stream_work,
     new_view,
     open_on_stream,
     range_of,
@@ -36,38 +35,26 @@ from cudamem.buffers.operation cimport (
     use_range,
 )
 from cudamem.buffers.pinned cimport as_requested
-from cudamem.buffers.returns cimport limit_managed_backlog
 from cudamem.driver.cuda cimport (
     CU_MEM_LOCATION_TYPE_DEVICE,
     CU_STREAM_LEGACY,
-    CUDA_ERROR_OUT_OF_MEMORY,
     CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
     CUDA_SUCCESS,
-    CUdeviceptr,
     CUmem_advise,
     CUmem_range_attribute,
     CUmemLocation,
     CUmemLocationType,
     CUresult,
-    CUstreamCaptureMode,
 )
+from cudamem.driver.guards cimport ContextGuard, relax_capture_mode
 from cudamem.driver.loader cimport check, cu, require_driver, version
-from cudamem.memory.pool_base cimport make_device_room
+from cudamem.memory.unpooled cimport managed_memory
 from cudamem.runtime.device cimport device_by_ordinal
 from cudamem.runtime.stream cimport Stream
-from cudamem.runtime.sync.hazards cimport find_conflicts
-from cudamem.runtime.sync.registry cimport Context, SyncSet
+from cudamem.runtime.sync.hazards cimport READ, WRITE, find_conflicts
+from cudamem.runtime.sync.registry cimport SyncSet, enter_relaxed
 from cudamem.runtime.sync.release_queue cimport IF_IDLE, release_due
-from cudamem.runtime.sync.timeline cimport (
-    Visit,
-    enter_relaxed,
-    is_captured,
-    leave_relaxed,
-    relax,
-    tickets_clear,
-    unrelax,
-    wait_all,
-)
+from cudamem.runtime.sync.timeline cimport is_captured, wait_all
 
 import numpy as np
 
@@ -96,45 +83,16 @@ cdef enum:
     NUMA_SINCE = 12020  # older drivers name a location by its ordinal
 
 
-cdef CUresult _ask_for(Context* context, Buffer buf, unsigned attach) noexcept nogil:
-    cdef CUdeviceptr address = 0
-    cdef Visit visit
-    cdef CUresult status = enter_relaxed(context, &visit)
-    if status == CUDA_SUCCESS:
-        status = cu.cuMemAllocManaged(&address, buf._nbytes, attach)
-    leave_relaxed(visit)
-    buf._ptr = address
-    return status
-
-
 cdef int _allocate(Buffer buf, shape, ItemType item, attach, stream, device) except -1:
-    cdef CUresult status = CUDA_SUCCESS
     cdef unsigned flag = parse_enum(Attach, attach)
-    cdef int attempt = 1
     if flag == Attach.SINGLE:
         raise ValueError("a new buffer's attach is 'global' or 'host'; "
                          "for 'single', call attach(stream) on it")
     set_layout(buf, shape, item)
-    limit_managed_backlog()
-    cdef Stream chosen = place_buffer(stream, None, device)
-    cdef Context* context = chosen._device.context
-    open_on_stream(buf, chosen)
-    buf._host_flags = flag
-    if buf._nbytes == 0:
-        return 0
-    with nogil:
-        status = _ask_for(context, buf, flag)
-    while status == CUDA_ERROR_OUT_OF_MEMORY and make_device_room(context, NULL, attempt):
-        attempt += 1
-        with nogil:
-            status = _ask_for(context, buf, flag)
-    if status != CUDA_SUCCESS:
-        close_buffer(buf)
-        action = f"allocating {buf._nbytes} managed bytes".encode()
-        check(status, action)
-    buf._source = MANAGED
+    open_on_stream(buf, place_buffer(stream, None, device))
+    buf._allocation.flags = flag
     buf._tracked = True  # host arrays over it come into the hazard tracker unannounced
-    return 0
+    return allocate_from(buf, managed_memory)
 
 
 cdef Buffer _upload(cls, source, attach, stream, device, bint blocking):
@@ -142,7 +100,7 @@ cdef Buffer _upload(cls, source, attach, stream, device, bint blocking):
     if not (isinstance(source, Buffer) and (<Buffer>source)._on_host):
         source = require_host_array(source)
     _allocate(buf, source.shape, item_type(source.dtype), attach, stream, device)
-    copy_any(buf, source, True, None, blocking)
+    copy_any(buf, source, into_buf=True, stream=None, blocking=blocking)
     return buf
 
 
@@ -150,7 +108,7 @@ cdef Buffer _held(Buffer buf):
     """A view that nobody else can close, to keep the memory through a call."""
     require_driver()
     require_open(buf)
-    if buf._nbytes and root_of(buf)._source != MANAGED:
+    if buf._nbytes and root_of(buf)._resource is not managed_memory:
         raise TypeError("this buffer was not made by ManagedBuffer, and its memory is not managed")
     return new_view(buf, 0, None, buf._nbytes, BYTE)
 
@@ -180,10 +138,9 @@ cdef int _queue(Buffer buf, Stream stream, CUmemLocation* target, unsigned attac
     """Queue a prefetch to `target`, or if that is NULL, a change of attachment."""
     cdef Operation op
     cdef CUresult status = CUDA_SUCCESS
-    cdef CUstreamCaptureMode mode
     begin(&op, stream, buf._nbytes)
     try:
-        use(&op, buf, False, False)
+        use(&op, buf, READ, first_contents=False)
         if is_captured(op.timeline):
             raise CudaError("prefetch and attach cannot be captured in a graph; queue them before "
                             "its launch", CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
@@ -191,10 +148,10 @@ cdef int _queue(Buffer buf, Stream stream, CUmemLocation* target, unsigned attac
         if buf._nbytes == 0:
             return 0
         if target == NULL:  # readers on other streams lose their right to it
-            use_range(&op, range_of(buf, True))
+            use_range(&op, range_of(buf, WRITE))
         with nogil:
-            mode = relax()
             status = start(&op)
+            op.entered.capture_mode = relax_capture_mode()
             if status != CUDA_SUCCESS:
                 pass
             elif target == NULL:
@@ -205,7 +162,6 @@ cdef int _queue(Buffer buf, Stream stream, CUmemLocation* target, unsigned attac
             else:
                 status = cu.cuMemPrefetchAsync(buf._ptr, buf._nbytes, target[0], 0, op.handle)
             stop(&op)
-            unrelax(mode)
     finally:
         end(&op)
     return check(status, "attaching managed memory" if target == NULL else "prefetching")
@@ -215,16 +171,15 @@ cdef list _ask(Buffer buf, int attribute, size_t count, int default):
     """The `count` integers that the driver gives for an attribute of the buffer's pages."""
     cdef Buffer held = _held(buf)
     cdef vector[int] answers = vector[int](count, default)
-    cdef Visit visit
+    cdef ContextGuard entered
     cdef CUresult status
     if held._nbytes:
         with nogil:
-            status = enter_relaxed(held._stream._device.context, &visit)
-            if status == CUDA_SUCCESS:
-                status = cu.cuMemRangeGetAttribute(
-                    answers.data(), count * sizeof(int), <CUmem_range_attribute>attribute,
-                    held._ptr, held._nbytes)
-            leave_relaxed(visit)
+            entered = enter_relaxed(held._stream._device.context)
+            status = (entered.status
+                      or cu.cuMemRangeGetAttribute(answers.data(), count * sizeof(int),
+                                                   <CUmem_range_attribute>attribute, held._ptr,
+                                                   held._nbytes))
         check(status, "asking about managed memory")
     return answers
 
@@ -271,7 +226,7 @@ cdef class ManagedBuffer(DeviceBuffer):
         """Return a new buffer of zero bytes."""
         cdef Buffer buf = blank(cls)
         _allocate(buf, shape, item_type(dtype), attach, stream, device)
-        fill_bytes(buf, 0, None, False)
+        fill_bytes(buf, 0, None, first_contents=False)
         return buf
 
     @classmethod
@@ -281,18 +236,18 @@ cdef class ManagedBuffer(DeviceBuffer):
         cdef ItemType item = item_type(np.asarray(value).dtype if dtype is None else dtype)
         cdef bytes pattern = item_bytes(item, value)
         _allocate(buf, shape, item, attach, stream, device)
-        fill_items(buf, pattern, None, False)
+        fill_items(buf, pattern, None, first_contents=False)
         return buf
 
     @classmethod
     def from_host(cls, array, *, attach="global", stream=None, device=None):
         """Return a new buffer with a copy of a host array, which is free to change on return."""
-        return _upload(cls, array, attach, stream, device, True)
+        return _upload(cls, array, attach, stream, device, blocking=True)
 
     @classmethod
     def from_host_async(cls, array, *, attach="global", stream=None, device=None):
         """Like `from_host`, but queued: leave the array unchanged until the stream has run."""
-        return _upload(cls, array, attach, stream, device, False)
+        return _upload(cls, array, attach, stream, device, blocking=False)
 
     @classmethod
     def unpooled(cls, *args, **kwargs):
@@ -318,9 +273,9 @@ cdef class ManagedBuffer(DeviceBuffer):
         """Queue a copy into a new, writable ManagedBuffer, and return that."""
         cdef Stream chosen = choose_stream(self, stream)
         cdef Buffer twin = blank(type(self))
-        _allocate(twin, self.shape, self._item, root_of(_held(self))._host_flags,
+        _allocate(twin, self.shape, self._item, root_of(_held(self))._allocation.flags,
                   self.stream if stream is None else chosen, None)
-        copy_any(twin, self, True, None, False)
+        copy_any(twin, self, into_buf=True, stream=None, blocking=False)
         return twin
 
     def wait(self):
@@ -336,12 +291,11 @@ cdef class ManagedBuffer(DeviceBuffer):
         device = held._stream._device.wrap()
         if not device.attribute(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS):
             device.synchronize()  # there the host faults while any kernel runs
-        find_other_work(root_of(held), &points)
+        find_stream_work(root_of(held), &points)
         find_library_work(root_of(held), &points)
         find_conflicts(range_of(held, not held._readonly), NULL, &points)
         with nogil:
             status = wait_all(&points)
-            tickets_clear(&points)
         check(status, "waiting for a buffer's queued work")
 
     def numpy(self):
@@ -366,17 +320,17 @@ cdef class ManagedBuffer(DeviceBuffer):
         cdef CUmem_advise code = <CUmem_advise><int>advice
         cdef CUmemLocation target = _driver_location(location)
         cdef Buffer held = _held(self)
-        cdef Visit visit
+        cdef ContextGuard entered
         cdef CUresult status
         if held._nbytes == 0:
             return
         with nogil:
-            status = enter_relaxed(held._stream._device.context, &visit)
+            entered = enter_relaxed(held._stream._device.context)
+            status = entered.status
             if status == CUDA_SUCCESS and version < NUMA_SINCE:
                 status = cu.advise_by_ordinal(held._ptr, held._nbytes, code, _ordinal(target))
             elif status == CUDA_SUCCESS:
                 status = cu.cuMemAdvise(held._ptr, held._nbytes, code, target)
-            leave_relaxed(visit)
         check(status, "giving advice on managed memory")
 
     def attach(self, stream, mode="single"):
@@ -428,4 +382,4 @@ cdef class ManagedBuffer(DeviceBuffer):
 
     def __reduce__(self):
         return reduce_managed(self.numpy().copy(), self._readonly, self.device.ordinal,
-                              root_of(self)._host_flags)
+                              root_of(self)._allocation.flags)

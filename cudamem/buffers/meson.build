@@ -11,8 +11,6 @@ foreach name : [
   'operation',
   'pinned',
   'raw',
-  'returns',
-  'unpooled',
 ]
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/buffers', kwargs: extension)
 endforeach

@@ -10,41 +10,31 @@ from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
 from cudamem.buffers.base cimport (
-    BORROWED,
-    DEVICE_POOL,
     Buffer,
     drop_hold,
     guard_owner,
-    is_alias,
     range_of,
+    ready_point,
     require_open,
     root_of,
 )
 from cudamem.buffers.graph_access cimport note_captured
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult, CUstream
+from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport loaded
-from cudamem.memory.pool cimport (
-    MemPool,
-    begin_alias_call,
-    end_alias_call,
-    refuse_if_asleep,
-    sleeping_pools,
-)
+from cudamem.memory.unpooled cimport borrowed_memory
 from cudamem.runtime.stream cimport LEGACY, Stream, stream_acquire, stream_release, stream_timeline
 from cudamem.runtime.sync.hazards cimport Range, find_conflicts, generation, note_use
-from cudamem.runtime.sync.registry cimport OURS, SyncPoint, SyncSet, Timeline
-from cudamem.runtime.sync.timeline cimport (
-    add_point,
-    enter,
-    fence,
-    is_captured,
-    leave,
-    point_now,
+from cudamem.runtime.sync.registry cimport (
+    OURS,
+    SyncPoint,
+    SyncSet,
+    Timeline,
+    enter_context,
     release,
     retain,
-    stream_wait,
-    tickets_clear,
 )
+from cudamem.runtime.sync.timeline cimport add_point, fence, is_captured, point_now, stream_wait
 
 cdef enum:
     # From here on an event costs nothing beside the work, and a late one could cost overlap.
@@ -67,7 +57,7 @@ cdef cppclass Operation:
     Timeline* timeline
     SyncSet awaited
     SyncPoint done  # no timeline unless work may have been queued
-    bint pushed
+    ContextGuard entered  # from `start` to `stop`
 
 
 cdef Stream other_stream(Buffer buf, object stream)
@@ -117,39 +107,41 @@ cdef inline int use(Operation* op, Buffer buf, bint write, bint first_contents) 
     require_open(buf)
     if write and buf._readonly:
         refuse_write()
-    if root._source == DEVICE_POOL:
-        if root._pool._arena.asleep:
-            root._pool.refuse()
-        (<MemPool>root._pool)._calls += 1
     root._holds += 1
     op.operands[op.count] = Operand(range_of(buf, write), <PyObject*>buf, first_contents)
     op.count += 1
-    if is_alias(root):
-        begin_alias_call(buf._ptr)
-        if sleeping_pools:
-            refuse_if_asleep(buf._ptr)
-    if buf._nbytes and root._born and root._home != op.timeline:
-        add_point(&op.awaited, SyncPoint(root._home, root._born))
-    if buf._nbytes and not first_contents and not repeats(buf, op.timeline, write):
+    if root._resource is not None:
+        root._resource.begin_call(buf._ptr)
+    if buf._nbytes == 0:
+        return 0
+    if root._allocation.ready_epoch and root._allocation.timeline != op.timeline:
+        add_point(&op.awaited, ready_point(root))
+    if not first_contents and not repeats(buf, op.timeline, write):
         find_conflicts(range_of(buf, write), op.timeline, &op.awaited)
     return 0
 
 
-cdef inline CUresult wait_for_conflicts(Operation* op) noexcept nogil:
-    cdef CUresult status = enter(op.timeline.context, &op.pushed)
+cdef inline CUresult _queue_waits(Operation* op) noexcept nogil:
+    cdef CUresult status = CUDA_SUCCESS
     for point in op.awaited:
-        if status == CUDA_SUCCESS:
-            status = stream_wait(op.timeline, op.handle, point)
+        status = status or stream_wait(op.timeline, op.handle, point)
     return status
+
+
+cdef inline CUresult wait_for_conflicts(Operation* op) noexcept nogil:
+    """In place of `start` and `stop`, for an operation that queues no work of its own."""
+    cdef ContextGuard entered = enter_context(op.timeline.context)
+    return entered.status or _queue_waits(op)
 
 
 cdef inline CUresult start(Operation* op) noexcept nogil:
     """Enter the context, and wait for the conflicts. `stop` must follow whatever the status."""
-    cdef CUresult status = wait_for_conflicts(op)
+    op.entered = enter_context(op.timeline.context)
+    cdef CUresult status = op.entered.status or _queue_waits(op)
     if status == CUDA_SUCCESS:
         op.done.timeline = op.timeline
         if op.nbytes >= LONG and op.timeline.kind.load() == OURS and op.timeline.unfenced.load():
-            fence(op.timeline, True)
+            fence(op.timeline)
     return status
 
 
@@ -159,19 +151,20 @@ cdef inline void stop(Operation* op) noexcept nogil:
         op.done = point_now(timeline)
         # Only our own streams can be reached later. If a fence fails, a later one serves.
         if timeline.kind.load() != OURS or op.nbytes >= LONG:
-            fence(timeline, True)
+            fence(timeline)
         elif timeline.eager_fences.load() > 0:
             timeline.eager_fences.fetch_sub(1)
-            fence(timeline, True)
-    leave(op.pushed)
+            fence(timeline)
+    op.entered.reset()
 
 
 cdef inline void _end_use(Operation* op, Operand* operand, Buffer buf) noexcept:
     cdef Buffer root = root_of(buf)
     if op.done.timeline == NULL:
         pass
-    elif operand.first_contents and op.timeline == root._home and not is_captured(op.timeline):
-        root._born = op.done.epoch
+    elif (operand.first_contents and op.timeline == root._allocation.timeline
+          and not is_captured(op.timeline)):
+        root._allocation.ready_epoch = op.done.epoch
         root._ready_wrote = True
     elif repeats(buf, op.timeline, operand.range.write):
         buf._sole_use.point.epoch = max(buf._sole_use.point.epoch, op.done.epoch)
@@ -194,17 +187,14 @@ cdef inline void end(Operation* op) noexcept:
             note_use(operand.range, op.done, &op.awaited)
             if is_captured(op.timeline):
                 note_captured(op.timeline, operand.range, None)
-    if not op.awaited.empty():
-        tickets_clear(&op.awaited)
+    op.awaited.clear()
     # Last, because releasing memory can run any code.
     for index in range(op.count):
         if op.operands[index].buffer != NULL:
             root = root_of(<Buffer>op.operands[index].buffer)
-            if root._source == DEVICE_POOL:
-                (<MemPool>root._pool)._calls -= 1
-            elif is_alias(root):
-                end_alias_call(op.operands[index].range.low)
-            if root._source == BORROWED and op.done.timeline != NULL:
+            if root._resource is not None:
+                root._resource.end_call(op.operands[index].range.low)
+            if root._resource is borrowed_memory and op.done.timeline != NULL:
                 guard_owner(root, op.done)
             drop_hold(root)
     release(op.timeline)

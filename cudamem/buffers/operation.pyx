@@ -4,7 +4,7 @@ from cudamem.buffers.base cimport find_library_work, publish, record_stream
 from cudamem.driver.cuda cimport CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
 from cudamem.driver.loader cimport check, require_driver
 from cudamem.runtime.stream cimport resolve_stream, stream_confirm
-from cudamem.runtime.sync.hazards cimport find_inherited
+from cudamem.runtime.sync.hazards cimport READ, WRITE, find_inherited
 from cudamem.runtime.sync.timeline cimport host_function_timeline, wait_all
 from cudamem.runtime.threads cimport in_host_function
 
@@ -41,17 +41,16 @@ cdef int order_stream_after(Buffer buf, Stream stream, bint write) except -1:
     cdef CUresult status = CUDA_SUCCESS
     begin(&op, stream, 0)
     try:
-        use(&op, buf, False, False)
+        use(&op, buf, READ, first_contents=False)
         publish(buf)
         if is_captured(op.timeline):  # the graph may get the address
             record_stream(root_of(buf), stream)
             note_captured(op.timeline, range_of(buf, not buf._readonly), root_of(buf))
         if write and buf._nbytes:
-            find_conflicts(range_of(buf, True), op.timeline, &op.awaited)
+            find_conflicts(range_of(buf, WRITE), op.timeline, &op.awaited)
         if not op.awaited.empty():
             with nogil:
                 status = wait_for_conflicts(&op)
-                leave(op.pushed)
     finally:
         end(&op)
     return check(status, "ordering a stream after a buffer's queued work")
@@ -83,5 +82,5 @@ cdef int _await(SyncSet* points) except -1:
         return 0
     with nogil:
         status = wait_all(points)
-        tickets_clear(points)
+        points.clear()
     return check(status, "waiting for queued work")

@@ -10,13 +10,10 @@ from cpython.buffer cimport (
 )
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject
-from libc.stdint cimport uint64_t
 from libc.string cimport memset, strcpy
 
 from cudamem.buffers.base cimport (
-    PINNED_POOL,
-    REGISTERED,
-    WRITE_COMBINED,
+    allocate_from,
     blank,
     close_buffer,
     drop_hold,
@@ -36,24 +33,23 @@ from cudamem.buffers.items cimport BYTE, item_type
 from cudamem.buffers.operation cimport await_libraries, host_access
 from cudamem.buffers.vectorcall cimport call_directly, forward_call, single_argument
 from cudamem.driver.cuda cimport (
-    CU_MEMHOSTALLOC_DEVICEMAP,
-    CU_MEMHOSTALLOC_PORTABLE,
-    CU_MEMHOSTALLOC_WRITECOMBINED,
     CU_MEMHOSTREGISTER_DEVICEMAP,
     CU_MEMHOSTREGISTER_IOMEMORY,
     CU_MEMHOSTREGISTER_PORTABLE,
     CU_MEMHOSTREGISTER_READ_ONLY,
-    CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED,
-    CUDA_SUCCESS,
     CUdeviceptr,
     CUresult,
 )
+from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, cu
-from cudamem.memory.pinned cimport PinnedPool, the_pinned_pool
+from cudamem.memory.pinned cimport the_pinned_pool
+from cudamem.memory.resource cimport Resource
+from cudamem.memory.unpooled cimport registered_memory, write_combined_memory
 from cudamem.runtime.device cimport DeviceState, any_device, resolve_device
 from cudamem.runtime.stream cimport default_stream, resolve_stream
-from cudamem.runtime.sync.release_queue cimport IF_IDLE, WAIT, release_due
-from cudamem.runtime.sync.timeline cimport Visit, enter, enter_relaxed, leave, leave_relaxed, retain
+from cudamem.runtime.sync.hazards cimport READ, WRITE
+from cudamem.runtime.sync.registry cimport enter_context, retain
+from cudamem.runtime.sync.release_queue cimport IF_IDLE, release_due
 
 import numpy as np
 
@@ -66,58 +62,26 @@ cdef int _WRITE_COMBINED = HostFlags.WRITE_COMBINED
 cdef int _READ_ONLY = HostFlags.READ_ONLY, _IO_MEMORY = HostFlags.IO_MEMORY
 
 
-cdef CUresult _pin_by_driver(Buffer pin, bint allocating, unsigned flags) except *:
-    cdef DeviceState device = any_device()
-    cdef void* address = <void*>pin._ptr
-    cdef Visit visit
-    cdef CUresult status
-    with nogil:
-        status = enter_relaxed(device.context, &visit)
-        if status == CUDA_SUCCESS and allocating:
-            status = cu.cuMemHostAlloc(&address, pin._nbytes, flags)
-        elif status == CUDA_SUCCESS:
-            status = cu.cuMemHostRegister(address, pin._nbytes, flags)
-        leave_relaxed(visit)
-    if status == CUDA_SUCCESS:
-        pin._ptr = <uint64_t>address
-        pin._pinned_in = device.context
-        pin._source = WRITE_COMBINED if allocating else REGISTERED
-    return status
-
-
 cdef int _map(Buffer pin) except -1:
     cdef DeviceState device = resolve_device(None)
     cdef CUdeviceptr address = 0
-    cdef bint pushed
-    cdef CUresult status = enter(device.context, &pushed)
-    if status == CUDA_SUCCESS and pin._nbytes:
-        status = cu.cuMemHostGetDevicePointer(&address, <void*>pin._ptr, 0)
-    leave(pushed)
+    cdef ContextGuard entered = enter_context(device.context)
+    cdef CUresult status = entered.status
+    if pin._nbytes:
+        status = status or cu.cuMemHostGetDevicePointer(&address, <void*>pin._ptr, 0)
     check(status, "mapping pinned memory")
     pin._device_ptr = address
-    pin._home = retain(device.context.legacy)
+    pin._allocation.timeline = retain(device.context.legacy)
     # Kernels may use it from now on, on the default stream unless the user records another.
     return record_stream(pin, default_stream(device))
 
 
 cdef int _allocate(Buffer pin, object shape, ItemType item, int flags) except -1:
-    cdef PinnedPool pool = the_pinned_pool()
+    cdef Resource pool = the_pinned_pool()
     set_layout(pin, shape, item)
     pin._on_host = True
     pin._host_flags = flags
-    if pin._nbytes and not flags & _WRITE_COMBINED:
-        pin._block = pool.take(pin._nbytes)
-        pin._pool = pool
-        pin._ptr = pin._block.address
-        pin._source = PINNED_POOL
-    elif pin._nbytes:
-        pool.count_outside(pin._nbytes)
-        try:
-            check(_pin_by_driver(pin, True, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
-                                 | CU_MEMHOSTALLOC_WRITECOMBINED), "pinning write-combined memory")
-        except BaseException:
-            pool.count_outside(-<long long>pin._nbytes)
-            raise
+    allocate_from(pin, write_combined_memory if flags & _WRITE_COMBINED else pool)
     open_root(pin)
     return _map(pin) if flags & _MAPPED else 0
 
@@ -198,7 +162,7 @@ cdef class PinnedHostBuffer(Buffer):
         array = require_host_array(array)
         _allocate(pin, array.shape, item_type(array.dtype),
                   _flags(portable, mapped, write_combined))
-        host_access(host_side(array).range(False))
+        host_access(host_side(array).range(READ))
         pin.numpy()[...] = array
         return pin
 
@@ -210,10 +174,6 @@ cdef class PinnedHostBuffer(Buffer):
         memory-mapped range.
         """
         cdef Buffer pin = blank(cls)
-        cdef unsigned flags = (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP
-                               | CU_MEMHOSTREGISTER_READ_ONLY * read_only
-                               | CU_MEMHOSTREGISTER_IOMEMORY * io_memory)
-        cdef CUresult status = CUDA_SUCCESS
         source, array = array, host_array(array)
         if array is None or isinstance(source, np.generic):
             raise TypeError(f"cannot register {type(source).__name__}: it is not a host array")
@@ -224,17 +184,15 @@ cdef class PinnedHostBuffer(Buffer):
         if not (array.flags.writeable or read_only):
             raise ValueError("this array is read-only; register it with read_only=True")
         any_device()
-        if pin._nbytes:
-            pin._ptr = array.__array_interface__["data"][0]
-            status = _pin_by_driver(pin, False, flags)
-        if status == CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED:
-            release_due(WAIT)  # an earlier registration may be waiting for its moment to end
-            status = _pin_by_driver(pin, False, flags)
-        check(status, "registering host memory")
+        pin._allocation.address = array.__array_interface__["data"][0]
+        pin._allocation.flags = (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP
+                                 | CU_MEMHOSTREGISTER_READ_ONLY * read_only
+                                 | CU_MEMHOSTREGISTER_IOMEMORY * io_memory)
+        allocate_from(pin, registered_memory)
         pin._owner = array
         pin._on_host = True
         pin._readonly = read_only
-        pin._host_flags = (_flags(True, mapped, False) | _READ_ONLY * read_only
+        pin._host_flags = (_PORTABLE | _MAPPED * mapped | _READ_ONLY * read_only
                            | _IO_MEMORY * io_memory)
         open_root(pin)
         if mapped:
@@ -262,7 +220,7 @@ cdef class PinnedHostBuffer(Buffer):
         require_open(self)
         if self._nbytes:
             await_libraries(self)
-            host_access(range_of(self, True))
+            host_access(range_of(self, WRITE))
 
     def numpy(self):
         """Wait for queued copies, then return an array that shares this memory and keeps it."""
@@ -325,14 +283,14 @@ cdef class PinnedHostBuffer(Buffer):
         root = root_of(self)
         root._holds += 1
         root._tracked = True  # the address is out
-        if root._source == WRITE_COMBINED:
-            root._pinned_in.host_views += 1
+        if root._resource is write_combined_memory:
+            root._allocation.context.host_views += 1
 
     def __releasebuffer__(self, Py_buffer* view):
         PyMem_Free(view.internal)
         root = root_of(self)
-        if root._source == WRITE_COMBINED:
-            root._pinned_in.host_views -= 1
+        if root._resource is write_combined_memory:
+            root._allocation.context.host_views -= 1
         drop_hold(root)
 
     @property
@@ -342,8 +300,8 @@ cdef class PinnedHostBuffer(Buffer):
         require_open(self)
         if not root._host_flags & _MAPPED:
             raise AttributeError("only a mapped PinnedHostBuffer has __cuda_array_interface__")
-        return export_interface(self, default_stream(resolve_device(root._home.context.ordinal)),
-                                self.device_ptr)
+        device = resolve_device(root._allocation.timeline.context.ordinal)
+        return export_interface(self, default_stream(device), self.device_ptr)
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
         """Wait for queued copies, then export the memory as a CPU tensor."""

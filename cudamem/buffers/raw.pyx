@@ -29,10 +29,11 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.loader cimport check, cu, require_driver
 from cudamem.memory.pool cimport refuse_if_asleep
+from cudamem.memory.unpooled cimport borrowed_memory
 from cudamem.runtime.device cimport DeviceState, device_by_ordinal
 from cudamem.runtime.handles cimport parse_handle
 from cudamem.runtime.stream cimport Stream, default_stream, resolve_stream
-from cudamem.runtime.sync.hazards cimport Range
+from cudamem.runtime.sync.hazards cimport READ, WRITE, Range
 
 import mmap
 
@@ -125,6 +126,7 @@ cdef Buffer _as_buffer(Side side, uint64_t nbytes, Stream stream):
     if side.kind == DEVICE and side.ordinal != stream._device.context.ordinal:
         stream = default_stream(device_by_ordinal(side.ordinal))
     open_on_stream(buf, stream)
+    buf._resource = borrowed_memory
     return buf
 
 
@@ -164,8 +166,8 @@ def memcpy(dst, src, nbytes, *, kind="default", stream=None):
     cdef Side near = target if into else source, far = source if into else target
     cdef Stream chosen = _stream_for(stream, near)
     if near.kind < DEVICE:
-        host_access(Range(source.address, source.address + size, False))
-        _take_turn(chosen, Range(target.address, target.address + size, True))
+        host_access(Range(source.address, source.address + size, READ))
+        _take_turn(chosen, Range(target.address, target.address + size, WRITE))
         with nogil:
             memmove(<void*>target.address, <void*>source.address, size)
         return
@@ -187,8 +189,8 @@ def memset(ptr, byte, nbytes, *, stream=None):
     cdef Side side = _side(address, size, "ptr")
     cdef Stream chosen = _stream_for(stream, side)
     if side.kind >= DEVICE:
-        fill_bytes(_as_buffer(side, size, chosen), value, chosen, False)
+        fill_bytes(_as_buffer(side, size, chosen), value, chosen, first_contents=False)
         return
-    _take_turn(chosen, Range(side.address, side.address + size, True))
+    _take_turn(chosen, Range(side.address, side.address + size, WRITE))
     with nogil:
         set_bytes(<void*>side.address, value, size)

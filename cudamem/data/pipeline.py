@@ -1,4 +1,4 @@
-"""Keeping batches on their way: gathered into a ring of pinned slots, then sent to the device.
+"""Keeping batches on their way: gathered into a ring of pinned buffers, then sent to the device.
 
 Only the consumer's own calls talk to the driver. Between them the helper threads gather, and the
 stream copies. Nothing is read past an epoch's end, since the sources may change between loops.
@@ -24,7 +24,7 @@ _AHEAD_BYTES = 128 << 20
 _FIRST_RESPITE = 64  # steps after a shortage of memory, until the full depth is tried again
 
 
-class _Slot:
+class _Staging:
     """Pinned room for one batch, and the event after its last copy."""
 
     def __init__(self, columns: Sequence[Column], rows: int, device: Device) -> None:
@@ -47,14 +47,14 @@ class Pipeline:
         self._seed: int | None = None
         self._planned: Step | None = None
         self._checked = 0  # of the batches sent, those whose files are known not to have changed
-        self._idle: deque[_Slot] = deque()  # oldest copy first
-        self._gathering: deque[tuple[Step, _Slot, Gathering]] = deque()
+        self._idle: deque[_Staging] = deque()  # oldest copy first
+        self._gathering: deque[tuple[Step, _Staging, Gathering]] = deque()
         self._sent: deque[tuple[Step, list[Upload]]] = deque()
 
     def _restore_depth(self) -> None:
         self.depth, self._cramped_for = self._wanted, 0
         # Two more than the batches ahead, so that the link is kept busy while those are gathered.
-        self._most_slots = self.depth + 2
+        self._most_staging = self.depth + 2
 
     def _count_cramped_step(self) -> None:
         self._cramped_for += 1
@@ -64,7 +64,7 @@ class Pipeline:
 
     def take(self, schedule: Schedule, step: Step, seed: int | None) -> Any:
         """Return a step's batch, whose copies are queued."""
-        if self.depth < self._wanted or self._most_slots < self._wanted + 2:
+        if self.depth < self._wanted or self._most_staging < self._wanted + 2:
             self._count_cramped_step()
         queue = self._sent or self._gathering
         expected = queue[0][0] if queue else self._planned
@@ -99,9 +99,9 @@ class Pipeline:
         self._planned, self._checked = None, 0
         self._sent.clear()
         while self._gathering:
-            _, slot, gathering = self._gathering.pop()
+            _, staging, gathering = self._gathering.pop()
             gathering.cancel()
-            self._idle.appendleft(slot)
+            self._idle.appendleft(staging)
         self._fields.release()
 
     def close(self) -> None:
@@ -111,15 +111,15 @@ class Pipeline:
         self._stream.close()
         self._fields.close()
 
-    def _free_slot(self) -> _Slot | None:
-        slots = len(self._idle) + len(self._gathering)
-        if slots < self._most_slots:
+    def _free_staging(self) -> _Staging | None:
+        count = len(self._idle) + len(self._gathering)
+        if count < self._most_staging:
             try:
-                return _Slot(self._fields.columns, self._rows, self._output.device)
+                return _Staging(self._fields.columns, self._rows, self._output.device)
             except MemoryError:
-                if not slots:
+                if not count:
                     raise
-                self._most_slots = slots
+                self._most_staging = count
         if not self._idle:
             return None
         if not self._idle[0].copied.query():
@@ -130,21 +130,23 @@ class Pipeline:
 
     def _start_more(self, schedule: Schedule) -> None:
         while (step := self._planned) and len(self._sent) + len(self._gathering) <= self.depth:
-            slot = self._free_slot()
-            if slot is None:
+            staging = self._free_staging()
+            if staging is None:
                 return
             gathering = Gathering(
-                self._fields.storage, slot.targets, self._seed, step.epoch, step.first, step.size
+                self._fields.storage, staging.targets, self._seed, step.epoch, step.first, step.size
             )
-            self._gathering.append((step, slot, gathering))
+            self._gathering.append((step, staging, gathering))
             self._planned = schedule.after(step)
 
     def _send_ready(self) -> None:
         # One more batch may be ready, but sending it would make the peak depend on timing.
         room = max(self.depth, 1)
         while len(self._sent) < room and self._gathering and self._gathering[0][2].ready:
-            step, slot, _ = self._gathering[0]
-            rows = [each if step.size == self._rows else each[: step.size] for each in slot.targets]
+            step, staging, _ = self._gathering[0]
+            rows = [
+                each if step.size == self._rows else each[: step.size] for each in staging.targets
+            ]
             try:
                 uploads = [
                     self._output.upload(DeviceBuffer.from_host_async, each, self._stream)
@@ -156,7 +158,7 @@ class Pipeline:
                     return
                 raise
             finally:
-                slot.copied.record(self._stream)
+                staging.copied.record(self._stream)
             self._gathering.popleft()
-            self._idle.append(slot)
+            self._idle.append(staging)
             self._sent.append((step, uploads))

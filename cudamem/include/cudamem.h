@@ -51,7 +51,8 @@ typedef struct cudamem_api {
    * It uses each device's default pool. Needs the GIL; gives NULL with a Python error set. */
   cudamem_client* (*open_client)(const char* owner, unsigned flags);
 
-  /* Memory aligned to 256 bytes, usable in the order of `stream`. Size 0 gives NULL. */
+  /* Memory aligned to 256 bytes, usable in the order of `stream`. Size 0 gives NULL. When memory
+   * is short it may wait, and releases the GIL meanwhile if the caller holds it. */
   int (*allocate)(cudamem_client*, void** ptr, size_t nbytes, int device, void* stream);
 
   /* Never waits. The memory is reused after the work queued so far on the stream that it was

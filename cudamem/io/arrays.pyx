@@ -1,4 +1,4 @@
-"""The buffers' own rules for dtypes, shapes and host memory, for the Python modules here."""
+"""What the Python modules of `io` and `data` need from the buffers' insides."""
 
 from libc.stdint cimport uint64_t
 
@@ -18,11 +18,12 @@ from cudamem.buffers.operation cimport (
     use,
 )
 from cudamem.driver.copying cimport copy_across
-from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult, CUstreamCaptureMode
+from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
+from cudamem.driver.guards cimport ScopeGuard, relax_capture_mode
 from cudamem.driver.loader cimport check, loaded
 from cudamem.runtime.device cimport resolve_device
 from cudamem.runtime.stream cimport Stream, resolve_stream
-from cudamem.runtime.sync.timeline cimport relax, unrelax
+from cudamem.runtime.sync.hazards cimport READ, WRITE
 
 from cudamem.buffers.interop.tensors import untracked
 
@@ -58,7 +59,7 @@ def byte_bounds(array):
 def await_downloads(array):
     """Wait for the queued copies into a NumPy array, before the host reads it."""
     if loaded and array.size:
-        host_access(host_side(array).range(False))
+        host_access(host_side(array).range(READ))
 
 
 def as_stream(stream, device):
@@ -77,7 +78,7 @@ def ready_on(upload, Stream stream not None):
     if chosen is not buf._stream:
         upload.buf = view_on(buf, chosen)
         close_buffer(buf)
-    order_stream_after(upload.buf, chosen, True)
+    order_stream_after(upload.buf, chosen, WRITE)
     return upload.buf
 
 
@@ -87,7 +88,7 @@ def copy_out(DeviceBuffer buf not None, uint64_t address, Stream stream not None
     cdef CUresult status = CUDA_SUCCESS
     begin(&op, choose_stream(buf, stream), buf._nbytes)
     try:
-        use(&op, buf, False, False)
+        use(&op, buf, READ, first_contents=False)
         if buf._nbytes:
             with nogil:
                 status = start(&op)
@@ -101,11 +102,8 @@ def copy_out(DeviceBuffer buf not None, uint64_t address, Stream stream not None
 
 def call_relaxed(function, *args):
     """Return `function(*args)`, whose cudaMalloc must not ruin another thread's capture."""
-    cdef CUstreamCaptureMode mode = relax()
-    try:
-        return function(*args)
-    finally:
-        unrelax(mode)
+    cdef ScopeGuard _relaxed = relax_capture_mode()
+    return function(*args)
 
 
 def has_dlpack_type(dtype):

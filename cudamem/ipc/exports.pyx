@@ -6,11 +6,11 @@ from libc.string cimport memset
 from libcpp.vector cimport vector
 
 from cudamem.buffers.base cimport (
-    DEVICE_POOL,
     Buffer,
     drop_hold,
     find_library_work,
     find_recorded_work,
+    is_pooled,
     new_view,
     require_open,
     root_of,
@@ -38,23 +38,17 @@ from cudamem.driver.cuda cimport (
     CUpointer_attribute,
     CUresult,
 )
+from cudamem.driver.guards cimport ContextGuard, ScopeGuard
 from cudamem.driver.loader cimport check, cu, forked, require_driver
 from cudamem.memory.allocator.blocks cimport Arena, Page
-from cudamem.memory.allocator.pages cimport ArenaPointer, paged_arenas
 from cudamem.memory.allocator.remapping cimport page_under
-from cudamem.memory.allocator.trimming cimport arena_lock, arena_release
+from cudamem.memory.allocator.trimming cimport ArenaPointer, arena_release, list_arenas, lock_arena
+from cudamem.memory.pool_base cimport Pool
 from cudamem.runtime.device cimport device_by_ordinal
 from cudamem.runtime.stream cimport Stream, reopened
-from cudamem.runtime.sync.registry cimport Context, SyncSet
-from cudamem.runtime.sync.timeline cimport (
-    Visit,
-    enter,
-    enter_relaxed,
-    leave,
-    leave_relaxed,
-    tickets_clear,
-    wait_all,
-)
+from cudamem.runtime.sync.hazards cimport WRITE
+from cudamem.runtime.sync.registry cimport Context, SyncSet, enter_context, enter_relaxed
+from cudamem.runtime.sync.timeline cimport wait_all
 
 from cudamem.driver.errors import CudaError, NotSupportedError
 from cudamem.ipc.wire import Description, Kind, close_all
@@ -95,13 +89,12 @@ def finish_work(DeviceBuffer buf not None):
         raise CudaError("ipc_handle waits for the buffer's stream, which is being captured",
                         CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
                         "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED")
-    order_stream_after(buf, stream, True)
+    order_stream_after(buf, stream, WRITE)
     usable.synchronize()
     find_recorded_work(root_of(buf), &points)
     find_library_work(root_of(buf), &points)
     with nogil:
         status = wait_all(&points)
-        tickets_clear(&points)
     check(status, "waiting for a buffer's queued work")
 
 
@@ -142,9 +135,9 @@ cdef class Lease:
             self.find_allocation()
 
     def __dealloc__(self):
-        self.release_parts()
+        self.end_hold()
 
-    cdef void release_parts(self) noexcept:
+    cdef void end_hold(self) noexcept:
         cdef Buffer root = self.root
         cdef Arena* arena = self.arena
         self.root = None
@@ -155,29 +148,29 @@ cdef class Lease:
         if root is not None:
             drop_hold(root)
 
+    cdef bint look_in(self, Arena* arena, bint* asleep, bint* shareable) noexcept nogil:
+        """Hold the arena's pages, if the memory lies in them."""
+        cdef uint64_t low = self.root._ptr, high = low + self.root._nbytes - 1, last_start = 0
+        cdef ScopeGuard _lock = lock_arena(arena)
+        cdef Page* first = page_under(arena, low, &self.base)
+        cdef Page* last = page_under(arena, high, &last_start)
+        if first == NULL or last == NULL:
+            return False
+        self.arena, self.context = arena, arena.context
+        self.size = last_start + last.size - self.base
+        asleep[0], shareable[0] = arena.asleep, first.shareable and last.shareable
+        arena.page_holds.fetch_add(1)
+        return True
+
     cdef bint find_pages(self) except -1:
         cdef vector[ArenaPointer] arenas
-        cdef Arena* own = NULL
-        cdef Page* first = NULL
-        cdef Page* last = NULL
-        cdef uint64_t low = self.root._ptr, high = low + self.root._nbytes - 1, last_start = 0
+        cdef Arena* own = (<Pool>self.root._pool)._arena if is_pooled(self.root) else NULL
         cdef bint asleep = False, shareable = False
-        if self.root._source == DEVICE_POOL:
-            own = self.root._pool._arena
         with nogil:
-            paged_arenas(&arenas)
+            list_arenas(&arenas)
             for arena in arenas:
-                if self.arena == NULL and (own == NULL or arena == own):
-                    arena_lock(arena)
-                    first = page_under(arena, low, &self.base)
-                    last = page_under(arena, high, &last_start)
-                    if first != NULL and last != NULL:
-                        self.arena, self.context = arena, arena.context
-                        self.size = last_start + last.size - self.base
-                        asleep, shareable = arena.asleep, first.shareable and last.shareable
-                        arena.page_holds.fetch_add(1)
-                    arena.lock.unlock()
-                if arena != self.arena:
+                if not (self.arena == NULL and (own == NULL or arena == own)
+                        and self.look_in(arena, &asleep, &shareable)):
                     arena_release(arena)
         if asleep:
             raise RuntimeError("this memory's pool is asleep; call its wake() first")
@@ -195,14 +188,12 @@ cdef class Lease:
             CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
             CU_POINTER_ATTRIBUTE_RANGE_SIZE]
         cdef void* answers[7]
-        cdef bint pushed
         answers[0], answers[1], answers[2], answers[3] = &kind, &managed, &plain, &ordinal
         answers[4], answers[5], answers[6] = &self.pool, &self.base, &self.size
         self.context = self.root._stream._device.context
-        cdef CUresult status = enter(self.context, &pushed)
-        if status == CUDA_SUCCESS:
-            status = cu.cuPointerGetAttributes(7, asked, answers, self.root._ptr)
-        leave(pushed)
+        cdef ContextGuard entered = enter_context(self.context)
+        cdef CUresult status = (entered.status
+                                or cu.cuPointerGetAttributes(7, asked, answers, self.root._ptr))
         check(status, "looking up an address")
         if managed:
             raise NotSupportedError("CUDA cannot share managed memory between processes; "
@@ -214,7 +205,7 @@ cdef class Lease:
         if not plain and self.pool == NULL:
             raise NotSupportedError("this memory was mapped by another library or API, which "
                                     f"alone can export it; {_COPY_FIRST}")
-        if ordinal != self.context.ordinal or self.root._source == DEVICE_POOL:
+        if ordinal != self.context.ordinal or is_pooled(self.root):
             self.context = device_by_ordinal(ordinal).context
         return 0
 
@@ -233,7 +224,7 @@ cdef class Lease:
         cdef CUipcMemHandle handle
         cdef CUmemPoolPtrExportData data
         cdef int descriptor = -1
-        cdef Visit visit
+        cdef ContextGuard entered
         cdef bint refused = False
         cdef CUresult status
         self.require_live()
@@ -243,7 +234,8 @@ cdef class Lease:
         memset(&handle, 0, sizeof(handle))
         memset(&data, 0, sizeof(data))
         with nogil:
-            status = enter_relaxed(self.context, &visit)
+            entered = enter_relaxed(self.context)
+            status = entered.status
             if status == CUDA_SUCCESS and self.pool == NULL:
                 status = cu.cuIpcGetMemHandle(&handle, self.base)
             elif status == CUDA_SUCCESS:
@@ -254,7 +246,6 @@ cdef class Lease:
                     status = cu.cuMemPoolExportPointer(&data, self.base)
                 else:
                     descriptor = -1
-            leave_relaxed(visit)
         descriptors = [] if descriptor < 0 else [descriptor]
         if refused:
             raise NotSupportedError(
@@ -288,7 +279,7 @@ cdef class Lease:
 
     def close(self):
         """End the hold."""
-        self.release_parts()
+        self.end_hold()
 
 
 cdef CUresult _export_pages(
@@ -296,9 +287,9 @@ cdef CUresult _export_pages(
 ) noexcept nogil:
     cdef Exported exported
     cdef Page* page
-    cdef Visit visit
-    cdef CUresult status = enter_relaxed(arena.context, &visit)
-    arena_lock(arena)
+    cdef ContextGuard entered = enter_relaxed(arena.context)
+    cdef ScopeGuard _lock = lock_arena(arena)
+    cdef CUresult status = entered.status
     while status == CUDA_SUCCESS and address < end and pages.size() < limit:
         page = page_under(arena, address, &exported.start)
         if page == NULL or not page.created:  # only a raw address can be so wrong
@@ -310,6 +301,4 @@ cdef CUresult _export_pages(
             exported.size = page.size
             pages.push_back(exported)
             address = exported.start + page.size
-    arena.lock.unlock()
-    leave_relaxed(visit)
     return status

@@ -15,10 +15,11 @@ from cudamem.driver.cuda cimport (
     CUexternalMemory,
     CUresult,
 )
+from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, cu, require_driver, warn
 from cudamem.runtime.device cimport DeviceState, resolve_device
 from cudamem.runtime.stream cimport default_stream
-from cudamem.runtime.sync.timeline cimport Visit, enter_relaxed, leave_relaxed
+from cudamem.runtime.sync.registry cimport enter_relaxed
 
 import os
 from functools import partial
@@ -51,15 +52,15 @@ cdef int _close_if_open(int descriptor, identity) except -1:
 
 
 def _destroy(DeviceState device not None, uintptr_t handle, CUdeviceptr address):
-    cdef Visit visit
+    cdef ContextGuard entered
     cdef CUresult status, freed = CUDA_SUCCESS
     with nogil:
-        status = enter_relaxed(device.context, &visit)
+        entered = enter_relaxed(device.context)
+        status = entered.status
         if status == CUDA_SUCCESS:
             if address:
                 freed = cu.cuMemFree(address)
             status = cu.cuDestroyExternalMemory(<CUexternalMemory>handle)
-        leave_relaxed(visit)
     warn(status if freed == CUDA_SUCCESS else freed, "releasing external memory")
 
 
@@ -87,7 +88,7 @@ cdef class ExternalMemory:
         cdef CUDA_EXTERNAL_MEMORY_HANDLE_DESC source
         cdef CUDA_EXTERNAL_MEMORY_BUFFER_DESC extent
         cdef CUdeviceptr address = 0
-        cdef Visit visit
+        cdef ContextGuard entered
         cdef bint imported = False
         cdef CUresult status
         cdef ExternalMemory memory = ExternalMemory.__new__(ExternalMemory)
@@ -104,13 +105,13 @@ cdef class ExternalMemory:
         source.fd = _duplicate(fd)  # the driver takes over the one that it is given
         identity = os.fstat(source.fd)
         with nogil:
-            status = enter_relaxed(state.context, &visit)
+            entered = enter_relaxed(state.context)
+            status = entered.status
             if status == CUDA_SUCCESS:
                 status = cu.cuImportExternalMemory(&memory._handle, &source)
                 imported = status == CUDA_SUCCESS
             if imported:
                 status = cu.cuExternalMemoryGetMappedBuffer(&address, memory._handle, &extent)
-            leave_relaxed(visit)
         if not imported:
             _close_if_open(source.fd, identity)
             check(status, "importing external memory (are the descriptor, size and device right?)")
@@ -118,7 +119,7 @@ cdef class ExternalMemory:
             _destroy(state, <uintptr_t>memory._handle, 0)
             check(status, "mapping external memory")
         keep_alive = KeepAlive(None, partial(_destroy, state, <uintptr_t>memory._handle, address),
-                               True)
+                               waits_for_device=True)
         memory._whole = borrow(keep_alive, address, extent.size, "uint8", default_stream(state))
         return memory
 

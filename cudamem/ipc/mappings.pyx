@@ -1,4 +1,7 @@
-"""Another process's memory, mapped into this one in each of the three ways that CUDA has."""
+"""Memory that is mapped from elsewhere, and buffers over it.
+
+Another process's memory is mapped in one of the three ways that CUDA has.
+"""
 
 cimport cython
 from libc.stdint cimport uint64_t, uintptr_t
@@ -22,16 +25,31 @@ from cudamem.driver.cuda cimport (
     CUmemPoolPtrExportData,
     CUresult,
 )
-from cudamem.driver.loader cimport check, cu, forked, warn
+from cudamem.driver.guards cimport ContextGuard
+from cudamem.driver.loader cimport check, cu, warn
 from cudamem.runtime.device cimport device_by_ordinal
 from cudamem.runtime.stream cimport Stream
-from cudamem.runtime.sync.registry cimport Context, SyncSet, context_is_alive
-from cudamem.runtime.sync.release_queue cimport IF_IDLE, WaitPolicy, add_chore, defer, release_due
-from cudamem.runtime.sync.timeline cimport Visit, enter_relaxed, leave_relaxed
+from cudamem.runtime.sync.registry cimport Context, context_is_alive, enter_relaxed
+from cudamem.runtime.sync.release_queue cimport (
+    DEVICE_IDLE,
+    IF_IDLE,
+    NOTHING_MORE,
+    Release,
+    defer,
+    release_due,
+)
 
 import threading
 
-cdef bint _postponed = False
+
+@cython.final
+@cython.internal
+cdef class Callback(Release):
+    """Calls what it keeps."""
+
+    cdef bint run(self) except -1:
+        self.keep()
+        return True
 
 
 @cython.final
@@ -39,7 +57,7 @@ cdef bint _postponed = False
 cdef class KeepAlive:
     """A buffer's owner. It keeps `held`, and calls `release` when it dies.
 
-    A release that `waits_for_device` waits for the whole device, and so for a call that finds it
+    If it `waits_for_device`, the release is put off until a call finds the device idle.
     idle.
     """
 
@@ -52,30 +70,22 @@ cdef class KeepAlive:
         self.held, self.release, self.waits_for_device = held, release, waits_for_device
 
     def __dealloc__(self):
-        global _postponed
-        cdef SyncSet none
-        if self.release is not None and not forked:
-            _postponed = _postponed or self.waits_for_device
-            defer(&none, None, self.release, self.waits_for_device)
-
-
-cdef void _release_postponed(WaitPolicy policy) noexcept:
-    # Keepers die while deferred work is reaped, too late for that round. This is one more.
-    global _postponed
-    if _postponed:
-        _postponed = False
-        release_due(policy)
+        cdef Callback item
+        if self.release is not None:
+            item = Callback.__new__(Callback)
+            item.keep = self.release
+            item.condition = DEVICE_IDLE if self.waits_for_device else NOTHING_MORE
+            defer(item, NULL)
 
 
 def release_finished():
     """Release what is no longer in use, without waiting."""
     release_due(IF_IDLE)
-    _release_postponed(IF_IDLE)
 
 
 def stream_for(int ordinal, stream):
     """Return the Stream that a `stream=` argument means for memory on a device."""
-    return stream_on(ordinal, stream, True)
+    return stream_on(ordinal, stream, strict=True)
 
 
 def borrow(KeepAlive keep_alive not None, uint64_t address, shape, dtype, Stream stream not None):
@@ -86,9 +96,6 @@ def borrow(KeepAlive keep_alive not None, uint64_t address, shape, dtype, Stream
     finish_import(buf, stream, keep_alive)
     record_stream(buf, stream)  # the user may launch kernels on it
     return buf
-
-
-add_chore(_release_postponed)
 
 
 cdef extern from "cuda.h":
@@ -129,18 +136,15 @@ cdef class Mapping:
         return False
 
     cdef CUresult call(self, bint attaching) noexcept:
-        cdef Visit visit
-        cdef CUresult status
+        cdef ContextGuard entered = enter_relaxed(self.context)
+        if entered.status != CUDA_SUCCESS and not (self.outlasts_reset() and self.context.dead):
+            return entered.status
         with nogil:
-            status = enter_relaxed(self.context, &visit)
-            if status == CUDA_SUCCESS or (self.outlasts_reset() and self.context.dead):
-                status = self.attach() if attaching else self.detach()
-            leave_relaxed(visit)
-        return status
+            return self.attach() if attaching else self.detach()
 
     cdef int unmap(self) except -1:
         if self.base:
-            warn(self.call(False), "unmapping shared memory")
+            warn(self.call(attaching=False), "unmapping shared memory")
             self.base = 0
         return 0
 
@@ -170,7 +174,7 @@ cdef class PageMapping(Mapping):
         """Reserve the addresses."""
         self.size = description.size
         action = f"reserving {self.size} bytes of address space for shared memory".encode()
-        check(self.call(True), action)
+        check(self.call(attaching=True), action)
 
     cdef CUresult attach(self) noexcept nogil:
         cdef CUdeviceptr base = 0
@@ -198,7 +202,7 @@ cdef class PageMapping(Mapping):
         cdef CUmemGenericAllocationHandle handle = 0
         cdef CUmemAccessDesc access
         cdef CUdeviceptr address = self.base + offset
-        cdef Visit visit
+        cdef ContextGuard entered
         cdef bint mapped = False
         cdef CUresult status
         if self.base == 0 or offset > self.size or size > self.size - offset:
@@ -209,10 +213,9 @@ cdef class PageMapping(Mapping):
         access.location.id = self.context.ordinal
         access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         with nogil:
-            status = enter_relaxed(self.context, &visit)
-            if status == CUDA_SUCCESS:
-                status = cu.cuMemImportFromShareableHandle(
-                    &handle, <void*><uintptr_t>descriptor, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
+            entered = enter_relaxed(self.context)
+            status = entered.status or cu.cuMemImportFromShareableHandle(
+                &handle, <void*><uintptr_t>descriptor, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
             if status == CUDA_SUCCESS:
                 status = cu.cuMemMap(address, size, 0, handle, 0)
                 mapped = status == CUDA_SUCCESS
@@ -221,7 +224,6 @@ cdef class PageMapping(Mapping):
                 status = _first_failure(status, cu.cuMemRelease(handle))  # the mapping keeps it
                 if mapped and status != CUDA_SUCCESS:
                     cu.cuMemUnmap(address, size)
-            leave_relaxed(visit)
         check(status, "mapping shared memory")
         self.pages[offset] = size
 
@@ -237,7 +239,7 @@ cdef class AllocationMapping(Mapping):
     def open(self, description, descriptors, exporter):
         """Map the allocation."""
         _read_blob(&self.handle, sizeof(self.handle), description.blob)
-        check(self.call(True), "opening shared memory")
+        check(self.call(attaching=True), "opening shared memory")
 
     cdef CUresult attach(self) noexcept nogil:
         cdef CUdeviceptr base = 0
@@ -273,7 +275,7 @@ cdef class PoolMapping(Mapping):
         with _counting:
             self.pool = <CUmemoryPool><uintptr_t>_known(self.pool_key)
             self.base = _known(self.base_key)
-            status = self.call(True)
+            status = self.call(attaching=True)
             _count(self.pool_key, <uintptr_t>self.pool)
             _count(self.base_key, self.base)
         check(status, "opening shared memory")
@@ -311,7 +313,7 @@ cdef class PoolMapping(Mapping):
                 self.base = 0
             if _still_used(self.pool_key):
                 self.pool = NULL
-            status = self.call(False)
+            status = self.call(attaching=False)
             self.base = 0
             self.pool = NULL
         warn(status, "unmapping shared memory")

@@ -8,11 +8,11 @@ from libc.math cimport isinf
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
-from cudamem.buffers.base cimport DEVICE_POOL, Buffer, require_open, root_of
+from cudamem.buffers.base cimport Buffer, is_pooled, require_open, root_of
 from cudamem.buffers.host cimport host_array
 from cudamem.buffers.interop.array_interface cimport address_in, import_gpu_array
 from cudamem.buffers.interop.dlpack cimport import_dlpack
-from cudamem.memory.allocator.blocks cimport PAGES
+from cudamem.memory.allocator.allocation cimport PAGES
 from cudamem.runtime.device cimport DeviceState
 from cudamem.runtime.stream cimport default_stream, reopened, stream_confirm
 
@@ -93,7 +93,7 @@ cdef int _require_reach(Buffer buf, DeviceState device) except -1:
     """Refuse another device's memory that would fault, and take the whole context with it."""
     cdef Buffer root = root_of(buf)
     cdef int there = buf._stream._device.context.ordinal
-    if root._source == DEVICE_POOL and root._block.backing == PAGES:
+    if is_pooled(root) and root._allocation.backing == PAGES:
         access = root._pool.access(device.context.ordinal)
         if access == Access.READ_WRITE or (access == Access.READ and buf._readonly):
             return 0
@@ -192,12 +192,12 @@ cdef object _gpu_array(object source, Stream stream):
     # Asked for DLPack, a library has our stream wait for its own, which would ruin a capture.
     cdef bint capturing = stream.is_capturing
     if capturing and is_tensor(source) and source.is_cuda:
-        import_dlpack(buf, plain(source).__dlpack__(stream=-1), stream, False)
+        import_dlpack(buf, plain(source).__dlpack__(stream=-1), stream, strict=False)
         return buf
     if capturing and hasattr(source, "__cuda_array_interface__"):
         source = SimpleNamespace(__cuda_array_interface__=source.__cuda_array_interface__,
                                  dtype=getattr(source, "dtype", None), array=source)
-    return buf if import_gpu_array(buf, source, stream, False) else None
+    return buf if import_gpu_array(buf, source, stream, strict=False) else None
 
 
 cdef object _put_other(Arguments* packed, Parameter parameter, object arg, Stream stream):

@@ -7,7 +7,6 @@ from cudamem.driver.cuda cimport CUresult
 from cudamem.runtime.device cimport DeviceState
 from cudamem.runtime.stream cimport Stream
 from cudamem.runtime.sync.registry cimport SyncPoint, SyncSet
-from cudamem.runtime.sync.release_queue cimport WaitPolicy
 from cudamem.runtime.sync.timeline cimport add_point, is_captured, poll_all
 
 
@@ -31,7 +30,6 @@ cdef class Code:
 
 
 cdef Code new_code(void* handle, CodeKind, DeviceState device, object owner)
-cdef void destroy_postponed(WaitPolicy) noexcept
 cdef void* parse_borrowed(object handle, str kind) except NULL
 
 

@@ -3,19 +3,40 @@
 cimport cython
 from libc.stdint cimport uintptr_t
 
-from cudamem.driver.cuda cimport CUDA_SUCCESS, CUgraphExec, CUmodule
+from cudamem.driver.cuda cimport CUgraphExec, CUmodule
+from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport cu, forked, warn
 from cudamem.runtime.handles cimport parse_handle
 from cudamem.runtime.stream cimport resolve_stream
 from cudamem.runtime.sync.capture cimport finish_capture
 from cudamem.runtime.sync.capture_probe cimport any_capture_running
-from cudamem.runtime.sync.release_queue cimport NO_WAIT, add_chore, defer
-from cudamem.runtime.sync.timeline cimport Visit, enter_relaxed, leave_relaxed, wait_all
-from cudamem.runtime.threads cimport in_host_function
+from cudamem.runtime.sync.registry cimport enter_context
+from cudamem.runtime.sync.release_queue cimport DEVICE_IDLE, NO_CAPTURE, Release, defer, keep_until
+from cudamem.runtime.sync.timeline cimport wait_all
 
-from functools import partial
 
-cdef list _postponed = []  # graphs that died during a capture, which destroying them could ruin
+@cython.final
+@cython.internal
+cdef class CodeRelease(Release):
+    cdef DeviceState device
+    cdef void* handle
+    cdef CodeKind kind
+    cdef uint64_t capture_id
+
+    cdef bint run(self) except -1:
+        if self.capture_id:  # its memory need not wait for other captures to end
+            with nogil:
+                finish_capture(self.capture_id)
+        if self.kind == GRAPH and any_capture_running():
+            self.condition, self.capture_id = NO_CAPTURE, 0
+            return False
+        cdef ContextGuard entered = enter_context(self.device.context)
+        with nogil:
+            status = (entered.status
+                      or (cu.cuModuleUnload(<CUmodule>self.handle) if self.kind == MODULE
+                          else cu.cuGraphExecDestroy(<CUgraphExec>self.handle)))
+        warn(status, "unloading a module" if self.kind == MODULE else "destroying a graph")
+        return True
 
 
 @cython.final
@@ -27,19 +48,21 @@ cdef class Code:
     """
 
     def __dealloc__(self):
-        cdef bint stalls = self.kind == MODULE
         if self.handle == NULL or forked:
             return
         if self.kind == BORROWED_CODE:
-            defer(&self.runs, self.owner, None, False)
+            keep_until(self.owner, &self.runs)
             return
+        cdef CodeRelease item = CodeRelease.__new__(CodeRelease)
+        item.device, item.handle, item.kind = self.device, self.handle, self.kind
+        item.keep, item.capture_id = self.owner, self.capture_id
         if self.device.context.primary != self.device.context and self.device.owners is None:
             # With no owner to keep, the context may be destroyed the moment that this returns.
             with nogil:
                 wait_all(&self.runs)
-            stalls = False
-        defer(&self.runs, self.owner, _bind(_destroyer, self.device, <uintptr_t>self.handle,
-                                            self.kind == MODULE, self.capture_id), stalls)
+        elif self.kind == MODULE:
+            item.condition = DEVICE_IDLE
+        defer(item, &self.runs)
 
     cdef Stream own(self, object stream, str what):
         """The Stream for a `stream=` argument, which must be in the same context."""
@@ -66,39 +89,3 @@ cdef void* parse_borrowed(object handle, str kind) except NULL:
     if address < 4096:
         raise ValueError(f"{address} is not a {kind}")
     return <void*>address
-
-
-def _destroy(DeviceState device not None, uintptr_t handle, bint is_module, uint64_t capture_id):
-    cdef Visit visit
-    cdef CUresult status
-    cdef SyncSet none
-    if capture_id:
-        with nogil:
-            finish_capture(capture_id)
-    if not is_module and any_capture_running():
-        _postponed.append(_bind(_destroyer, device, handle, False, 0))
-        defer(&none, None, _catching_up, True)  # for a pool that runs short
-        return
-    with nogil:
-        status = enter_relaxed(device.context, &visit)
-        if status == CUDA_SUCCESS and is_module:
-            status = cu.cuModuleUnload(<CUmodule>handle)
-        elif status == CUDA_SUCCESS:
-            status = cu.cuGraphExecDestroy(<CUgraphExec>handle)
-        leave_relaxed(visit)
-    warn(status, "unloading a module" if is_module else "destroying a graph")
-
-
-cdef void destroy_postponed(WaitPolicy policy) noexcept:
-    while _postponed and not (forked or in_host_function() or any_capture_running()):
-        _postponed.pop()()
-
-
-def _catch_up():
-    destroy_postponed(NO_WAIT)
-
-
-# Code also dies at exit, when the module's Python names may be gone.
-cdef object _bind = partial, _destroyer = _destroy, _catching_up = _catch_up
-
-add_chore(destroy_postponed)

@@ -16,6 +16,7 @@ from cudamem.driver.cuda cimport (
     CUresult,
     CUstream,
 )
+from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, cu, fail
 from cudamem.kernels.arguments cimport (
     FLOAT,
@@ -32,7 +33,7 @@ from cudamem.kernels.code cimport BORROWED_CODE, new_code, note_run, parse_borro
 from cudamem.kernels.config cimport MAX_THREADS, LaunchConfig, block_threads, shared_bytes
 from cudamem.runtime.device cimport resolve_device
 from cudamem.runtime.stream cimport Stream
-from cudamem.runtime.sync.timeline cimport Visit, enter_relaxed, leave_relaxed
+from cudamem.runtime.sync.registry cimport enter_relaxed
 
 from cudamem.kernels.enums import CacheConfig, FunctionAttribute
 from cudamem.kernels.names import parameter_kinds
@@ -109,13 +110,11 @@ cdef CUresult _put_to_driver(CUfunction function, Question question, int a, int 
 cdef CUresult _try(Function function, Question question, int a, int b, const void* more,
                    Answer* answer) except *:
     cdef Code code = function.code()
-    cdef Visit visit
+    cdef ContextGuard entered
     cdef CUresult status
     with nogil:  # any of these may load the kernel
-        status = enter_relaxed(code.device.context, &visit)
-        if status == CUDA_SUCCESS:
-            status = _put_to_driver(function._handle, question, a, b, more, answer)
-        leave_relaxed(visit)
+        entered = enter_relaxed(code.device.context)
+        status = entered.status or _put_to_driver(function._handle, question, a, b, more, answer)
     return status
 
 
@@ -186,9 +185,10 @@ cdef inline CUresult _queue(
         for index in range(packed.operand_count):
             buf = <Buffer>packed.operands[index].buffer
             root = root_of(buf)
-            use(&op, buf, not buf._readonly, False)
+            use(&op, buf, not buf._readonly, first_contents=False)
             # A large buffer's first use away from its own stream, to which it is likely to return.
-            travels |= not root._tracked and root._home != op.timeline and buf._nbytes >= LONG
+            travels |= (not root._tracked and root._allocation.timeline != op.timeline
+                        and buf._nbytes >= LONG)
         with nogil:
             status = start_running(code, &op)
             if status == CUDA_SUCCESS:

@@ -11,10 +11,12 @@ from cudamem.driver.cuda cimport (
     CUgraph,
     CUgraphExec,
     CUresult,
+    CUstream,
     CUstreamCaptureMode,
 )
+from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked, relax_capture_mode
 from cudamem.driver.loader cimport check, cu, fail, forked
-from cudamem.kernels.code cimport GRAPH, destroy_postponed, new_code, note_run, start_running
+from cudamem.kernels.code cimport GRAPH, new_code, note_run, start_running
 from cudamem.runtime.stream cimport (
     LEGACY,
     reopened,
@@ -30,19 +32,9 @@ from cudamem.runtime.sync.capture_probe cimport (
     expect_instantiation,
     retract_capture,
 )
-from cudamem.runtime.sync.registry cimport Timeline
+from cudamem.runtime.sync.registry cimport Context, Timeline, enter_context, release
 from cudamem.runtime.sync.release_queue cimport NO_WAIT, release_due
-from cudamem.runtime.sync.timeline cimport (
-    add_point,
-    enter,
-    fence,
-    is_captured,
-    leave,
-    point_now,
-    relax,
-    release,
-    unrelax,
-)
+from cudamem.runtime.sync.timeline cimport add_point, fence, is_captured, point_now
 
 from contextlib import contextmanager
 
@@ -66,8 +58,16 @@ cdef dict _FAILED_ENDINGS = {
 }
 
 
+cdef CUresult _fence_and_begin(
+    Timeline* timeline, CUstream handle, CUstreamCaptureMode mode
+) noexcept nogil:
+    cdef ContextGuard entered = enter_context(timeline.context)
+    cdef CUresult status = entered.status or fence(timeline)
+    cdef ScopeGuard _lock = locked(timeline.lock)  # or another thread's fence could land in it
+    return status or cu.cuStreamBeginCapture(handle, mode)
+
+
 cdef int _begin_capture(Stream stream, CUstreamCaptureMode mode, GraphAccessSet accesses) except -1:
-    cdef bint pushed
     cdef CUresult status
     if stream._ownership == LEGACY:
         raise ValueError("the legacy default stream cannot be captured; pass a cudamem.Stream()")
@@ -78,43 +78,34 @@ cdef int _begin_capture(Stream stream, CUstreamCaptureMode mode, GraphAccessSet 
     cdef Timeline* timeline = stream_timeline(stream)
     add_point(&accesses.prior, point_now(timeline))
     with nogil:
-        status = enter(timeline.context, &pushed)
-        if status == CUDA_SUCCESS:
-            status = fence(timeline, True)
-        if status == CUDA_SUCCESS:
-            # Under the lock, so that no other thread's late fence lands in the graph.
-            timeline.lock.lock()
-            status = cu.cuStreamBeginCapture(stream._handle, mode)
-            timeline.lock.unlock()
-        leave(pushed)
+        status = _fence_and_begin(timeline, stream._handle, mode)
         release(timeline)
     return check(status, "beginning a capture")
 
 
-cdef CUresult _end_capture(Stream stream, CUgraphExec* executable) noexcept:
-    """End the capture, and make an executable of it unless that is NULL."""
+cdef CUresult _end_capture(Context* context, CUstream handle, CUgraphExec* made) noexcept nogil:
+    """End the capture, and make an executable of it unless `made` is NULL."""
     cdef CUgraph graph = NULL
-    cdef bint pushed
-    cdef CUresult status
-    cdef CUstreamCaptureMode mode
-    with nogil:
-        status = enter(stream._device.context, &pushed)
-        if status == CUDA_SUCCESS:
-            status = cu.cuStreamEndCapture(stream._handle, &graph)
-        if status == CUDA_SUCCESS:
-            mode = relax()
-            if executable != NULL:
-                status = cu.cuGraphInstantiateWithFlags(executable, graph, 0)
-            cu.cuGraphDestroy(graph)
-            unrelax(mode)
-        leave(pushed)
+    cdef ContextGuard entered = enter_context(context)
+    cdef CUresult status = entered.status or cu.cuStreamEndCapture(handle, &graph)
+    if status != CUDA_SUCCESS:
+        return status
+    cdef ScopeGuard _relaxed = relax_capture_mode()
+    if made != NULL:
+        status = cu.cuGraphInstantiateWithFlags(made, graph, 0)
+    cu.cuGraphDestroy(graph)
     return status
+
+
+cdef CUresult _launch(void* executable, CUstream stream, mutex* launching) noexcept nogil:
+    cdef ScopeGuard _lock = locked(launching[0])
+    return cu.cuGraphLaunch(<CUgraphExec>executable, stream)
 
 
 cdef int _record(Stream stream, GraphAccessSet accesses) except -1:
     cdef Timeline* timeline = NULL
     cdef CUresult status
-    with nogil:  # meeting a capture may create a stream, which can wait for the device
+    with nogil:  # following a new capture may create a stream, which can wait for the device
         status = timeline_of_handle(stream._device.context, stream._handle, &timeline)
     check(status, "beginning a capture")
     capture_id = timeline.driver_id if is_captured(timeline) else 0
@@ -128,7 +119,9 @@ cdef int _conclude(Graph graph, Stream stream, GraphAccessSet accesses, bint wan
     cdef Code code = None
     try:
         stream_confirm(stream)
-        status = _end_capture(stream, &executable if wanted else <CUgraphExec*>NULL)
+        with nogil:
+            status = _end_capture(stream._device.context, stream._handle,
+                                  &executable if wanted else <CUgraphExec*>NULL)
         if wanted and status != CUDA_SUCCESS:
             fail(status, _FAILED_ENDINGS.get(<int>status, b"making a graph of a capture"))
         if wanted:
@@ -171,7 +164,7 @@ def _capturing(type cls not None, Stream stream not None, int mode):
         with nogil:
             retract_capture()
         stream_release(stream)
-        destroy_postponed(NO_WAIT)
+        release_due(NO_WAIT)  # graphs that died meanwhile
 
 
 @cython.no_gc_clear
@@ -255,11 +248,8 @@ cdef class Graph:
                      "launching a graph inside a capture (queue its work again instead)")
             accesses.begin_replay(op.timeline, &op.awaited)
             with nogil:
-                status = start_running(code, &op)
-                if status == CUDA_SUCCESS:
-                    self._launching.lock()
-                    status = cu.cuGraphLaunch(<CUgraphExec>code.handle, op.handle)
-                    self._launching.unlock()
+                status = (start_running(code, &op)
+                          or _launch(code.handle, op.handle, &self._launching))
                 stop(&op)
             accesses.end_replay(op.done, &op.awaited)
             note_run(code, op.done)

@@ -13,12 +13,13 @@ from cudamem.driver.cuda cimport (
     CUmodule,
     CUresult,
 )
+from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, cu
 from cudamem.kernels.code cimport BORROWED_CODE, MODULE, new_code, parse_borrowed
 from cudamem.kernels.function cimport new_function
 from cudamem.runtime.device cimport DeviceState, resolve_device
+from cudamem.runtime.sync.registry cimport enter_relaxed
 from cudamem.runtime.sync.release_queue cimport IF_IDLE, release_due
-from cudamem.runtime.sync.timeline cimport Visit, enter_relaxed, leave_relaxed
 
 import os
 
@@ -59,15 +60,13 @@ cdef Module _load(type cls, bytes image, dict kernels, DeviceState device):
     cdef CUjit_option[2] options = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
     cdef void* values[2]
     cdef CUmodule handle = NULL
-    cdef Visit visit
+    cdef ContextGuard entered
     cdef CUresult status
     values[0], values[1] = <char*>log, <void*><uintptr_t>(LOG_BYTES - 1)
     release_due(IF_IDLE)  # for a program that loads and drops modules, and never synchronises
     with nogil:
-        status = enter_relaxed(device.context, &visit)
-        if status == CUDA_SUCCESS:
-            status = cu.cuModuleLoadDataEx(&handle, data, 2, options, values)
-        leave_relaxed(visit)
+        entered = enter_relaxed(device.context)
+        status = entered.status or cu.cuModuleLoadDataEx(&handle, data, 2, options, values)
     try:
         check(status, "loading a module")
     except CudaError as error:
@@ -90,15 +89,15 @@ cdef CUresult _look_up(Code code, bytes symbol, CUfunction* function, CUdevicept
                        size_t* size) noexcept:
     """Find a kernel, or if `function` is NULL, a variable."""
     cdef const char* name = symbol
-    cdef Visit visit
+    cdef ContextGuard entered
     cdef CUresult status
     with nogil:
-        status = enter_relaxed(code.device.context, &visit)
+        entered = enter_relaxed(code.device.context)
+        status = entered.status
         if status == CUDA_SUCCESS and function != NULL:
             status = cu.cuModuleGetFunction(function, <CUmodule>code.handle, name)
         elif status == CUDA_SUCCESS:
             status = cu.cuModuleGetGlobal(address, size, <CUmodule>code.handle, name)
-        leave_relaxed(visit)
     return status
 
 

@@ -3,8 +3,9 @@
 cimport cython
 
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult, CUstream
+from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, cu
-from cudamem.runtime.sync.timeline cimport Visit, enter, enter_relaxed, leave, leave_relaxed
+from cudamem.runtime.sync.registry cimport enter_context, enter_relaxed
 
 import os
 import sys
@@ -48,13 +49,11 @@ cdef class Debugger:
         self.live = {}
 
     cdef int prepare(self, uint64_t address, uint64_t nbytes, Stream stream) except -1:
-        cdef bint pushed
+        cdef ContextGuard entered
         cdef CUresult status
         with nogil:
-            status = enter(stream._device.context, &pushed)
-            if status == CUDA_SUCCESS:
-                status = _guard(address, nbytes, stream._handle)
-            leave(pushed)
+            entered = enter_context(stream._device.context)
+            status = entered.status or _guard(address, nbytes, stream._handle)
         return check(status, "poisoning new memory")
 
     cdef int add(self, uint64_t address, uint64_t nbytes, Stream stream, bint guarded) except -1:
@@ -74,20 +73,18 @@ cdef class Debugger:
         """Say how a buffer's guards are damaged, if they are. Its work must be over."""
         cdef unsigned char[2 * GUARD] guards
         cdef CUstream stream = self.stream._handle
-        cdef Visit visit
+        cdef ContextGuard entered
         cdef CUresult status, waited
         size, origin, guarded = self.live.pop(address) if freeing else self.live[address]
         cdef uint64_t nbytes = size
         with nogil:
-            status = enter_relaxed(self.stream._device.context, &visit)
-            if status == CUDA_SUCCESS:
-                status = cu.cuMemcpyDtoHAsync(guards, address - GUARD, GUARD, stream)
+            entered = enter_relaxed(self.stream._device.context)
+            status = entered.status or cu.cuMemcpyDtoHAsync(guards, address - GUARD, GUARD, stream)
             if status == CUDA_SUCCESS:
                 status = cu.cuMemcpyDtoHAsync(guards + <int>GUARD, address + nbytes, GUARD, stream)
             if status == CUDA_SUCCESS and freeing:
                 status = cu.cuMemsetD8Async(address - GUARD, FREED_BYTE, nbytes + 2 * GUARD, stream)
             waited = cu.cuStreamSynchronize(stream)
-            leave_relaxed(visit)
         check(waited if status == CUDA_SUCCESS else status, "checking a buffer's guards")
 
         found, intact = (<char*>guards)[:2 * GUARD], bytes([GUARD_BYTE])

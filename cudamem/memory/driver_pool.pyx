@@ -18,11 +18,12 @@ from cudamem.driver.cuda cimport (
     CUmemPool_attribute,
     CUmemPoolProps,
     CUresult,
-    CUstreamCaptureMode,
 )
+from cudamem.driver.guards cimport ContextGuard, ScopeGuard
 from cudamem.driver.loader cimport check, cu, forked, require_driver, version, warn
+from cudamem.memory.allocator.allocation cimport PAGES, Allocation, Backing
 from cudamem.memory.allocator.arena cimport Request
-from cudamem.memory.allocator.blocks cimport MAX_OWNERS, UNLIMITED, Backing, Block
+from cudamem.memory.allocator.blocks cimport MAX_OWNERS, UNLIMITED, Arena, Block
 from cudamem.memory.allocator.driver_pools cimport (
     CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
     CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
@@ -38,24 +39,24 @@ from cudamem.memory.allocator.driver_pools cimport (
     driver_pool_retire,
     driver_pool_trim,
 )
-from cudamem.memory.allocator.trimming cimport arena_lock, arena_new
+from cudamem.memory.allocator.trimming cimport arena_new, lock_arena
 from cudamem.memory.peers cimport is_peer_grant, wait_before_narrowing
 from cudamem.memory.pool cimport MemPool
-from cudamem.memory.pool_base cimport limit_or_none, parse_limit
+from cudamem.memory.pool_base cimport limit_or_none, lock_holding_gil, parse_limit, set_limit
+from cudamem.memory.reclaim cimport Shortage, allocate_or_reclaim, arena_shortage
 from cudamem.runtime.device cimport device_by_ordinal, find_device
 from cudamem.runtime.handles cimport cuda_python_type, parse_handle
-from cudamem.runtime.housekeeping cimport private_stream
-from cudamem.runtime.stream cimport Stream
-from cudamem.runtime.sync.registry cimport SyncSet
+from cudamem.runtime.stream cimport Stream, private_stream
+from cudamem.runtime.sync.registry cimport SyncPoint, SyncSet, enter_relaxed
 from cudamem.runtime.sync.release_queue cimport (
     IF_IDLE,
-    WaitPolicy,
-    add_chore,
-    housekeeping,
+    NEXT_HOUSEKEEPING,
+    Release,
+    defer,
     release_due,
 )
-from cudamem.runtime.sync.timeline cimport Visit, enter_relaxed, leave_relaxed, relax, unrelax
 from cudamem.runtime.units cimport round_up
+from cudamem.runtime.upcalls cimport housekeeping
 
 from cudamem.driver.errors import NotSupportedError, OutOfMemoryError
 from cudamem.memory.access import Access, Location, location_type, ordinal_of, parse_location
@@ -101,15 +102,11 @@ cdef tuple place_pool(object device, object location):
 cdef CUmemoryPool _get(DeviceState device, CUmemPoolProps* properties) except NULL:
     """Make a pool with these properties, or if they are NULL, find the device's default one."""
     cdef CUmemoryPool handle = NULL
-    cdef Visit visit
-    cdef CUresult status
+    cdef ContextGuard entered = enter_relaxed(device.context)
     with nogil:
-        status = enter_relaxed(device.context, &visit)
-        if status == CUDA_SUCCESS and properties == NULL:
-            status = cu.cuDeviceGetDefaultMemPool(&handle, device.context.device)
-        elif status == CUDA_SUCCESS:
-            status = cu.cuMemPoolCreate(&handle, properties)
-        leave_relaxed(visit)
+        status = entered.status or (
+            cu.cuDeviceGetDefaultMemPool(&handle, device.context.device) if properties == NULL
+            else cu.cuMemPoolCreate(&handle, properties))
     check(status, "getting a pool from the driver")
     return handle
 
@@ -152,44 +149,89 @@ cdef enum PoolCall:
     SET_ACCESS
 
 cdef dict _defaults = {}
-cdef list _loans = []
 
 
 @cython.final
-cdef class _Loan:
+@cython.internal
+cdef class OwnerRelease(Release):
     """Keeps the owner of a borrowed pool from destroying it before our last free is over."""
 
-    cdef DriverPool* driver_pool
-    cdef object owner
+    cdef DriverPool* pool
 
-    def __dealloc__(self):
-        cdef CUstreamCaptureMode mode
-        if self.driver_pool != NULL and not forked:
-            with nogil:
-                driver_pool_release(self.driver_pool)
-            mode = relax()  # as for any owner that is let go late
-            self.owner = None
-            unrelax(mode)
+    cdef bint run(self) except -1:
+        if not self.pool.finished.load():
+            return False
+        with nogil:
+            driver_pool_release(self.pool)
+        return True
 
 
-cdef int _outlive(DriverPool* driver_pool, object owner) except -1:
-    cdef _Loan loan
-    if owner is not None and not driver_pool.finished.load():
-        loan = _Loan()
-        driver_pool.references.fetch_add(1)
-        loan.driver_pool, loan.owner = driver_pool, owner
-        _loans.append(loan)
+cdef int _keep_until_finished(DriverPool* pool, object owner) except -1:
+    cdef OwnerRelease item
+    if owner is not None and not pool.finished.load():
+        item = OwnerRelease.__new__(OwnerRelease)
+        pool.references.fetch_add(1)
+        item.pool, item.keep, item.condition = pool, owner, NEXT_HOUSEKEEPING
+        defer(item, NULL)
     return 0
 
 
-cdef void _end_loans(WaitPolicy policy) noexcept:
-    global _loans
-    cdef _Loan loan
-    if _loans:
-        loans, _loans = _loans, []  # an owner's destructor may add more
-        for loan in loans:
-            if not loan.driver_pool.finished.load():
-                _loans.append(loan)
+cdef struct PoolRequest:
+    DriverPool* pool
+    Request request
+    QueueingStream queue
+    QueueingStream spare
+    Block* block
+
+
+cdef CUresult _attempt(void* state, Shortage* shortage) noexcept nogil:
+    cdef PoolRequest* wanted = <PoolRequest*>state
+    cdef Arena* arena = wanted.pool.arena
+    cdef CUresult status = driver_pool_allocate(
+        wanted.pool, &wanted.request, &wanted.queue, &wanted.spare, &wanted.block)
+    if wanted.pool.on_host:
+        shortage.hopeless = wanted.request.nbytes > arena.max_size
+    else:
+        shortage[0] = arena_shortage(arena, wanted.request.nbytes)
+    return status
+
+
+cdef CUresult _call(
+    DriverPool* pool, PoolCall call, CUmemPool_attribute attribute, void* value
+) noexcept nogil:
+    """Make one driver call on the handle, which the lock keeps alive."""
+    cdef CUmemAccessDesc* grant = <CUmemAccessDesc*>value
+    cdef ContextGuard entered = enter_relaxed(pool.arena.context)
+    cdef ScopeGuard _lock = lock_arena(pool.arena)
+    if entered.status != CUDA_SUCCESS or pool.retired:
+        return entered.status
+    if call == GET_ATTRIBUTE:
+        return cu.cuMemPoolGetAttribute(pool.handle, attribute, value)
+    if call == SET_ATTRIBUTE:
+        return cu.cuMemPoolSetAttribute(pool.handle, attribute, value)
+    if call == GET_ACCESS:
+        return cu.cuMemPoolGetAccess(&grant.flags, pool.handle, &grant.location)
+    return cu.cuMemPoolSetAccess(pool.handle, grant, 1)
+
+
+cdef bint _is_unused(DriverPool* pool) noexcept:
+    cdef ScopeGuard _lock = lock_holding_gil(pool.arena)
+    return pool.retired and not pool.arena.allocations
+
+
+cdef void _set_reserved(Arena* arena, uint64_t reserved, uint64_t high) noexcept:
+    cdef ScopeGuard _lock = lock_holding_gil(arena)
+    # After a reset, the driver's peak can stay 0 until the next allocation.
+    arena.reserved, arena.reserved_high = reserved, max(high, reserved)
+
+
+cdef bint _counts_add_up(Arena* arena) noexcept:
+    cdef ScopeGuard _lock = lock_holding_gil(arena)
+    cdef uint64_t owned = 0
+    cdef int owner
+    for owner in range(MAX_OWNERS):
+        owned += arena.used_by_owner[owner]
+    return owned == arena.used == arena.handed_out
 
 
 cdef int _refuse_feature(str feature) except -1:
@@ -227,7 +269,7 @@ cdef class DriverMemPool(MemPool):
         cdef uint64_t ceiling = driver_limit(state, location, limit)
         housekeeping(IF_IDLE)  # or a program that never synchronises would pile up closed pools
         cdef CUmemoryPool handle = create_handle(state, location, kind, usage, ceiling)
-        self.start(state, handle, True, location, kind)
+        self.start(state, handle, owned=True, location=location, handle_type=kind)
         self._ceiling = ceiling
         self._arena.max_size = limit
         try:
@@ -241,7 +283,7 @@ cdef class DriverMemPool(MemPool):
         if self._pool != NULL and not forked:
             with nogil:
                 status = driver_pool_retire(self._pool)
-            _outlive(self._pool, self._owner)
+            _keep_until_finished(self._pool, self._owner)
             with nogil:
                 driver_pool_release(self._pool)
             warn(status, "destroying a pool")
@@ -283,8 +325,8 @@ cdef class DriverMemPool(MemPool):
         cdef DriverMemPool pool = _defaults.get((cls, state.context.ordinal))
         if pool is None or not pool.in_service():
             pool = DriverMemPool.__new__(cls)
-            pool.start(state, default_handle(state), False, Location.device(state.wrap()),
-                       HandleType.NONE)
+            pool.start(state, default_handle(state), owned=False,
+                       location=Location.device(state.wrap()), handle_type=HandleType.NONE)
             _defaults[cls, state.context.ordinal] = pool
         return pool
 
@@ -300,7 +342,8 @@ cdef class DriverMemPool(MemPool):
         if address < 4096:
             raise ValueError(f"{address} is not a pool's handle")
         cdef DriverMemPool pool = DriverMemPool.__new__(cls)
-        pool.start(prepare_device(device), <CUmemoryPool>address, False, None, None)
+        pool.start(prepare_device(device), <CUmemoryPool>address, owned=False, location=None,
+                   handle_type=None)
         housekeeping(IF_IDLE)  # as for a new pool
         pool._owner = owner
         if pool.access(pool.device) != Access.READ_WRITE:
@@ -315,26 +358,9 @@ cdef class DriverMemPool(MemPool):
         return self._pool
 
     cdef int call(self, PoolCall call, CUmemPool_attribute attribute, void* value) except -1:
-        """Make one driver call on the handle, which the lock keeps alive."""
         cdef DriverPool* pool = self.driver_pool()
-        cdef CUmemAccessDesc* grant = <CUmemAccessDesc*>value
-        cdef Visit visit
-        cdef CUresult status
         with nogil:
-            status = enter_relaxed(pool.arena.context, &visit)
-            arena_lock(pool.arena)
-            if status != CUDA_SUCCESS or pool.retired:
-                pass
-            elif call == GET_ATTRIBUTE:
-                status = cu.cuMemPoolGetAttribute(pool.handle, attribute, value)
-            elif call == SET_ATTRIBUTE:
-                status = cu.cuMemPoolSetAttribute(pool.handle, attribute, value)
-            elif call == GET_ACCESS:
-                status = cu.cuMemPoolGetAccess(&grant.flags, pool.handle, &grant.location)
-            else:
-                status = cu.cuMemPoolSetAccess(pool.handle, grant, 1)
-            pool.arena.lock.unlock()
-            leave_relaxed(visit)
+            status = _call(pool, call, attribute, value)
         self.driver_pool()
         return check(status, "changing a pool" if call == SET_ATTRIBUTE or call == SET_ACCESS
                      else "asking about a pool")
@@ -359,44 +385,48 @@ cdef class DriverMemPool(MemPool):
             _refuse_feature("choose its backing")
         return self._backing
 
-    cdef Block* take(self, Request* request, Stream stream, uint64_t* address) except NULL:
-        cdef DriverPool* pool = self.driver_pool()
-        cdef Stream aside = private_stream(self._device)
-        cdef QueueingStream queue = QueueingStream(request.timeline, stream._handle, True)
-        cdef QueueingStream spare = QueueingStream(aside._timeline, aside._handle, False)
-        cdef Block* block = NULL
-        cdef CUresult status = CUDA_ERROR_OUT_OF_MEMORY
-        cdef int attempt = 0
-        while status == CUDA_ERROR_OUT_OF_MEMORY:
-            if not self.make_room(attempt, request.nbytes):
-                raise self.shortage(request.nbytes)
-            attempt += 1
-            self._calls += 1
-            with nogil:
-                status = driver_pool_allocate(pool, request, &queue, &spare, &block)
+    cdef int do_allocate(self, Allocation* allocation, Stream stream) except -1:
+        cdef PoolRequest wanted
+        wanted.pool = self.driver_pool()
+        cdef Stream spare = private_stream(self._device)
+        wanted.request = Request(allocation.nbytes, allocation.timeline, self._arena.context,
+                                 allocation.backing, allocation.owner)
+        wanted.queue = QueueingStream(timeline=allocation.timeline, handle=stream._handle,
+                                      may_wait=True)
+        wanted.spare = QueueingStream(timeline=spare._timeline, handle=spare._handle,
+                                      may_wait=False)
+        self._calls += 1
+        try:
+            status = <CUresult>allocate_or_reclaim(_attempt, &wanted)
+        finally:
             self._calls -= 1
+        if status == CUDA_ERROR_OUT_OF_MEMORY:
+            raise self.shortage(allocation.nbytes)
         if status == CUDA_ERROR_INVALID_HANDLE:
             self.driver_pool()
         check(status, "allocating memory")
-        address[0] = block.address
-        return block
+        allocation.block, allocation.address = wanted.block, wanted.block.address
+        allocation.ready_epoch = wanted.block.epoch
+        allocation.backing = PAGES  # like those, it is open to other devices only by a grant
+        return 0
 
-    cdef void put(self, Block* block, SyncSet* points) noexcept:
-        cdef CUresult status
+    cdef Release do_free(self, Allocation* allocation, Stream stream, SyncSet* users):
         with nogil:
-            status = driver_pool_free(self._pool, block, points)
+            status = driver_pool_free(self._pool, <Block*>allocation.block, users)
         warn(status, "destroying a pool")  # which the last free of a closed one does
         self.drop_owner()
+        return None
+
+    cdef bint free_at_once(self, Allocation* allocation, SyncPoint last_use) noexcept:
+        return False
+
+    cdef int prepare_export(self, Allocation* allocation) except -1:
+        return 0  # the driver's pool may be shared, so its grants are the user's to make
 
     cdef void drop_owner(self) noexcept:
-        cdef bint unused = False
-        if self._owner is not None and not self._open:
-            with nogil:
-                self._arena.lock.lock()
-                unused = self._pool.retired and not self._arena.allocations
-                self._arena.lock.unlock()
-        if unused and not self._calls:
-            _outlive(self._pool, self._owner)
+        if (self._owner is not None and not self._open and _is_unused(self._pool)
+                and not self._calls):
+            _keep_until_finished(self._pool, self._owner)
             self._owner = None
 
     cdef object shortage(self, uint64_t nbytes):
@@ -452,10 +482,8 @@ cdef class DriverMemPool(MemPool):
         if 0 < self._ceiling < limit:
             raise NotSupportedError("the driver cannot raise this pool's max_size above the "
                                     f"{format_size(self._ceiling)} that it was made with")
-        self.lock_open()
-        self._arena.max_size = limit
-        self._arena.lock.unlock()
-        self.shrink(limit, True)
+        set_limit(self.open_arena(), &self._arena.max_size, limit)
+        self.shrink(limit, overshoot=True)
 
     @property
     def release_threshold(self):
@@ -466,7 +494,7 @@ cdef class DriverMemPool(MemPool):
     def release_threshold(self, size):
         cdef uint64_t limit = parse_limit(size, "release_threshold")
         self.write(CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, limit)
-        self.shrink(limit, True)
+        self.shrink(limit, overshoot=True)
 
     def attribute(self, attribute):
         """Return one of the driver's PoolAttributes: a bool for a reuse policy, else bytes."""
@@ -497,10 +525,7 @@ cdef class DriverMemPool(MemPool):
         """Return the statistics. Reserved bytes are the driver's; used ones are this object's."""
         cdef uint64_t reserved = self.read(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)
         cdef uint64_t high = self.read(CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)
-        self.lock_open()
-        # After a reset, the driver's peak can stay 0 until the next allocation.
-        self._arena.reserved, self._arena.reserved_high = reserved, max(high, reserved)
-        self._arena.lock.unlock()
+        _set_reserved(self.open_arena(), reserved, high)
         return MemPool.stats(self)
 
     def reset_used_high(self):
@@ -552,19 +577,9 @@ cdef class DriverMemPool(MemPool):
         self.drop_owner()
         check(status, "destroying a pool")
         if self._pool.handle != NULL and not self._arena.lost_to_reset:
-            self.shrink(0, True)
+            self.shrink(0, overshoot=True)
 
     def _audit(self, bint always=False):
         """Check the counts. The blocks themselves are the driver's business."""
-        cdef uint64_t owned = 0
-        cdef int owner
-        self.lock()
-        for owner in range(MAX_OWNERS):
-            owned += self._arena.used_by_owner[owner]
-        cdef bint sound = owned == self._arena.used == self._arena.handed_out
-        self._arena.lock.unlock()
-        if not sound:
+        if not _counts_add_up(self.arena()):
             raise AssertionError("the pool's owners do not add up to the used bytes")
-
-
-add_chore(_end_loans)

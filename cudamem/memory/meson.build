@@ -1,4 +1,15 @@
-foreach name : ['debug', 'driver_pool', 'peers', 'pinned', 'pool', 'pool_base', 'sleep']
+foreach name : [
+  'debug',
+  'driver_pool',
+  'peers',
+  'pinned',
+  'pool',
+  'pool_base',
+  'reclaim',
+  'resource',
+  'sleep',
+  'unpooled',
+]
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/memory', kwargs: extension)
 endforeach
 
@@ -12,6 +23,7 @@ py.install_sources(
   'pool.pyi',
   'pool_base.pyi',
   'recording.py',
+  'resource.pyi',
   'sleep.pyi',
   'stats.py',
   'trace.py',

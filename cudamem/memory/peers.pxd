@@ -1,4 +1,4 @@
-from cudamem.memory.allocator.blocks cimport Backing
+from cudamem.memory.allocator.allocation cimport Backing
 from cudamem.memory.pool_base cimport Pool
 
 cdef int granted_access(Pool pool, int ordinal) except -1

@@ -11,11 +11,15 @@ from cudamem.driver.cuda cimport (
     CUmemAccessDesc,
     CUresult,
 )
+from cudamem.driver.guards cimport ContextGuard, ScopeGuard
 from cudamem.driver.loader cimport check, cu
-from cudamem.memory.allocator.blocks cimport SLABS, Arena
+from cudamem.memory.allocator.allocation cimport SLABS
+from cudamem.memory.allocator.blocks cimport Arena
 from cudamem.memory.allocator.pages cimport grant_pages
+from cudamem.memory.allocator.trimming cimport lock_arena
+from cudamem.memory.pool_base cimport lock_holding_gil
 from cudamem.runtime.device cimport DeviceState, device_by_ordinal, find_device, only_device
-from cudamem.runtime.sync.timeline cimport enter, leave
+from cudamem.runtime.sync.registry cimport enter_context
 
 from cudamem.driver.errors import NotSupportedError
 from cudamem.driver.loader import device_count
@@ -25,13 +29,11 @@ cdef enum:
 
 
 cdef int granted_access(Pool pool, int ordinal) except -1:
-    cdef int flags = CU_MEM_ACCESS_FLAGS_PROT_NONE
-    pool.lock_open()
+    cdef ScopeGuard _lock = lock_holding_gil(pool.open_arena())
     for grant in pool._arena.access:
         if grant.location.id == ordinal:
-            flags = grant.flags
-    pool._arena.lock.unlock()
-    return flags
+            return grant.flags
+    return CU_MEM_ACCESS_FLAGS_PROT_NONE
 
 
 cdef bint _can_reach(Pool pool, int ordinal) except -1:
@@ -61,13 +63,11 @@ cdef int wait_before_narrowing(Pool pool, int ordinal, int flags) except -1:
 
 
 cdef int _enable_peer(DeviceState peer, DeviceState home) except -1:
-    cdef bint pushed
+    cdef ContextGuard entered
     cdef CUresult status
     with nogil:
-        status = enter(peer.context, &pushed)
-        if status == CUDA_SUCCESS:
-            status = cu.cuCtxEnablePeerAccess(home.context.handle, 0)
-        leave(pushed)
+        entered = enter_context(peer.context)
+        status = entered.status or cu.cuCtxEnablePeerAccess(home.context.handle, 0)
     if status != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED:
         check(status, "enabling peer access")
     return 0
@@ -102,29 +102,31 @@ cdef bint open_to_peers(Pool pool) except -1:
     return peers == others
 
 
-cdef int _change_grant(Pool pool, int ordinal, int flags) except -1:
-    cdef Arena* arena = pool._arena
+cdef CUresult _set_grant(Arena* arena, int ordinal, int flags) noexcept nogil:
     cdef vector[CUmemAccessDesc] grants
-    cdef bint pushed
-    cdef CUresult status = CUDA_SUCCESS
-    pool.lock()
+    cdef ScopeGuard _lock = lock_arena(arena)
+    cdef ContextGuard entered
     cdef CUmemAccessDesc change = arena.access[0]
     change.location.id = ordinal
     change.flags = <CUmemAccess_flags>flags
+    if arena.page_segment != NULL and not arena.asleep:
+        entered = enter_context(arena.context)
+        status = entered.status or grant_pages(arena, change)
+        if status != CUDA_SUCCESS:
+            return status
+    for grant in arena.access:
+        if grant.location.id != ordinal:
+            grants.push_back(grant)
+    if flags:
+        grants.push_back(change)
+    arena.access.swap(grants)
+    return CUDA_SUCCESS
+
+
+cdef int _change_grant(Pool pool, int ordinal, int flags) except -1:
+    cdef Arena* arena = pool.arena()
     with nogil:
-        if arena.page_segment != NULL and not arena.asleep:
-            status = enter(arena.context, &pushed)
-            if status == CUDA_SUCCESS:
-                status = grant_pages(arena, change)
-            leave(pushed)
-        if status == CUDA_SUCCESS:
-            for grant in arena.access:
-                if grant.location.id != ordinal:
-                    grants.push_back(grant)
-            if flags:
-                grants.push_back(change)
-            arena.access.swap(grants)
-        arena.lock.unlock()
+        status = _set_grant(arena, ordinal, flags)
     check(status, "granting access")
     pool._settled_peers.add(ordinal)
     return 0

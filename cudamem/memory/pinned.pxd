@@ -1,12 +1,11 @@
 from libc.stdint cimport uint64_t
 
-from cudamem.memory.allocator.blocks cimport Block
 from cudamem.memory.pool_base cimport Pool
 
 
 cdef class PinnedPool(Pool):
-    cdef Block* take(self, uint64_t nbytes) except NULL
-    cdef int count_outside(self, long long nbytes) except -1
+    cdef int count_outside(self, uint64_t nbytes) except -1
+    cdef void uncount_outside(self, uint64_t nbytes) noexcept
 
 
 cdef PinnedPool the_pinned_pool()

@@ -1,20 +1,43 @@
 """The process's pool of pinned host memory."""
 
+from cudamem.driver.cuda cimport CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS, CUresult
+from cudamem.driver.guards cimport ScopeGuard
 from cudamem.driver.loader cimport require_driver
-from cudamem.memory.allocator.arena cimport Request, allocate_cached
-from cudamem.memory.allocator.blocks cimport SLABS, Arena
-from cudamem.memory.allocator.trimming cimport arena_new
+from cudamem.memory.allocator.allocation cimport SLABS, Allocation
+from cudamem.memory.allocator.arena cimport Request, allocate_cached, free_after, free_after_all
+from cudamem.memory.allocator.blocks cimport Arena, Block
+from cudamem.memory.allocator.trimming cimport arena_new, lock_arena, trim_on_request
+from cudamem.memory.pool_base cimport lock_holding_gil
+from cudamem.memory.reclaim cimport Shortage, allocate_or_reclaim, arena_shortage
 from cudamem.runtime.device cimport any_device, notice_resets
-from cudamem.runtime.sync.registry cimport check_for_reset
-from cudamem.runtime.sync.release_queue cimport WAIT, release_due
+from cudamem.runtime.stream cimport Stream
+from cudamem.runtime.sync.registry cimport SyncPoint, SyncSet, check_for_reset
+from cudamem.runtime.sync.release_queue cimport Release
 
 from cudamem.runtime.host import usable_memory
 
 cdef PinnedPool _pool = None
 
 
-cdef inline bint _has_room(Arena* arena, uint64_t nbytes) noexcept:
+cdef struct Reservation:
+    Arena* arena
+    uint64_t nbytes
+
+
+cdef inline bint _has_room(Arena* arena, uint64_t nbytes) noexcept nogil:
     return arena.reserved + arena.held_outside + nbytes <= arena.max_size
+
+
+cdef CUresult _reserve(void* state, Shortage* shortage) noexcept nogil:
+    cdef Reservation* wanted = <Reservation*>state
+    cdef ScopeGuard _lock = lock_arena(wanted.arena)
+    if not _has_room(wanted.arena, wanted.nbytes):
+        trim_on_request(wanted.arena, 0, overshoot=True)
+    if not _has_room(wanted.arena, wanted.nbytes):
+        shortage[0] = arena_shortage(wanted.arena, wanted.nbytes)
+        return CUDA_ERROR_OUT_OF_MEMORY
+    wanted.arena.held_outside += wanted.nbytes
+    return CUDA_SUCCESS
 
 
 cdef class PinnedPool(Pool):
@@ -26,28 +49,34 @@ cdef class PinnedPool(Pool):
     def __init__(self, *args, **kwargs):
         raise TypeError("there is one pinned pool; get it from cudamem.pinned_pool()")
 
-    cdef Block* take(self, uint64_t nbytes) except NULL:
+    cdef int do_allocate(self, Allocation* allocation, Stream stream) except -1:
         # No timeline: the host writes at once, so only memory whose work has finished will do.
-        cdef Request request = Request(nbytes, NULL, NULL, SLABS, 0)
+        cdef Request request = Request(allocation.nbytes, NULL, NULL, SLABS, 0)
         cdef Block* block = allocate_cached(self._arena, &request)
-        if block != NULL:
-            return block
-        request.context = any_device().context
-        return self.take_slowly(&request)
+        if block == NULL:
+            request.context = any_device().context
+            block = self.take_block(&request)
+        allocation.block, allocation.address = block, block.address
+        return 0
 
-    cdef int count_outside(self, long long nbytes) except -1:
-        """Count memory pinned some other way against the limit; a negative size uncounts it."""
-        cdef Arena* arena = self._arena
-        if nbytes > 0 and not _has_room(arena, nbytes):
-            release_due(WAIT)
-            self.shrink(0, True)
-        self.lock()
-        cdef bint fits = nbytes < 0 or _has_room(arena, nbytes)
-        arena.held_outside += nbytes * fits
-        arena.lock.unlock()
-        if not fits:
+    cdef Release do_free(self, Allocation* allocation, Stream stream, SyncSet* users):
+        free_after_all(self._arena, <Block*>allocation.block, users)
+        return None
+
+    cdef bint free_at_once(self, Allocation* allocation, SyncPoint last_use) noexcept:
+        free_after(self._arena, <Block*>allocation.block, last_use)
+        return True
+
+    cdef int count_outside(self, uint64_t nbytes) except -1:
+        """Count memory that is pinned some other way against the limit."""
+        cdef Reservation wanted = Reservation(self.arena(), nbytes)
+        if allocate_or_reclaim(_reserve, &wanted) != CUDA_SUCCESS:
             raise self.shortage(nbytes)
         return 0
+
+    cdef void uncount_outside(self, uint64_t nbytes) noexcept:
+        cdef ScopeGuard _lock = lock_holding_gil(self._arena)
+        self._arena.held_outside -= nbytes
 
 
 cdef PinnedPool the_pinned_pool():

@@ -5,22 +5,25 @@ from libcpp.algorithm cimport find
 from libcpp.vector cimport vector
 
 from cudamem.driver.cuda cimport CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+from cudamem.driver.guards cimport ScopeGuard
 from cudamem.driver.loader cimport check, cu, forked
-from cudamem.memory.allocator.arena cimport allocate_cached, free_after, free_after_all
-from cudamem.memory.allocator.blocks cimport PAGES, SLABS, Segment
+from cudamem.memory.allocator.allocation cimport PAGES, SLABS
+from cudamem.memory.allocator.arena cimport Request, allocate_cached, free_after, free_after_all
+from cudamem.memory.allocator.blocks cimport Block, Segment
 from cudamem.memory.allocator.observers cimport owner_number
 from cudamem.memory.allocator.trimming cimport arena_new, stop_arenas_after_reset
 from cudamem.memory.debug cimport GUARD
-from cudamem.memory.peers cimport grant_access, granted_access
-from cudamem.runtime.device cimport add_reset_hook, device_by_ordinal, find_device
-from cudamem.runtime.sync.registry cimport Context, SyncPoint
-from cudamem.runtime.sync.release_queue cimport defer
+from cudamem.memory.peers cimport grant_access, granted_access, open_to_peers
+from cudamem.memory.pool_base cimport lock_holding_gil, set_limit
+from cudamem.runtime.device cimport device_by_ordinal, find_device
+from cudamem.runtime.sync.registry cimport Context, SyncPoint, SyncSet
+from cudamem.runtime.sync.release_queue cimport Release
 from cudamem.runtime.sync.timeline cimport is_captured, point_now
+from cudamem.runtime.upcalls cimport pools_changed, upcalls
 
 import os
 import threading
 import warnings
-from functools import partial
 from importlib import import_module
 
 from cudamem.driver.errors import CudaError, NotSupportedError
@@ -30,7 +33,6 @@ from cudamem.runtime.options import env_flag, format_size, parse_enum, parse_siz
 
 sleeping_pools = {}
 cdef vector[uint64_t] _alias_calls  # their addresses
-pool_watchers = []
 cdef dict _displaced = {}  # ordinal: the ordinary pool whose place a DriverMemPool has taken
 
 
@@ -59,7 +61,6 @@ cdef class MemPool(Pool):
         self._settled_peers = set()
         if debug:
             self._debugger = Debugger(Stream(self._device.wrap()))
-        self._plain = self._debugger is None
         self._arena = arena_new(self._device.context)
         self._open = True
         self.max_size = max_size
@@ -68,7 +69,7 @@ cdef class MemPool(Pool):
         if initial:
             self._device.open()
             request = Request(initial, NULL, self._device.context, self._backing, 0)
-            free_after(self._arena, self.take_slowly(&request), SyncPoint(NULL, 0))
+            free_after(self._arena, self.take_block(&request), SyncPoint(NULL, 0))
             self._arena.used_high = self._arena.total_allocations = 0
         self.release_threshold = release_threshold
         self._arena.padding = 2 * GUARD if debug else 0
@@ -86,51 +87,69 @@ cdef class MemPool(Pool):
             raise NotSupportedError("this device has no virtual memory; use backing='slabs'")
         return PAGES if supported else SLABS
 
-    cdef Block* take(self, Request* request, Stream stream, uint64_t* address) except NULL:
-        cdef Block* block = allocate_cached(self._arena, request)
+    cdef int do_allocate(self, Allocation* allocation, Stream stream) except -1:
+        cdef Request request = Request(allocation.nbytes, allocation.timeline, self._arena.context,
+                                       allocation.backing, allocation.owner)
+        cdef Block* block = allocate_cached(self._arena, &request)
         if block == NULL:
-            block = self.take_slowly(request)
-        address[0] = block.address
-        if self._debugger is None:
-            return block
-        address[0] += GUARD
-        self._calls += 1
+            block = self.take_block(&request)
+        allocation.block, allocation.address = block, block.address
+        allocation.backing, allocation.ready_epoch = block.backing, block.epoch
+        return 0 if self._debugger is None else self.arm_guards(allocation, stream)
+
+    cdef int arm_guards(self, Allocation* allocation, Stream stream) except -1:
+        allocation.address += GUARD
         try:
-            if self._arena.asleep:
-                self.refuse()
+            self.begin_call(allocation.address)
             # A graph would poison the buffer at every replay, and arm no guard until the first.
-            self._debugger.add(address[0], request.nbytes, stream,
-                               not is_captured(request.timeline))
+            self._debugger.add(allocation.address, allocation.nbytes, stream,
+                               not is_captured(allocation.timeline))
         except BaseException:
-            free_after(self._arena, block, point_now(request.timeline))
+            free_after(self._arena, <Block*>allocation.block, point_now(allocation.timeline))
             raise
         finally:
-            self._calls -= 1
-        block.epoch = point_now(request.timeline).epoch
-        return block
+            self.end_call(allocation.address)
+        allocation.ready_epoch = point_now(allocation.timeline).epoch
+        return 0
 
-    cdef void put(self, Block* block, SyncSet* points) noexcept:
-        """Free a block that is in use until `points` finish. Empties them."""
+    cdef Release do_free(self, Allocation* allocation, Stream stream, SyncSet* users):
         if self._debugger is None:
-            free_after_all(self._arena, block, points)
-            return
-        defer(points, None, _bind(_inspector, self, <uint64_t>block), False)
+            free_after_all(self._arena, <Block*>allocation.block, users)
+            return None
+        cdef InspectedFree item = InspectedFree.__new__(InspectedFree)
+        item.pool, item.block = self, <Block*>allocation.block
+        return item
+
+    cdef bint free_at_once(self, Allocation* allocation, SyncPoint last_use) noexcept:
+        if self._debugger is not None:
+            return False
+        free_after(self._arena, <Block*>allocation.block, last_use)
+        return True
+
+    cdef int begin_call(self, uint64_t address) except -1:
+        self._calls += 1
+        return self.refuse() if self._arena.asleep else 0
+
+    cdef void end_call(self, uint64_t address) noexcept:
+        self._calls -= 1
+
+    cdef int prepare_export(self, Allocation* allocation) except -1:
+        if allocation.backing == PAGES:
+            open_to_peers(self)
+        return 0
 
     cdef bint shut(self) except -1:
         """Mark the pool closed, and tell whoever relies on it. False if it was not open."""
         if not self._open or forked:
             return False
-        self.lock()
         self._open = False
-        self._arena.release_threshold = 0
-        self._arena.lock.unlock()
+        set_limit(self.arena(), &self._arena.release_threshold, 0)
         self._saved = None
         if self._device.default_pool is self:
             self._device.default_pool = _displaced.pop(self._device.context.ordinal, None)
         elif _displaced.get(self._device.context.ordinal) is self:
             del _displaced[self._device.context.ordinal]
-        for watcher in pool_watchers:
-            watcher()
+        pools_changed()
         return True
 
     cdef str title(self):
@@ -144,7 +163,7 @@ cdef class MemPool(Pool):
         """
         if not self._open:
             self.refuse()
-        return (<NewBuffer>hooks.new_buffer)(
+        return upcalls.new_buffer(
             self, nbytes if type(nbytes) is int else parse_size(nbytes, "nbytes"), stream,
             self._backing if backing is None else self.parse_backing(backing),
             0 if owner is None else owner_number(owner))
@@ -184,7 +203,7 @@ cdef class MemPool(Pool):
         entries = list(live.items())
         self.device.synchronize()
         for address, entry in entries:
-            fault = live.get(address) is entry and _inspect(self, address, False)
+            fault = live.get(address) is entry and _inspect(self, address, freeing=False)
             if live.get(address) is entry:
                 faults.append(fault)
         if any(faults):
@@ -225,7 +244,7 @@ cdef class MemPool(Pool):
     def close(self):
         """Return the cache to the driver. Live buffers stay valid, and follow as they are freed."""
         if self.shut():
-            self.shrink(0, True)
+            self.shrink(0, overshoot=True)
 
     def __enter__(self):
         return self if self._open else self.refuse()
@@ -246,31 +265,35 @@ cdef str _inspect(MemPool pool, uint64_t address, bint freeing):
         pool._calls -= 1
 
 
-def _inspect_and_free(MemPool pool not None, uint64_t block):
-    cdef SyncPoint unfinished = SyncPoint(NULL, 0)
-    try:
-        fault = _inspect(pool, (<Block*>block).address + GUARD, True)
-    except CudaError as error:
-        unfinished = point_now(pool._debugger.stream._timeline)
-        fault = str(error)
-    finally:
-        free_after(pool._arena, <Block*>block, unfinished)
-    if fault:
-        warnings.warn(fault, RuntimeWarning)
+@cython.final
+@cython.internal
+cdef class InspectedFree(Release):
+    """A debug pool's free, which first looks at the block's guards."""
 
+    cdef MemPool pool
+    cdef Block* block
 
-# For a destructor that runs at exit, when the module's Python names may be gone.
-cdef object _bind = partial, _inspector = _inspect_and_free
+    cdef bint run(self) except -1:
+        cdef SyncPoint unfinished = SyncPoint(NULL, 0)
+        try:
+            fault = _inspect(self.pool, self.block.address + GUARD, freeing=True)
+        except CudaError as error:
+            unfinished = point_now(self.pool._debugger.stream._timeline)
+            fault = str(error)
+        finally:
+            free_after(self.pool._arena, self.block, unfinished)
+        if fault:
+            warnings.warn(fault, RuntimeWarning)
+        return True
 
 
 cdef bint _contains(MemPool pool, uint64_t address) except -1:
-    pool.lock()
-    cdef Segment* segment = pool._arena.page_segment
-    cdef bint found = segment != NULL and address - segment.head.address < segment.size
+    cdef ScopeGuard _lock = lock_holding_gil(pool.arena())
+    cdef Segment* pages = pool._arena.page_segment
     for entry in pool._arena.stitches:
-        found = found or address - entry.second.address < entry.second.size
-    pool._arena.lock.unlock()
-    return found
+        if address - entry.second.address < entry.second.size:
+            return True
+    return pages != NULL and address - pages.head.address < pages.size
 
 
 cdef int refuse_if_asleep(uint64_t address) except -1:
@@ -285,9 +308,10 @@ cdef int refuse_if_asleep(uint64_t address) except -1:
     return 0
 
 
-cdef void begin_alias_call(uint64_t address) noexcept:
-    """Have `sleep` wait for a call on borrowed memory. `refuse_if_asleep` must come after this."""
+cdef int begin_alias_call(uint64_t address) except -1:
+    """`Resource.begin_call` for borrowed memory, which `sleep` must wait for if it is a pool's."""
     _alias_calls.push_back(address)
+    return refuse_if_asleep(address) if sleeping_pools else 0
 
 
 cdef void end_alias_call(uint64_t address) noexcept:
@@ -320,7 +344,7 @@ cdef MemPool default_pool(DeviceState device):
 
 
 cdef MemPool pool_for_clients(DeviceState device):
-    """The pool for other libraries: the default one, or the last that had an arena to lend from."""
+    """The pool for other libraries: the default one, or the last that was no DriverMemPool."""
     cdef MemPool pool = default_pool(device)
     if pool.backing != "driver":
         return pool
@@ -345,17 +369,14 @@ def set_pool(MemPool pool not None):
     elif former is not None and former.backing != "driver":
         _displaced[pool._device.context.ordinal] = former
     pool._device.default_pool = pool
-    for watcher in pool_watchers:
-        watcher()
+    pools_changed()
 
 
 cdef int _stop_pools_after_reset(Context* dead) except -1:
     with nogil:
         stop_arenas_after_reset(dead)
     _displaced.pop(dead.ordinal, None)
-    for watcher in pool_watchers:
-        watcher()
-    return 0
+    return pools_changed()
 
 
-add_reset_hook(_stop_pools_after_reset)
+upcalls.stop_pools = _stop_pools_after_reset

@@ -1,13 +1,14 @@
 from libc.stdint cimport uint64_t
 
 from cudamem.driver.cuda cimport CUresult
+from cudamem.driver.guards cimport ScopeGuard
 from cudamem.memory.allocator.arena cimport Request
 from cudamem.memory.allocator.blocks cimport Arena, Block
+from cudamem.memory.resource cimport Resource
 from cudamem.runtime.device cimport DeviceState
-from cudamem.runtime.sync.registry cimport Context
 
 
-cdef class Pool:
+cdef class Pool(Resource):
     cdef Arena* _arena
     cdef DeviceState _device  # None for pinned memory
     cdef bint _open
@@ -15,11 +16,10 @@ cdef class Pool:
     cdef object __weakref__
 
     cdef bint in_service(self) noexcept
-    cdef int lock(self) except -1
-    cdef int lock_open(self) except -1
-    cdef bint make_room(self, int attempt, uint64_t nbytes) except -1
+    cdef Arena* arena(self) except NULL
+    cdef Arena* open_arena(self) except NULL
     cdef int fail(self, CUresult status) except -1
-    cdef Block* take_slowly(self, Request* request) except NULL
+    cdef Block* take_block(self, Request* request) except NULL
     cdef object shortage(self, uint64_t nbytes)
     cdef int shrink(self, uint64_t target, bint overshoot) except -1
     cdef str title(self)
@@ -28,4 +28,5 @@ cdef class Pool:
 
 cdef uint64_t parse_limit(object size, str name) except? 0
 cdef object limit_or_none(uint64_t size)
-cdef bint make_device_room(Context*, Arena* needy, int attempt) except -1
+cdef ScopeGuard lock_holding_gil(Arena*) noexcept
+cdef void set_limit(Arena*, uint64_t* field, uint64_t limit) noexcept

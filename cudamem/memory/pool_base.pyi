@@ -4,12 +4,13 @@ from typing import SupportsIndex, TypeAlias
 
 from typing_extensions import disjoint_base
 
+from cudamem.memory.resource import Resource
 from cudamem.memory.stats import PoolStats
 
 _Size: TypeAlias = SupportsIndex | str
 
 @disjoint_base
-class Pool:
+class Pool(Resource):
     def stats(self) -> PoolStats: ...
     def report(self) -> str: ...
     def reset_used_high(self) -> None: ...

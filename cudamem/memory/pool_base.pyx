@@ -1,42 +1,30 @@
 """What the device pools and the pinned pool have in common, as Python sees it."""
 
 cimport cython
+from libc.string cimport memcpy
+from libcpp.utility cimport move
 
 from cudamem.driver.cuda cimport (
     CUDA_ERROR_CONTEXT_IS_DESTROYED,
     CUDA_ERROR_ILLEGAL_STATE,
     CUDA_ERROR_OUT_OF_MEMORY,
-    CUDA_SUCCESS,
-    CUstreamCaptureMode,
 )
-from cudamem.driver.loader cimport check, forked, require_driver, warn
+from cudamem.driver.guards cimport locked, try_locked
+from cudamem.driver.loader cimport check, forked, require_driver
 from cudamem.memory.allocator.arena cimport allocate
 from cudamem.memory.allocator.blocks cimport MAX_OWNERS, UNLIMITED
 from cudamem.memory.allocator.observers cimport begin_trace, find_fault, flush_trace, owner_names
 from cudamem.memory.allocator.trimming cimport (
     accept_returned,
-    any_arena_needs_trimming,
     arena_abandon,
     kept_bytes,
-    release_other_caches,
-    trim_arenas,
-    trim_on_request,
+    lock_and_trim,
 )
-from cudamem.runtime.sync.capture_probe cimport any_capture_running
-from cudamem.runtime.sync.release_queue cimport (
-    IF_IDLE,
-    NO_WAIT,
-    WAIT,
-    WaitPolicy,
-    add_chore,
-    release_due,
-)
-from cudamem.runtime.sync.timeline cimport relax, unrelax
-from cudamem.runtime.threads cimport in_host_function, sched_yield
+from cudamem.memory.reclaim cimport Shortage, allocate_or_reclaim, arena_shortage
+from cudamem.runtime.sync.release_queue cimport IF_IDLE, NO_WAIT, release_due
+from cudamem.runtime.threads cimport sched_yield
 from cudamem.runtime.units cimport seconds
 
-import gc
-import sys
 from importlib import import_module
 from operator import itemgetter
 
@@ -44,60 +32,79 @@ from cudamem.driver.errors import CudaError, OutOfMemoryError
 from cudamem.memory.stats import PoolStats, out_of_memory, report
 from cudamem.runtime.options import format_size, parse_size
 
-cdef enum:
-    ATTEMPTS = 4  # at an allocation, the first included
+
+cdef struct BlockRequest:
+    Arena* arena
+    Request* request
+    Block* block
 
 
-cdef void _empty_library_caches() except *:
-    cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
-    try:
-        if cupy is not None:
-            cupy.get_default_memory_pool().free_all_blocks()
-        if torch is not None and torch.cuda.is_initialized():
-            torch.cuda.empty_cache()
-    except Exception:
-        pass  # our own shortage is the error to report
+cdef CUresult _attempt(void* state, Shortage* shortage) noexcept nogil:
+    cdef BlockRequest* wanted = <BlockRequest*>state
+    cdef CUresult status = allocate(wanted.arena, wanted.request, &wanted.block)
+    shortage[0] = arena_shortage(wanted.arena, wanted.request.nbytes)
+    return status
 
 
-cdef int _release_more(int attempt, bint ask_libraries) except -1:
-    cdef CUstreamCaptureMode mode
-    # Other libraries' frees would wait for a host function, and could ruin a capture.
-    if attempt >= 2 and not in_host_function():
-        mode = relax()
-        try:
-            if attempt == 3:
-                gc.collect()
-            elif ask_libraries and not any_capture_running():
-                _empty_library_caches()
-        finally:
-            unrelax(mode)
-    release_due(WAIT if attempt else NO_WAIT)
-    return 0
+cdef void _wait_for_turn(Arena* arena) noexcept nogil:
+    cdef ScopeGuard _lock = locked(arena.lock)
 
 
-cdef bint make_device_room(Context* context, Arena* needy, int attempt) except -1:
-    """Like `Pool.make_room`, after the driver has refused memory that no pool's block can give."""
-    if attempt == ATTEMPTS:
+cdef ScopeGuard lock_holding_gil(Arena* arena) noexcept:
+    """Take an arena's lock, but never wait for the GIL with it: a native waiter may hold that.
+
+    So the caller may not release the GIL or run Python code until the guard ends.
+    """
+    cdef double spin_time = 0, deadline = 0
+    cdef ScopeGuard lock = try_locked(arena.lock)
+    while not lock.active():
+        if seconds() < deadline:
+            sched_yield()
+        else:
+            with nogil:
+                _wait_for_turn(arena)
+            # Keeping the GIL for a while stops a Python thread from winning the lock every time.
+            spin_time = min(2 * spin_time + 1e-3, 0.1)
+            deadline = seconds() + spin_time
+        lock = try_locked(arena.lock)
+    accept_returned(arena)
+    return move(lock)
+
+
+cdef void _read_counts(Arena* arena, uint64_t* figures, uint64_t* owners) noexcept:
+    cdef ScopeGuard _lock = lock_holding_gil(arena)
+    figures[:7] = [arena.used, arena.used_high,
+                   arena.reserved - (arena.page_bytes if arena.asleep else 0), arena.reserved_high,
+                   arena.allocations, arena.total_allocations, arena.address_space]
+    memcpy(owners, arena.used_by_owner, sizeof(arena.used_by_owner))
+
+
+cdef void set_limit(Arena* arena, uint64_t* field, uint64_t limit) noexcept:
+    cdef ScopeGuard _lock = lock_holding_gil(arena)
+    field[0] = limit
+
+
+cdef bint _begin_recording(
+    Arena* arena, int descriptor, int trace_version, const char* heading, bint gzipped
+) noexcept:
+    cdef ScopeGuard _lock = lock_holding_gil(arena)
+    if arena.trace_fd >= 0:
         return False
-    _release_more(attempt, True)
-    with nogil:
-        release_other_caches(context.primary, needy)
+    arena.trace_fd = descriptor
+    arena.trace_version = trace_version
+    arena.trace_errno = 0
+    arena.trace_after = arena.total_allocations
+    arena.trace_start = seconds()
+    begin_trace(arena, heading, gzipped)
+    arena.observed = True
     return True
 
 
-cdef void _wait_for_lock(Arena* arena) noexcept:
-    """Take the lock, but never wait for the GIL with it: a native waiter may hold that."""
-    cdef double spin_time = 0, deadline = 0
-    while not arena.lock.try_lock():
-        if seconds() < deadline:
-            sched_yield()
-            continue
-        with nogil:
-            arena.lock.lock()
-            arena.lock.unlock()
-        # Keeping the GIL for a while stops a Python thread from winning the lock every time.
-        spin_time = min(2 * spin_time + 1e-3, 0.1)
-        deadline = seconds() + spin_time
+cdef const char* _first_fault(Arena* arena, bint always) noexcept:
+    cdef ScopeGuard _lock = lock_holding_gil(arena)
+    if always:
+        arena.auditing = arena.observed = True
+    return arena.first_fault if arena.first_fault else find_fault(arena)
 
 
 cdef uint64_t parse_limit(object size, str name) except? 0:
@@ -109,7 +116,7 @@ cdef object limit_or_none(uint64_t size):
 
 
 @cython.no_gc_clear
-cdef class Pool:
+cdef class Pool(Resource):
     """A cache of memory, with a limit and statistics."""
 
     def __dealloc__(self):
@@ -127,41 +134,33 @@ cdef class Pool:
     cdef bint in_service(self) noexcept:
         return self._open and not self._arena.lost_to_reset
 
-    cdef int lock(self) except -1:
+    cdef bint is_lost(self) noexcept:
+        return self._arena.lost_to_reset
+
+    cdef Arena* arena(self) except NULL:
         if self._arena == NULL:
             self.refuse()
         require_driver()
-        _wait_for_lock(self._arena)
-        accept_returned(self._arena)
-        return 0
+        return self._arena
 
-    cdef int lock_open(self) except -1:
-        return self.lock() if self.in_service() else self.refuse()
-
-    cdef bint make_room(self, int attempt, uint64_t nbytes) except -1:
-        """Prepare for a slow allocation, more drastically at each attempt. False ends them."""
-        if attempt == ATTEMPTS or (attempt and nbytes > self._arena.max_size):
-            return False
-        _release_more(attempt, attempt and self._device is not None and not self._arena.at_limit)
-        return True
+    cdef Arena* open_arena(self) except NULL:
+        if not self.in_service():
+            self.refuse()
+        return self.arena()
 
     cdef int fail(self, CUresult status) except -1:
         if status == CUDA_ERROR_ILLEGAL_STATE and self._arena.asleep:
             self.refuse()
         return check(status, "allocating memory")
 
-    cdef Block* take_slowly(self, Request* request) except NULL:
-        cdef Block* block = NULL
-        cdef CUresult status = CUDA_ERROR_OUT_OF_MEMORY
-        cdef int attempt = 0
-        while status == CUDA_ERROR_OUT_OF_MEMORY:
-            if not self.make_room(attempt, request.nbytes):
-                raise self.shortage(request.nbytes)
-            attempt += 1
-            with nogil:
-                status = allocate(self._arena, request, &block)
+    cdef Block* take_block(self, Request* request) except NULL:
+        """The slow path, for when the cache has nothing that fits."""
+        cdef BlockRequest wanted = BlockRequest(self._arena, request, NULL)
+        cdef CUresult status = <CUresult>allocate_or_reclaim(_attempt, &wanted)
+        if status == CUDA_ERROR_OUT_OF_MEMORY:
+            raise self.shortage(request.nbytes)
         self.fail(status)
-        return block
+        return wanted.block
 
     cdef object shortage(self, uint64_t nbytes):
         place, memory = "pinned host memory", None
@@ -177,13 +176,10 @@ cdef class Pool:
         return OutOfMemoryError(out_of_memory(nbytes, place, self.stats(), limit, memory))
 
     cdef int shrink(self, uint64_t target, bint overshoot) except -1:
-        cdef CUresult status = CUDA_SUCCESS
         release_due(IF_IDLE)
-        self.lock()
+        cdef Arena* arena = self.arena()
         with nogil:
-            if self._arena.reserved > target or target == 0:
-                status = trim_on_request(self._arena, target, overshoot)
-            self._arena.lock.unlock()
+            status = lock_and_trim(arena, target, overshoot)
         return check(status, "returning memory to the driver")
 
     cdef str title(self):
@@ -191,16 +187,10 @@ cdef class Pool:
 
     def stats(self):
         """Return the bytes used and reserved, now and at their peaks, and who uses them."""
-        cdef Arena* arena = self._arena
         cdef uint64_t[7] figures
         cdef uint64_t[MAX_OWNERS] owners
         release_due(NO_WAIT)
-        self.lock_open()
-        figures = [arena.used, arena.used_high,
-                   arena.reserved - (arena.page_bytes if arena.asleep else 0), arena.reserved_high,
-                   arena.allocations, arena.total_allocations, arena.address_space]
-        owners = arena.used_by_owner
-        arena.lock.unlock()
+        _read_counts(self.open_arena(), figures, owners)
         named = [(name, size) for name, size in zip(owner_names, <list>owners) if size]
         return PoolStats(*figures, dict(sorted(named, key=itemgetter(1), reverse=True)))
 
@@ -210,15 +200,13 @@ cdef class Pool:
 
     def reset_used_high(self):
         """Start the peak of used bytes again from the present figure."""
-        self.lock_open()
+        cdef ScopeGuard _lock = lock_holding_gil(self.open_arena())
         self._arena.used_high = self._arena.used
-        self._arena.lock.unlock()
 
     def reset_reserved_high(self):
         """Start the peak of reserved bytes again from the present figure."""
-        self.lock_open()
+        cdef ScopeGuard _lock = lock_holding_gil(self.open_arena())
         self._arena.reserved_high = self._arena.reserved
-        self._arena.lock.unlock()
 
     def trim_to(self, min_bytes_to_keep=0):
         """Return cached memory to the driver, keeping at least this much reserved.
@@ -228,7 +216,7 @@ cdef class Pool:
         cdef uint64_t target = parse_size(min_bytes_to_keep, "min_bytes_to_keep")
         if not self.in_service():
             self.refuse()
-        self.shrink(target, False)
+        self.shrink(target, overshoot=False)
 
     @property
     def max_size(self):
@@ -238,10 +226,8 @@ cdef class Pool:
     @max_size.setter
     def max_size(self, size):
         cdef uint64_t limit = parse_limit(size, "max_size")
-        self.lock_open()
-        self._arena.max_size = limit
-        self._arena.lock.unlock()
-        self.shrink(kept_bytes(self._arena), True)
+        set_limit(self.open_arena(), &self._arena.max_size, limit)
+        self.shrink(kept_bytes(self._arena), overshoot=True)
 
     @property
     def release_threshold(self):
@@ -251,10 +237,8 @@ cdef class Pool:
     @release_threshold.setter
     def release_threshold(self, size):
         cdef uint64_t limit = parse_limit(size, "release_threshold")
-        self.lock_open()
-        self._arena.release_threshold = limit
-        self._arena.lock.unlock()
-        self.shrink(kept_bytes(self._arena), True)
+        set_limit(self.open_arena(), &self._arena.release_threshold, limit)
+        self.shrink(kept_bytes(self._arena), overshoot=True)
 
     def record(self, path):
         """Return a context manager that saves each allocation and free in it as a CSV trace."""
@@ -267,39 +251,21 @@ cdef class Pool:
         return self._arena != NULL and self._arena.trace_fd >= 0
 
     def _start_trace(self, int descriptor, int trace_version, const char* heading, bint gzipped):
-        cdef Arena* arena = self._arena
-        self.lock_open()
-        cdef bint taken = arena.trace_fd >= 0
-        if not taken:
-            arena.trace_fd = descriptor
-            arena.trace_version = trace_version
-            arena.trace_errno = 0
-            arena.trace_after = arena.total_allocations
-            arena.trace_start = seconds()
-            begin_trace(arena, heading, gzipped)
-            arena.observed = True
-        arena.lock.unlock()
-        if taken:
+        if not _begin_recording(self.open_arena(), descriptor, trace_version, heading, gzipped):
             raise RuntimeError("this pool is already recording")
 
     def _stop_trace(self, bint even_if_empty):
-        cdef Arena* arena = self._arena
-        self.lock()
+        cdef Arena* arena = self.arena()
+        cdef ScopeGuard _lock = lock_holding_gil(arena)
         if even_if_empty or arena.total_allocations > arena.trace_after:
             flush_trace(arena)
         arena.trace_fd = -1
         arena.observed = arena.auditing
-        arena.lock.unlock()
         return arena.trace_errno
 
     def _audit(self, bint always=False):
         """Check the bookkeeping now, and with `always` at every allocation and free from now on."""
-        cdef Arena* arena = self._arena
-        self.lock()
-        cdef const char* fault = arena.first_fault if arena.first_fault else find_fault(arena)
-        if always:
-            arena.auditing = arena.observed = True
-        arena.lock.unlock()
+        cdef const char* fault = _first_fault(self.arena(), always)
         if fault != NULL:
             raise AssertionError(f"the pool's bookkeeping is broken: {fault.decode()}")
 
@@ -312,15 +278,3 @@ cdef class Pool:
         stats = self.stats()
         return (f"<{self.title()}: {format_size(stats.used_current)} used, "
                 f"{format_size(stats.reserved_current)} reserved>")
-
-
-cdef void _tidy_pools(WaitPolicy policy) noexcept:
-    cdef CUresult status
-    if policy <= IF_IDLE and not any_arena_needs_trimming():
-        return
-    with nogil:
-        status = trim_arenas(policy)
-    warn(status, "returning memory to the driver")
-
-
-add_chore(_tidy_pools)

@@ -4,14 +4,20 @@ from libc.stdint cimport uint64_t
 from libcpp.vector cimport vector
 
 from cudamem.driver.cuda cimport CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS, CUresult
+from cudamem.driver.guards cimport ContextGuard, ScopeGuard
 from cudamem.driver.loader cimport check
+from cudamem.memory.allocator.blocks cimport Arena
 from cudamem.memory.allocator.pages cimport mapped_runs, sleep_pages, wake_pages
+from cudamem.memory.allocator.trimming cimport lock_arena, trim_on_request
 from cudamem.memory.pool cimport MemPool, has_running_calls, sleeping_pools
-from cudamem.memory.pool_base cimport make_device_room
+from cudamem.memory.pool_base cimport lock_holding_gil
+from cudamem.memory.reclaim cimport Shortage, allocate_or_reclaim
 from cudamem.runtime.stream cimport Stream, default_stream
-from cudamem.runtime.sync.release_queue cimport SYNCHRONIZED, housekeeping
-from cudamem.runtime.sync.timeline cimport enter, leave, synchronize_all
-from cudamem.transfer.pipelined cimport DOWNLOAD, UPLOAD, Copy, Direction
+from cudamem.runtime.sync.registry cimport enter_context
+from cudamem.runtime.sync.release_queue cimport SYNCHRONIZED
+from cudamem.runtime.sync.timeline cimport synchronize_all
+from cudamem.runtime.upcalls cimport housekeeping
+from cudamem.transfer.pipelined cimport DOWNLOAD, UPLOAD, Copy
 from cudamem.transfer.route cimport PAGEABLE, copy_now
 from cudamem.transfer.strided cimport Layout, describe
 
@@ -21,39 +27,40 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from cudamem.driver.errors import NotSupportedError, OutOfMemoryError
+from cudamem.driver.errors import NotSupportedError
 
 cdef double _GRACE = 0.25  # seconds, for word that an importer has let go
 
 
+cdef void _list_runs(Arena* arena, vector[uint64_t]* runs) noexcept:
+    cdef ScopeGuard _lock = lock_holding_gil(arena)
+    mapped_runs(arena, runs)
+
+
 cdef list _runs(MemPool pool):
     cdef vector[uint64_t] runs
-    pool.lock()
-    mapped_runs(pool._arena, &runs)
-    pool._arena.lock.unlock()
+    _list_runs(pool.arena(), &runs)
     return [(runs[i], runs[i + 1] - runs[i]) for i in range(0, runs.size(), 2)]
 
 
-cdef int _copy(Stream stream, uint64_t address, object array, Direction direction) except -1:
+cdef int _copy(Stream stream, uint64_t address, object array, bint upload) except -1:
     """Copy between a sleeping pool's pages and a byte array, on a default stream."""
     cdef Py_ssize_t nbytes = len(array), stride = 1
     cdef Layout host
-    cdef Copy copy = Copy(&host, address, stream._handle, stream._timeline, direction)
-    cdef bint pushed
+    cdef Copy copy = Copy(&host, address, stream._handle, stream._timeline, upload)
+    cdef ContextGuard entered
     cdef CUresult status
     describe(&host, <char*><uint64_t>array.ctypes.data, 1, 1, &nbytes, &stride)
     with nogil:
-        status = enter(copy.timeline.context, &pushed)
-        if status == CUDA_SUCCESS:
-            status = copy_now(&copy, PAGEABLE)
-        leave(pushed)
+        entered = enter_context(copy.timeline.context)
+        status = entered.status or copy_now(&copy, PAGEABLE)
     return check(status, "copying a pool's contents")
 
 
 cdef int _set_asleep(MemPool pool, bint asleep) except -1:
-    pool.lock()
+    cdef ScopeGuard lock = lock_holding_gil(pool.arena())
     pool._arena.asleep = asleep
-    pool._arena.lock.unlock()
+    lock.reset()
     if asleep:
         sleeping_pools[id(pool)] = weakref.ref(pool)
     else:
@@ -61,21 +68,17 @@ cdef int _set_asleep(MemPool pool, bint asleep) except -1:
     return 0
 
 
-cdef int _switch_pages(MemPool pool, bint on) except -1:
-    cdef bint pushed
-    cdef CUresult status
-    pool.lock()
+cdef CUresult _sleep_pages(Arena* arena) noexcept nogil:
+    cdef ScopeGuard _lock = lock_arena(arena)
+    cdef ContextGuard entered = enter_context(arena.context)
+    return entered.status or sleep_pages(arena)
+
+
+cdef int _give_pages_up(MemPool pool) except -1:
+    cdef Arena* arena = pool.arena()
     with nogil:
-        status = enter(pool._arena.context, &pushed)
-        if status == CUDA_SUCCESS:
-            status = wake_pages(pool._arena) if on else sleep_pages(pool._arena)
-            if on and status != CUDA_SUCCESS:
-                sleep_pages(pool._arena)
-        leave(pushed)
-        pool._arena.lock.unlock()
-    if status == CUDA_ERROR_OUT_OF_MEMORY:
-        raise pool.shortage(pool._arena.page_bytes)
-    return check(status, "waking a pool" if on else "putting a pool to sleep")
+        status = _sleep_pages(arena)
+    return check(status, "putting a pool to sleep")
 
 
 cdef int _require_no_leases(MemPool pool) except -1:
@@ -100,7 +103,7 @@ cdef int _quieten(MemPool pool) except -1:
         status = synchronize_all()  # other devices may be copying to or from it
     check(status, "waiting for the GPUs")
     housekeeping(SYNCHRONIZED)
-    pool.shrink(0, True)
+    pool.shrink(0, overshoot=True)
     if pool._arena.reserved != pool._arena.page_bytes:
         raise NotSupportedError(
             "this pool has live slabs, which cannot keep their addresses while asleep; "
@@ -124,9 +127,9 @@ def sleep(MemPool pool not None, bint keep):
         pool.refuse()
     with pool._sleep_lock:
         if pool._arena.asleep:
-            _switch_pages(pool, False)  # in case an earlier call failed halfway
+            _give_pages_up(pool)  # in case an earlier call failed halfway
             return
-        _set_asleep(pool, True)
+        _set_asleep(pool, asleep=True)
         try:
             _quieten(pool)
             stream = default_stream(pool._device)
@@ -136,23 +139,33 @@ def sleep(MemPool pool not None, bint keep):
                 for address, array in saved:
                     _copy(stream, address, array, DOWNLOAD)
         except BaseException:
-            _set_asleep(pool, False)
+            _set_asleep(pool, asleep=False)
             raise
         pool._saved = saved if keep else None
         pool._wipes += not keep
-        _switch_pages(pool, False)
+        _give_pages_up(pool)
+
+
+cdef CUresult _wake_pages(void* state, Shortage* shortage) noexcept nogil:
+    cdef Arena* arena = <Arena*>state
+    cdef ScopeGuard _lock = lock_arena(arena)
+    cdef ContextGuard entered = enter_context(arena.context)
+    # What was dropped meanwhile need not come back.
+    cdef CUresult status = entered.status or trim_on_request(arena, 0, overshoot=True)
+    if status != CUDA_SUCCESS:
+        return status
+    status = wake_pages(arena)
+    if status != CUDA_SUCCESS:
+        sleep_pages(arena)
+    shortage.device, shortage.arena = arena.context, arena
+    return status
 
 
 cdef int _take_pages_back(MemPool pool) except -1:
-    cdef int attempt = 0
-    while True:
-        pool.shrink(0, True)  # what was dropped meanwhile need not come back
-        try:
-            return _switch_pages(pool, True)
-        except OutOfMemoryError:
-            attempt += 1
-            if not make_device_room(pool._arena.context, pool._arena, attempt):
-                raise
+    cdef CUresult status = <CUresult>allocate_or_reclaim(_wake_pages, pool.arena())
+    if status == CUDA_ERROR_OUT_OF_MEMORY:
+        raise pool.shortage(pool._arena.page_bytes)
+    return check(status, "waking a pool")
 
 
 def wake(MemPool pool not None):
@@ -174,4 +187,4 @@ def wake(MemPool pool not None):
                 pool._debugger.rearm()
             stream.synchronize()
         pool._saved = None
-        _set_asleep(pool, False)
+        _set_asleep(pool, asleep=False)

@@ -26,8 +26,6 @@ cdef class Device:
     cdef DeviceState state(self)
 
 
-ctypedef int (*ResetHook)(Context*) except -1
-
 cdef DeviceState only_device  # where there is no other; else None
 
 cdef CUresult open_context(Context*) noexcept nogil
@@ -37,6 +35,4 @@ cdef DeviceState device_of_context(CUcontext handle)
 cdef DeviceState resolve_device(object device)
 cdef DeviceState any_device()
 cdef int notice_resets() except -1
-cdef int notice_libraries() except -1
 cdef void add_work_of_all_devices(SyncSet*) noexcept
-cdef void add_reset_hook(ResetHook) noexcept

@@ -5,14 +5,15 @@ from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc
 from libcpp.atomic cimport memory_order
 from libcpp.mutex cimport mutex
-from libcpp.vector cimport vector
 
 from cudamem.driver.cuda cimport (
     CU_STREAM_LEGACY,
+    CUDA_ERROR_NOT_PERMITTED,
     CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
     CUDA_SUCCESS,
     CUdevice,
 )
+from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked, push_context
 from cudamem.driver.loader cimport check, cu, forked, require_driver
 from cudamem.runtime.handles cimport cuda_python_type, parse_handle
 from cudamem.runtime.queries cimport (
@@ -37,36 +38,30 @@ from cudamem.runtime.sync.registry cimport (
 from cudamem.runtime.sync.release_queue cimport (
     NO_WAIT,
     SYNCHRONIZED,
-    WaitPolicy,
-    add_chore,
+    Release,
     defer,
-    housekeeping,
     release_due,
+    retry_releases,
 )
 from cudamem.runtime.sync.timeline cimport (
-    CUDA_ERROR_NOT_PERMITTED,
     add_point,
     context_forget,
     context_synchronize,
     known_finished,
-    leave,
     point_now,
-    tickets_clear,
     wait_all,
 )
 from cudamem.runtime.threads cimport configure_workers, in_host_function
+from cudamem.runtime.upcalls cimport after_reset, housekeeping, notice_libraries
 
 import gc
-import sys
 import weakref
-from functools import partial
 from importlib import import_module
 
 from cudamem.driver.errors import CudaError
 from cudamem.driver.loader import device_count
 from cudamem.runtime.enums import DeviceAttribute
 from cudamem.runtime.options import parse_integer
-from cudamem.runtime.sync.library_captures import watch_captures
 
 
 cdef extern from "<atomic>" namespace "std" nogil:
@@ -80,11 +75,20 @@ HEADER_VERSION = CUDA_VERSION
 only_device = None
 cdef mutex* _opening = new mutex()
 cdef list _devices = None
-cdef vector[ResetHook] _reset_hooks
 cdef dict _reset_ordinals = {}  # by the context's handle
-cdef dict _modules = sys.modules
-cdef Py_ssize_t _module_count = 0
 cdef object _borrowed = weakref.WeakValueDictionary()
+
+
+@cython.final
+@cython.internal
+cdef class ContextRelease(Release):
+    """Keeps a borrowed context's owners until its work is over."""
+
+    cdef Context* context
+
+    cdef bint run(self) except -1:
+        context_forget(self.context)
+        return True
 
 
 @cython.final
@@ -97,19 +101,21 @@ cdef class DeviceState:
 
     def __dealloc__(self):
         # The Context itself stays, because finished timelines still point to it.
-        cdef SyncSet points
+        cdef SyncSet work
+        cdef ContextRelease item
         if self.context == NULL or self.context.primary == self.context or forked:
             return
         if self.context.legacy == NULL:  # it was never started
             return
-        timelines_of(self.context, &points)
+        timelines_of(self.context, &work)
         if self.owners is not None:
-            defer(&points, self.owners, _bind(_forgetter, <uintptr_t>self.context), False)
+            item = ContextRelease.__new__(ContextRelease)
+            item.context, item.keep = self.context, self.owners
+            defer(item, &work)
             return
         # With no owner to keep, the context may be destroyed the moment that this returns.
         with nogil:
-            wait_all(&points)
-            tickets_clear(&points)
+            wait_all(&work)
             context_forget(self.context)
 
     cdef int open(self) except -1:
@@ -127,14 +133,6 @@ cdef class DeviceState:
         return device
 
 
-def _forget(uintptr_t context):
-    context_forget(<Context*>context)
-
-
-# For a destructor that runs at exit, when the module's Python names may be gone.
-cdef object _bind = partial, _forgetter = _forget, _watch_captures = watch_captures
-
-
 cdef CUresult _start(Context* context, CUcontext handle) noexcept nogil:
     cdef CUresult status = cu.cuCtxGetId(handle, &context.driver_id)
     if status != CUDA_SUCCESS:
@@ -148,16 +146,16 @@ cdef CUresult _start(Context* context, CUcontext handle) noexcept nogil:
 
 
 cdef CUresult open_context(Context* context) noexcept nogil:
+    cdef ScopeGuard _lock = locked(_opening[0])
     cdef CUcontext handle = NULL
-    cdef CUresult status = CUDA_SUCCESS
-    _opening.lock()
-    if context.handle == NULL:
-        status = cu.cuDevicePrimaryCtxRetain(&handle, context.device)
-        if status == CUDA_SUCCESS:
-            status = _start(context, handle)
-            if status != CUDA_SUCCESS:
-                cu.cuDevicePrimaryCtxRelease(context.device)
-    _opening.unlock()
+    if context.handle != NULL:
+        return CUDA_SUCCESS
+    cdef CUresult status = cu.cuDevicePrimaryCtxRetain(&handle, context.device)
+    if status != CUDA_SUCCESS:
+        return status
+    status = _start(context, handle)
+    if status != CUDA_SUCCESS:
+        cu.cuDevicePrimaryCtxRelease(context.device)
     return status
 
 
@@ -206,11 +204,6 @@ cdef void add_work_of_all_devices(SyncSet* points) noexcept:
         add_point(points, point_now(state.context.unknown_streams))
 
 
-cdef void add_reset_hook(ResetHook hook) noexcept:
-    """Have a higher layer let go of what it keeps in each context that dies."""
-    _reset_hooks.push_back(hook)
-
-
 cdef int _replace(DeviceState dead) except -1:
     global only_device
     cdef DeviceState fresh = _new_state(dead.context)
@@ -221,29 +214,12 @@ cdef int _replace(DeviceState dead) except -1:
     dead.context.successor = fresh.context
     if only_device is dead:
         only_device = fresh
-    with nogil:
-        context_forget(dead.context)
-    for hook in _reset_hooks:
-        hook(dead.context)
+    after_reset(dead.context)
     dead.default_pool = dead.private_stream = None
     cu.cuDevicePrimaryCtxRelease(dead.context.device)
     release_due(NO_WAIT)
+    retry_releases()
     return 0
-
-
-cdef int notice_libraries() except -1:
-    """Adapt to the GPU libraries that the program has imported by now."""
-    global check_for_reset, _module_count
-    # Numba's users call cuda.close(), and a allocation from the cache would not notice.
-    check_for_reset = check_for_reset or "numba.cuda" in _modules  # no-cython-lint
-    if len(_modules) != _module_count:
-        _module_count = len(_modules)
-        _watch_captures()
-    return 0
-
-
-cdef void _look_for_libraries(WaitPolicy policy) noexcept:
-    notice_libraries()
 
 
 cdef int notice_resets() except -1:
@@ -319,12 +295,14 @@ cdef DeviceState any_device():
     return resolve_device(None)
 
 
+cdef CUresult _device_of(CUcontext handle, CUdevice* device) noexcept:
+    cdef ContextGuard entered = push_context(handle)
+    return entered.status or cu.cuCtxGetDevice(device)
+
+
 cdef DeviceState _primary_beside(CUcontext handle):
     cdef CUdevice device = 0
-    check(cu.cuCtxPushCurrent(handle), "entering a borrowed context")
-    cdef CUresult status = cu.cuCtxGetDevice(&device)
-    leave(True)
-    check(status, "finding a context's device")
+    check(_device_of(handle, &device), "finding a borrowed context's device")
     return device_by_ordinal(device)
 
 
@@ -505,9 +483,6 @@ cdef class Device:
         return f"<Device {self.ordinal}>" if forked else f"<Device {self.ordinal}: {self.name}>"
 
 
-add_chore(_look_for_libraries)
-
-
 cdef bint _has_failed(Device device) except -1:
     try:
         device.memory_info()
@@ -525,7 +500,6 @@ cdef void _drain_others(Context* context) noexcept nogil:
         if (other != context and point.timeline == other.unknown_streams
                 and not known_finished(point)):
             context_synchronize(other)
-    tickets_clear(&found)
 
 
 cdef int _drain(Device device, Context* context) except -1:
@@ -546,6 +520,14 @@ cdef int _drain(Device device, Context* context) except -1:
     return 0
 
 
+cdef CUresult _reset_context(Context* context) noexcept nogil:
+    cdef ScopeGuard _lock = locked(resetting[0])
+    cdef CUresult status = cu.cuDevicePrimaryCtxReset(context.device)
+    if status == CUDA_SUCCESS and context.handle != NULL:
+        context_died(context)
+    return status
+
+
 cdef int _reset(Device device) except -1:
     """What follows a reset, whoever made it, is `notice_resets`."""
     cdef DeviceState state = find_device(device)
@@ -559,10 +541,6 @@ cdef int _reset(Device device) except -1:
     if context.handle != NULL:
         _drain(device, context)
     with nogil:
-        resetting.lock()
-        status = cu.cuDevicePrimaryCtxReset(context.device)
-        if status == CUDA_SUCCESS and context.handle != NULL:
-            context_died(context)
-        resetting.unlock()
+        status = _reset_context(context)
     notice_resets()
     return check(status, "resetting the device")

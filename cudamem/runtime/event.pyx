@@ -4,43 +4,36 @@ cimport cython
 from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy
 
+from cudamem.driver.capturing cimport CAPTURING, capture_state
 from cudamem.driver.cuda cimport (
     CU_EVENT_BLOCKING_SYNC,
     CU_EVENT_DISABLE_TIMING,
     CU_EVENT_INTERPROCESS,
-    CU_STREAM_CAPTURE_STATUS_ACTIVE,
-    CU_STREAM_CAPTURE_STATUS_NONE,
+    CU_STREAM_LEGACY,
     CUDA_ERROR_CONTEXT_IS_DESTROYED,
     CUDA_ERROR_NOT_READY,
     CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
     CUDA_SUCCESS,
     CUipcEventHandle,
-    CUstreamCaptureStatus,
+    CUstream,
 )
+from cudamem.driver.guards cimport ContextGuard, ScopeGuard
 from cudamem.driver.loader cimport check, cu, fail, forked, warn
 from cudamem.runtime.device cimport resolve_device
 from cudamem.runtime.handles cimport parse_handle
 from cudamem.runtime.stream cimport (
-    LEGACY,
     Stream,
     default_stream,
     resolve_stream,
     stream_acquire,
     stream_release,
 )
-from cudamem.runtime.sync.capture cimport timeline_of_handle
+from cudamem.runtime.sync.capture cimport notice_capture
 from cudamem.runtime.sync.capture_probe cimport any_capture_running
-from cudamem.runtime.sync.registry cimport Timeline, context_is_alive
-from cudamem.runtime.sync.release_queue cimport IF_IDLE, housekeeping
-from cudamem.runtime.sync.timeline cimport (
-    Visit,
-    enter,
-    enter_relaxed,
-    leave,
-    leave_relaxed,
-    release,
-)
-from cudamem.runtime.threads cimport step_aside, step_back
+from cudamem.runtime.sync.registry cimport Context, context_is_alive, enter_context, enter_relaxed
+from cudamem.runtime.sync.release_queue cimport IF_IDLE
+from cudamem.runtime.threads cimport release_gil, release_gil_for_host_functions
+from cudamem.runtime.upcalls cimport housekeeping
 
 from importlib import import_module
 
@@ -58,7 +51,38 @@ cdef object _completion():
     return import_module("cudamem.runtime.callbacks.completion")
 
 
-cdef CUresult _make_call(CUevent handle, EventCall call, void* argument) noexcept nogil:
+cdef CUresult _create(Context* context, CUevent* handle, unsigned flags) noexcept nogil:
+    cdef ScopeGuard _gil = release_gil_for_host_functions()
+    cdef ContextGuard entered = enter_context(context)
+    return entered.status or cu.cuEventCreate(handle, flags)
+
+
+cdef CUresult _destroy(CUevent handle) noexcept nogil:
+    cdef ScopeGuard _gil = release_gil_for_host_functions()
+    return cu.cuEventDestroy(handle)
+
+
+cdef CUresult _record(
+    Context* context, CUevent handle, CUstream stream, bint* captured
+) noexcept nogil:
+    cdef ContextGuard entered = enter_context(context)
+    cdef CUresult status = entered.status or cu.cuEventRecord(handle, stream)
+    captured[0] = (status == CUDA_SUCCESS and stream != CU_STREAM_LEGACY
+                   and capture_state(stream) == CAPTURING)
+    return notice_capture(context, stream) if captured[0] else status
+
+
+cdef CUresult _make_call(
+    Context* context, CUevent handle, EventCall call, void* argument
+) noexcept nogil:
+    cdef ScopeGuard _gil
+    if call == SYNCHRONIZE:
+        _gil = release_gil()
+    else:
+        _gil = release_gil_for_host_functions()
+    cdef ContextGuard entered = enter_relaxed(context)
+    if entered.status != CUDA_SUCCESS:
+        return entered.status
     if call == QUERY:
         return cu.cuEventQuery(handle)
     if call == SYNCHRONIZE:
@@ -92,7 +116,6 @@ cdef class Event:
 
     def __init__(self, device=None, *, timing=False, blocking=False, interprocess=False):
         cdef DeviceState state = resolve_device(device)
-        cdef bint pushed
         cdef unsigned flags = 0 if timing else CU_EVENT_DISABLE_TIMING
         if timing and interprocess:
             raise ValueError("an interprocess event cannot have timing")
@@ -103,13 +126,7 @@ cdef class Event:
         if self._device is not None:
             raise TypeError("this Event is already initialised")
         self._device = state
-        thread = step_aside()
-        cdef CUresult status = enter(state.context, &pushed)
-        if status == CUDA_SUCCESS:
-            status = cu.cuEventCreate(&self._handle, flags)
-        leave(pushed)
-        step_back(thread)
-        check(status, "creating an event")
+        check(_create(state.context, &self._handle, flags), "creating an event")
         self._interprocess = flags & CU_EVENT_INTERPROCESS
         self._timing = not flags & CU_EVENT_DISABLE_TIMING
         self._owned = self._open = True
@@ -139,13 +156,9 @@ cdef class Event:
         return 0
 
     cdef void finish(self) noexcept:
-        cdef CUresult status
         if self._owned and not forked and context_is_alive(self._device.context):
             self._owned = False
-            thread = step_aside()
-            status = cu.cuEventDestroy(self._handle)
-            step_back(thread)
-            warn(status, "destroying an event")
+            warn(_destroy(self._handle), "destroying an event")
         self._owner = None
 
     cdef void drop_user(self) noexcept:
@@ -154,23 +167,14 @@ cdef class Event:
             self.finish()
 
     cdef CUresult call(self, EventCall call, void* argument) except *:
-        """Make one driver call on the event, in its context. Only waiting must release the GIL."""
-        cdef Visit visit
+        """Make one driver call on the event, in its context."""
         cdef CUresult status
         self.require_open()
         if self._captured and call != EXPORT and any_capture_running():  # the driver would ruin it
             fail(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
                  "asking about an event that was recorded in a capture")
         self._users += 1
-        thread = step_aside()
-        status = enter_relaxed(self._device.context, &visit)
-        if status == CUDA_SUCCESS and call == SYNCHRONIZE and thread == NULL:
-            with nogil:
-                status = _make_call(self._handle, call, argument)
-        elif status == CUDA_SUCCESS:
-            status = _make_call(self._handle, call, argument)
-        leave_relaxed(visit)
-        step_back(thread)
+        status = _make_call(self._device.context, self._handle, call, argument)
         self.drop_user()
         return status
 
@@ -204,10 +208,8 @@ cdef class Event:
 
     def record(self, stream=None):
         """Mark the work queued so far on `stream`, by default the legacy default stream."""
-        cdef bint pushed
         cdef CUresult status
-        cdef CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE
-        cdef Timeline* met = NULL
+        cdef bint captured
         self.require_open()
         if self._waiters:
             _completion().move_waiters(self, self._waiters)
@@ -219,20 +221,12 @@ cdef class Event:
         self._acquire()
         stream_acquire(target)
         with nogil:
-            status = enter(target._device.context, &pushed)
-            if status == CUDA_SUCCESS:
-                status = cu.cuEventRecord(self._handle, target._handle)
-            if status == CUDA_SUCCESS and target._ownership != LEGACY:
-                cu.cuStreamIsCapturing(target._handle, &capture)
-            if capture == CU_STREAM_CAPTURE_STATUS_ACTIVE:  # like any call that names the stream
-                status = timeline_of_handle(target._device.context, target._handle, &met)
-                release(met)
-            leave(pushed)
+            status = _record(target._device.context, self._handle, target._handle, &captured)
         stream_release(target)
         self.drop_user()
         check(status, "recording an event")
         self._recorded = True
-        self._captured = capture != CU_STREAM_CAPTURE_STATUS_NONE
+        self._captured = captured
 
     def query(self):
         """Return whether the marked work has finished; True if nothing was recorded."""
@@ -307,17 +301,15 @@ def open_exported(bytes raw not None, device):
     """Open the driver's handle of another process's event."""
     cdef CUipcEventHandle handle
     cdef CUresult status
-    cdef bint pushed
+    cdef ContextGuard entered
     if len(raw) != sizeof(handle):
         raise ValueError(f"an event's handle has {sizeof(handle)} bytes, not {len(raw)}")
     memcpy(&handle, <char*>raw, sizeof(handle))
     cdef Event event = Event.__new__(Event)
     event._device = resolve_device(device)
     with nogil:
-        status = enter(event._device.context, &pushed)
-        if status == CUDA_SUCCESS:
-            status = cu.cuIpcOpenEventHandle(&event._handle, handle)
-        leave(pushed)
+        entered = enter_context(event._device.context)
+        status = entered.status or cu.cuIpcOpenEventHandle(&event._handle, handle)
     check(status, "opening another process's event (is it still open there?)")
     event._owned = event._open = event._interprocess = True
     return event

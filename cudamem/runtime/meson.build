@@ -7,6 +7,7 @@ foreach name : [
   'spare_streams',
   'stream',
   'threads',
+  'upcalls',
 ]
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/runtime', kwargs: extension)
 endforeach

@@ -20,8 +20,9 @@ from cudamem.driver.cuda cimport (
     CUDA_ERROR_OUT_OF_MEMORY,
     CUDA_SUCCESS,
 )
+from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport cu
-from cudamem.runtime.sync.timeline cimport Visit, enter_relaxed, leave_relaxed
+from cudamem.runtime.sync.registry cimport enter_relaxed
 from cudamem.runtime.threads cimport run_shared
 from cudamem.runtime.units cimport HUGE_PAGE, SMALL_PAGE, round_up
 
@@ -72,13 +73,9 @@ cdef char* _map_huge(uint64_t size, int numa_node) noexcept nogil:
 
 
 cdef CUresult register_memory(Context* context, char* base, uint64_t size) noexcept nogil:
-    cdef Visit visit
-    cdef CUresult status = enter_relaxed(context, &visit)
-    if status == CUDA_SUCCESS:
-        status = cu.cuMemHostRegister(base, size,
-                                      CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP)
-    leave_relaxed(visit)
-    return status
+    cdef ContextGuard entered = enter_relaxed(context)
+    return entered.status or cu.cuMemHostRegister(
+        base, size, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP)
 
 
 cdef CUresult pin_memory(Context* context, uint64_t size, uint64_t* address) noexcept nogil:

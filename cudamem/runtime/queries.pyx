@@ -3,14 +3,14 @@
 from cudamem.driver.cuda cimport (
     CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
     CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-    CUDA_SUCCESS,
     CUdevice_attribute,
     CUpointer_attribute,
     CUresult,
     CUuuid,
 )
+from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, cu, require_driver
-from cudamem.runtime.sync.timeline cimport Visit, enter, enter_relaxed, leave, leave_relaxed
+from cudamem.runtime.sync.registry cimport enter_context, enter_relaxed
 
 from cudamem.runtime.enums import DeviceAttribute, DeviceFlags, parse_device_flags
 from cudamem.runtime.host import numa_node
@@ -53,43 +53,43 @@ cdef object device_attribute(Context* context, object attribute):
     return value
 
 
-cdef CUresult _exchange_flags(Context* context, unsigned* flags, bint write) noexcept:
-    cdef CUresult status
-    cdef bint pushed
+cdef CUresult _read_flags(Context* context, unsigned* flags) noexcept nogil:
     cdef int active
-    with nogil:
-        if context.primary == context:  # which need not be open for this
-            return (cu.cuDevicePrimaryCtxSetFlags(context.device, flags[0]) if write
-                    else cu.cuDevicePrimaryCtxGetState(context.device, flags, &active))
-        status = enter(context, &pushed)
-        if status == CUDA_SUCCESS:
-            status = cu.cuCtxSetFlags(flags[0]) if write else cu.cuCtxGetFlags(flags)
-        leave(pushed)
-    return status
+    if context.primary == context:  # which need not be open for this
+        return cu.cuDevicePrimaryCtxGetState(context.device, flags, &active)
+    cdef ContextGuard entered = enter_context(context)
+    return entered.status or cu.cuCtxGetFlags(flags)
+
+
+cdef CUresult _write_flags(Context* context, unsigned flags) noexcept nogil:
+    if context.primary == context:
+        return cu.cuDevicePrimaryCtxSetFlags(context.device, flags)
+    cdef ContextGuard entered = enter_context(context)
+    return entered.status or cu.cuCtxSetFlags(flags)
 
 
 cdef object context_flags(Context* context):
     cdef unsigned flags = 0
-    check(_exchange_flags(context, &flags, False), "reading a context's flags")
+    with nogil:
+        status = _read_flags(context, &flags)
+    check(status, "reading a context's flags")
     return DeviceFlags(flags)
 
 
 cdef int set_context_flags(Context* context, object flags) except -1:
     # Mapping host memory is always on, and not a flag that the driver lets anybody set.
     cdef unsigned bits = int(parse_device_flags(flags)) & ~int(DeviceFlags.MAP_HOST)
-    return check(_exchange_flags(context, &bits, True), "setting a context's flags")
+    with nogil:
+        status = _write_flags(context, bits)
+    return check(status, "setting a context's flags")
 
 
 cdef tuple device_memory(Context* context):
     """The free and total bytes. The context is open."""
     cdef size_t free = 0, total = 0
-    cdef Visit visit
-    cdef CUresult status
+    cdef ContextGuard entered = enter_relaxed(context)
     with nogil:
-        status = enter_relaxed(context, &visit)
-        if status == CUDA_SUCCESS:
-            status = cu.cuMemGetInfo(&free, &total)
-        leave_relaxed(visit)
+        status = entered.status or cu.cuMemGetInfo(&free, &total)
     check(status, "reading free memory")
     return free, total
 

@@ -8,3 +8,4 @@ cdef struct StreamOptions:
 
 cdef CUresult open_stream(Context*, StreamOptions, Timeline** made) noexcept nogil
 cdef void close_stream(Timeline*, StreamOptions) noexcept
+cdef CUresult drop_spare_streams(Context*) noexcept nogil

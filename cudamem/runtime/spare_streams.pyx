@@ -5,31 +5,19 @@ for the device. So each primary context keeps its last few closed streams as spa
 out again if it proves idle. Only the handle is reused: its timeline ends as if it were destroyed.
 """
 
+cimport cython
 from libc.stdint cimport uint64_t
 from libcpp.mutex cimport mutex
 from libcpp.vector cimport vector
 
-from cudamem.driver.cuda cimport (
-    CU_STREAM_CAPTURE_STATUS_NONE,
-    CUDA_SUCCESS,
-    CUstream,
-    CUstreamCaptureMode,
-    CUstreamCaptureStatus,
-)
+from cudamem.driver.capturing cimport CAPTURING, NOT_CAPTURING, capture_state
+from cudamem.driver.cuda cimport CUDA_SUCCESS, CUstream
+from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked, relax_capture_mode
 from cudamem.driver.loader cimport check, cu, require_driver, warn
-from cudamem.runtime.device cimport add_reset_hook
 from cudamem.runtime.sync.capture_probe cimport drop_spare_probes
-from cudamem.runtime.sync.registry cimport OURS, timeline_new
-from cudamem.runtime.sync.release_queue cimport WaitPolicy, add_chore
-from cudamem.runtime.sync.timeline cimport (
-    enter,
-    leave,
-    refuse_if_capturing,
-    relax,
-    release,
-    timeline_retire,
-    unrelax,
-)
+from cudamem.runtime.sync.registry cimport OURS, enter_context, release, timeline_new
+from cudamem.runtime.sync.release_queue cimport NEXT_HOUSEKEEPING, Release, defer
+from cudamem.runtime.sync.timeline cimport timeline_retire
 from cudamem.runtime.threads cimport destroy_stream, in_host_function
 
 cdef enum:
@@ -41,63 +29,51 @@ cdef struct Spare:
     CUstream handle
     uint64_t driver_id
 
-cdef struct Postponed:
-    Timeline* timeline
-    StreamOptions options
-
 cdef cppclass Spares:
     mutex lock  # never held over a driver call
     vector[Spare] items  # oldest first
 
 cdef Spares* _spares = new Spares()
-cdef vector[Postponed] _postponed  # guarded by the GIL
 
 
 cdef bint _take(Context* context, StreamOptions* options, Spare* found) noexcept nogil:
     """Take the oldest spare. A NULL `context` or `options` matches any."""
+    cdef ScopeGuard _lock = locked(_spares.lock)
     cdef size_t index
-    cdef bint taken = False
-    _spares.lock.lock()
     for index in range(_spares.items.size()):
         found[0] = _spares.items[index]
-        taken = ((context == NULL or found.context == context)
-                 and (options == NULL
-                      or (found.options.flags == options.flags
-                          and found.options.priority == options.priority)))
-        if taken:
+        if (context == NULL or found.context == context) and (
+                options == NULL or (found.options.flags == options.flags
+                                    and found.options.priority == options.priority)):
             _spares.items.erase(_spares.items.begin() + index)
-            break
-    _spares.lock.unlock()
-    return taken
+            return True
+    return False
 
 
 cdef CUresult _destroy(Spare spare) noexcept nogil:
-    cdef bint pushed
-    cdef CUresult status = enter(spare.context, &pushed)
-    if status == CUDA_SUCCESS:
-        status = destroy_stream(spare.handle)
-    leave(pushed)
-    return status
+    cdef ContextGuard entered = enter_context(spare.context)
+    return entered.status or destroy_stream(spare.handle)
 
 
-cdef CUresult _keep(Spare spare) noexcept nogil:
+cdef size_t _add(Spare spare) noexcept nogil:
+    """Returns how many spares its context now has."""
+    cdef ScopeGuard _lock = locked(_spares.lock)
     cdef size_t count = 0
-    _spares.lock.lock()
     _spares.items.push_back(spare)
     for other in _spares.items:
         count += other.context == spare.context
-    _spares.lock.unlock()
-    if count > SPARES and _take(spare.context, NULL, &spare):
+    return count
+
+
+cdef CUresult _keep(Spare spare) noexcept nogil:
+    if _add(spare) > SPARES and _take(spare.context, NULL, &spare):
         return _destroy(spare)
     return CUDA_SUCCESS
 
 
 cdef bint _is_idle(CUstream handle) noexcept nogil:
-    cdef CUstreamCaptureMode mode = relax()
-    cdef bint idle = (refuse_if_capturing(handle) == CUDA_SUCCESS
-                      and cu.cuStreamQuery(handle) == CUDA_SUCCESS)
-    unrelax(mode)
-    return idle
+    cdef ScopeGuard _relaxed = relax_capture_mode()
+    return capture_state(handle) == NOT_CAPTURING and cu.cuStreamQuery(handle) == CUDA_SUCCESS
 
 
 cdef bint _take_idle(Context* context, StreamOptions options, Spare* found) noexcept nogil:
@@ -127,33 +103,26 @@ cdef CUresult _create(StreamOptions options, Spare* made) noexcept nogil:
 cdef CUresult open_stream(Context* context, StreamOptions options, Timeline** made) noexcept nogil:
     """Make the timeline of a stream that is new, or as good as new."""
     cdef Spare stream
-    cdef bint pushed
-    cdef CUresult status = enter(context, &pushed)
+    cdef ContextGuard entered = enter_context(context)
+    cdef CUresult status = entered.status
     if status == CUDA_SUCCESS and not _take_idle(context, options, &stream):
         status = _create(options, &stream)
-    leave(pushed)
     if status == CUDA_SUCCESS:
         made[0] = timeline_new(context, stream.handle, OURS, stream.driver_id)
     return status
 
 
 cdef bint _is_capturing(Timeline* timeline) noexcept nogil:
-    cdef CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE
-    cdef bint pushed
-    if enter(timeline.context, &pushed) == CUDA_SUCCESS:
-        cu.cuStreamIsCapturing(timeline.handle.load(), &capture)
-    leave(pushed)
-    return capture != CU_STREAM_CAPTURE_STATUS_NONE
+    cdef ContextGuard entered = enter_context(timeline.context)
+    return entered.status == CUDA_SUCCESS and capture_state(timeline.handle.load()) == CAPTURING
 
 
-cdef void close_stream(Timeline* timeline, StreamOptions options) noexcept:
-    """Let go of what `open_stream` made. It does not wait."""
+cdef bint _try_to_close(Timeline* timeline, StreamOptions options) noexcept:
     cdef Spare spare = Spare(timeline.context, options, timeline.handle.load(), timeline.driver_id)
     cdef CUresult status
     # Within a capture, streams are told apart by handle, so this one's must not be reused yet.
     if in_host_function() or _is_capturing(timeline):
-        _postponed.push_back(Postponed(timeline, options))
-        return
+        return False
     with nogil:
         timeline_retire(timeline)
         release(timeline)
@@ -163,16 +132,29 @@ cdef void close_stream(Timeline* timeline, StreamOptions options) noexcept:
         else:
             status = _destroy(spare)
     warn(status, "destroying a stream")
+    return True
 
 
-cdef void _close_postponed(WaitPolicy policy) noexcept:
-    cdef vector[Postponed] entries
-    entries.swap(_postponed)
-    for entry in entries:
-        close_stream(entry.timeline, entry.options)
+@cython.final
+@cython.internal
+cdef class StreamRelease(Release):
+    cdef Timeline* timeline
+    cdef StreamOptions options
+
+    cdef bint run(self) except -1:
+        return _try_to_close(self.timeline, self.options)
 
 
-cdef CUresult _drop_spares(Context* context) noexcept nogil:
+cdef void close_stream(Timeline* timeline, StreamOptions options) noexcept:
+    """Let go of what `open_stream` made. It does not wait."""
+    if _try_to_close(timeline, options):
+        return
+    cdef StreamRelease item = StreamRelease.__new__(StreamRelease)
+    item.timeline, item.options, item.condition = timeline, options, NEXT_HOUSEKEEPING
+    defer(item, NULL)
+
+
+cdef CUresult drop_spare_streams(Context* context) noexcept nogil:
     """Destroy the spares of `context`, or of all if it is NULL. A failure only forgets them."""
     cdef Spare spare
     cdef CUresult status, result = CUDA_SUCCESS
@@ -183,20 +165,11 @@ cdef CUresult _drop_spares(Context* context) noexcept nogil:
     return result
 
 
-cdef int _forget_spares(Context* dead) except -1:
-    _drop_spares(dead)
-    return 0
-
-
 def drop_spares():
     """Destroy every spare stream, as a test must before it counts the live ones."""
     cdef CUresult status
     require_driver()
     with nogil:
         drop_spare_probes()
-        status = _drop_spares(NULL)
+        status = drop_spare_streams(NULL)
     check(status, "destroying spare streams")
-
-
-add_chore(_close_postponed)
-add_reset_hook(_forget_spares)

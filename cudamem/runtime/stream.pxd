@@ -1,7 +1,7 @@
 from cudamem.driver.cuda cimport CUstream
 from cudamem.runtime.device cimport DeviceState
 from cudamem.runtime.spare_streams cimport StreamOptions
-from cudamem.runtime.sync.registry cimport SyncSet, Timeline
+from cudamem.runtime.sync.registry cimport Timeline
 
 
 cdef enum StreamOwnership:
@@ -31,7 +31,6 @@ cdef Timeline* stream_timeline(Stream stream) except NULL
 cdef Stream reopened(Stream stream)
 cdef int stream_confirm(Stream stream) except -1
 cdef Timeline* reachable_timeline(Stream stream) noexcept
-cdef void add_last_use(Stream stream, Timeline* known, SyncSet* points) noexcept
 cdef void stream_finish(Stream stream) noexcept
 
 
@@ -43,3 +42,10 @@ cdef inline void stream_release(Stream stream) noexcept:
     stream._users -= 1
     if stream._closed and stream._users == 0:
         stream_finish(stream)
+
+
+cdef inline Stream private_stream(DeviceState device):
+    """Making it can wait for the device, so whoever needs it in a destructor asks beforehand."""
+    if device.private_stream is None:
+        device.private_stream = Stream(device.wrap())
+    return <Stream>device.private_stream

@@ -3,8 +3,8 @@
 cimport cython
 from libc.stdint cimport uintptr_t
 
+from cudamem.driver.capturing cimport NOT_CAPTURING, capture_state
 from cudamem.driver.cuda cimport (
-    CU_STREAM_CAPTURE_STATUS_NONE,
     CU_STREAM_DEFAULT,
     CU_STREAM_LEGACY,
     CU_STREAM_NON_BLOCKING,
@@ -14,7 +14,6 @@ from cudamem.driver.cuda cimport (
     CUDA_SUCCESS,
     CUcontext,
     CUresult,
-    CUstreamCaptureStatus,
 )
 from cudamem.driver.loader cimport check, cu, fail, forked, require_driver
 from cudamem.runtime.device cimport device_of_context, resolve_device
@@ -28,18 +27,11 @@ from cudamem.runtime.stream_calls cimport (
     StreamCall,
     call_on_stream,
 )
-from cudamem.runtime.sync.capture cimport add_running_captures, timeline_of_handle
-from cudamem.runtime.sync.capture_probe cimport capture_is_running
-from cudamem.runtime.sync.registry cimport OURS, context_is_alive
-from cudamem.runtime.sync.release_queue cimport IF_IDLE, housekeeping
-from cudamem.runtime.sync.timeline cimport (
-    add_point,
-    fence_foreign,
-    is_captured,
-    point_now,
-    release,
-    retain,
-)
+from cudamem.runtime.sync.capture cimport timeline_of_handle
+from cudamem.runtime.sync.registry cimport context_is_alive, release, retain
+from cudamem.runtime.sync.release_queue cimport IF_IDLE
+from cudamem.runtime.sync.timeline cimport is_captured
+from cudamem.runtime.upcalls cimport housekeeping
 
 from contextlib import contextmanager
 from importlib import import_module
@@ -135,13 +127,11 @@ cdef int stream_confirm(Stream stream) except -1:
 
 
 cdef CUresult _timeline_now(Stream stream, Timeline** found) noexcept:
-    cdef CUstreamCaptureStatus capture
     cdef Timeline* former = stream._timeline
     if not context_is_alive(stream._device.context):
         return CUDA_ERROR_CONTEXT_IS_DESTROYED
     if (stream._ownership != RAW_HANDLE and former != NULL
-            and cu.cuStreamIsCapturing(stream._handle, &capture) == CUDA_SUCCESS
-            and capture == CU_STREAM_CAPTURE_STATUS_NONE):
+            and capture_state(stream._handle) == NOT_CAPTURING):
         found[0] = retain(former)
         return CUDA_SUCCESS
     cdef CUresult status = timeline_of_handle(stream._device.context, stream._handle, found)
@@ -199,22 +189,6 @@ cdef Timeline* reachable_timeline(Stream stream) noexcept:
     return timeline
 
 
-cdef void add_last_use(Stream stream, Timeline* known, SyncSet* points) noexcept:
-    """Add sync points for everything queued so far on a stream last seen with timeline `known`."""
-    cdef Timeline* timeline = reachable_timeline(stream)
-    if timeline != NULL:
-        add_point(points, point_now(timeline))
-        if timeline.kind.load() != OURS:
-            fence_foreign(timeline)
-        release(timeline)
-        return
-    add_running_captures(known.context, stream._handle, 0, points)
-    if not is_captured(known):
-        add_point(points, point_now(known))
-    elif not capture_is_running(known.driver_id):
-        add_point(points, point_now(known.context.unknown_streams))
-
-
 cdef void stream_finish(Stream stream) noexcept:
     cdef Timeline* timeline = stream._timeline
     cdef bint owned = stream._ownership == OWNED
@@ -222,7 +196,7 @@ cdef void stream_finish(Stream stream) noexcept:
     stream._timeline = NULL
     if owned and not forked:
         close_stream(timeline, stream._options)
-    elif not forked:
+    else:
         release(timeline)
     stream._owner = stream._creator = None
 

@@ -6,19 +6,11 @@ from cudamem.driver.cuda cimport (
     CUevent,
     CUresult,
     CUstream,
-    CUstreamCaptureMode,
 )
+from cudamem.driver.guards cimport ContextGuard, ScopeGuard, relax_capture_mode
 from cudamem.driver.loader cimport cu
-from cudamem.runtime.sync.registry cimport OURS, Timeline
-from cudamem.runtime.sync.timeline cimport (
-    enter,
-    fence,
-    is_captured,
-    leave,
-    relax,
-    stream_synchronize,
-    unrelax,
-)
+from cudamem.runtime.sync.registry cimport OURS, Timeline, enter_context
+from cudamem.runtime.sync.timeline cimport fence, is_captured, stream_synchronize
 
 
 cdef enum StreamCall:
@@ -31,24 +23,18 @@ cdef enum StreamCall:
 cdef inline CUresult call_on_stream(
     Timeline* timeline, CUstream handle, StreamCall call, void* argument
 ) noexcept nogil:
-    cdef bint pushed
-    cdef CUstreamCaptureMode mode
-    cdef CUresult status = enter(timeline.context, &pushed)
-    if status != CUDA_SUCCESS:
-        pass
-    elif call == WAIT_EVENT:
+    cdef ContextGuard entered = enter_context(timeline.context)
+    if entered.status != CUDA_SUCCESS:
+        return entered.status
+    if call == WAIT_EVENT:
         if timeline.unfenced.load() and timeline.kind.load() == OURS:
-            fence(timeline, True)  # or earlier sync points would inherit this wait
-        status = cu.cuStreamWaitEvent(handle, <CUevent>argument, 0)
-    elif is_captured(timeline):  # the driver would ruin the capture
-        status = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
-    elif call == SYNCHRONIZE:
-        status = stream_synchronize(timeline, handle)
-    elif call == GET_PRIORITY:
-        status = cu.cuStreamGetPriority(handle, <int*>argument)
-    else:
-        mode = relax()
-        status = cu.cuStreamQuery(handle)
-        unrelax(mode)
-    leave(pushed)
-    return status
+            fence(timeline)  # or earlier sync points would inherit this wait
+        return cu.cuStreamWaitEvent(handle, <CUevent>argument, 0)
+    if is_captured(timeline):  # the driver would ruin the capture
+        return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+    if call == SYNCHRONIZE:
+        return stream_synchronize(timeline, handle)
+    if call == GET_PRIORITY:
+        return cu.cuStreamGetPriority(handle, <int*>argument)
+    cdef ScopeGuard _relaxed = relax_capture_mode()
+    return cu.cuStreamQuery(handle)

@@ -1,7 +1,7 @@
-from cpython.pystate cimport PyThreadState
 from libcpp.atomic cimport atomic
 
 from cudamem.driver.cuda cimport CUresult, CUstream
+from cudamem.driver.guards cimport ScopeGuard
 
 
 cdef extern from "<sched.h>" nogil:
@@ -12,8 +12,9 @@ cdef atomic[size_t] host_functions  # Python ones, queued or running; it rises o
 cdef void become_host_function_thread() noexcept nogil
 cdef bint in_host_function() noexcept nogil
 cdef bint must_not_block() noexcept nogil
-cdef PyThreadState* step_aside() noexcept nogil
-cdef void step_back(PyThreadState*) noexcept nogil
+cdef bint python_is_running() noexcept nogil
+cdef ScopeGuard release_gil() noexcept nogil
+cdef ScopeGuard release_gil_for_host_functions() noexcept nogil
 cdef CUresult destroy_stream(CUstream) noexcept nogil
 
 

@@ -1,15 +1,17 @@
-"""What a thread may ask of the driver, given what other threads are doing.
+"""What a thread may ask of the driver, and the helper threads that pinning and copies share.
 
 Even a short driver call can block behind a stream, whose queue may be full. While a stream waits
 for a Python host function, that is a deadlock for the thread that runs the function, and for
-whoever holds the GIL. Calls too short to be worth releasing the GIL for release it just then.
+whoever holds the GIL. So short calls release the GIL, but only while such a function is queued.
 """
 
 from posix.time cimport nanosleep, timespec
 
+from cpython.pystate cimport PyThreadState
 from libcpp.mutex cimport mutex
 
 from cudamem.driver.cuda cimport CU_STREAM_CAPTURE_MODE_RELAXED, CUstreamCaptureMode
+from cudamem.driver.guards cimport locked
 from cudamem.driver.loader cimport cu
 
 from cudamem.runtime.host import copy_threads
@@ -20,9 +22,12 @@ cdef extern from * nogil:
     static thread_local bool runs_host_functions = false;
     #if PY_VERSION_HEX < 0x030D0000
     #define PyThreadState_GetUnchecked _PyThreadState_UncheckedGet
+    #define Py_IsFinalizing _Py_IsFinalizing
     #endif
     """
     bint runs_host_functions
+    bint Py_IsInitialized()
+    bint Py_IsFinalizing()
     PyThreadState* PyThreadState_GetUnchecked()
     PyThreadState* PyGILState_GetThisThreadState()
     PyThreadState* PyEval_SaveThread()
@@ -57,24 +62,33 @@ cdef bint must_not_block() noexcept nogil:
     return host_functions.load() != 0 and (runs_host_functions or _holds_gil())
 
 
-cdef PyThreadState* step_aside() noexcept nogil:
-    """Release the GIL until `step_back`, if this thread holds it and a host function needs it."""
-    if host_functions.load() != 0 and _holds_gil():
-        return PyEval_SaveThread()
-    return NULL
+cdef bint python_is_running() noexcept nogil:
+    """Whether a thread that Python did not start may still ask for the GIL."""
+    return Py_IsInitialized() and not Py_IsFinalizing()
 
 
-cdef void step_back(PyThreadState* state) noexcept nogil:
-    if state != NULL:
-        PyEval_RestoreThread(state)
+cdef void _take_gil(void* state) noexcept nogil:
+    PyEval_RestoreThread(<PyThreadState*>state)
+
+
+cdef ScopeGuard release_gil() noexcept nogil:
+    """Release the GIL, if this thread holds it. Declare this guard before any lock's."""
+    if not _holds_gil():
+        return ScopeGuard()
+    return ScopeGuard(_take_gil, PyEval_SaveThread())
+
+
+cdef ScopeGuard release_gil_for_host_functions() noexcept nogil:
+    """Like `release_gil`, only if a Python host function is queued."""
+    if host_functions.load() == 0:
+        return ScopeGuard()
+    return release_gil()
 
 
 cdef CUresult destroy_stream(CUstream handle) noexcept nogil:
     """One at a time: the driver has been seen to crash when this call races."""
-    _teardown.lock()
-    cdef CUresult status = cu.cuStreamDestroy(handle)
-    _teardown.unlock()
-    return status
+    cdef ScopeGuard _lock = locked(_teardown[0])
+    return cu.cuStreamDestroy(handle)
 
 
 cdef extern from "cudamem/cpu.hpp" namespace "cudamem" nogil:

@@ -9,6 +9,7 @@ from cudamem.driver.cuda cimport (
     CUdeviceptr,
     CUresult,
 )
+from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, cu
 from cudamem.runtime.device cimport any_device
 from cudamem.runtime.pinning cimport pin_memory, register_memory
@@ -19,8 +20,8 @@ from cudamem.runtime.stream cimport (
     stream_release,
     stream_timeline,
 )
-from cudamem.runtime.sync.registry cimport Context, Timeline
-from cudamem.runtime.sync.timeline cimport enter, fence, is_captured, leave, release
+from cudamem.runtime.sync.registry cimport Context, Timeline, enter_context, release
+from cudamem.runtime.sync.timeline cimport fence, is_captured
 
 
 cdef extern from * nogil:
@@ -64,7 +65,7 @@ def shut(stream):
     cdef Stream held = resolve_stream(stream, None)
     cdef CUresult status
     cdef CUdeviceptr address = 0
-    cdef bint pushed
+    cdef ContextGuard entered
     if _words == NULL:
         _pin_words()
     cdef Timeline* timeline = stream_timeline(held)
@@ -77,15 +78,15 @@ def shut(stream):
     cdef int key = _unused.pop()
     stream_acquire(held)
     with nogil:
-        status = enter(timeline.context, &pushed)
+        entered = enter_context(timeline.context)
+        status = entered.status
         if status == CUDA_SUCCESS:
-            status = fence(timeline, True)  # what came before is not held
+            status = fence(timeline)  # what came before is not held
         if status == CUDA_SUCCESS:
             status = _locate(timeline.context, key, &address)
         if status == CUDA_SUCCESS:
             status = cu.cuStreamWaitValue32(held._handle, address, _words[key] + 1,
                                             CU_STREAM_WAIT_VALUE_GEQ)
-        leave(pushed)
         release(timeline)
     stream_release(held)
     if status != CUDA_SUCCESS:

@@ -5,7 +5,7 @@ from cudamem.runtime.sync.registry cimport Timeline
 from cudamem.transfer.strided cimport Layout
 
 
-cdef enum Direction:
+cdef enum:  # for `upload`
     DOWNLOAD
     UPLOAD
 
@@ -15,7 +15,7 @@ cdef struct Copy:  # between a host array and the device, on a stream whose cont
     uint64_t device
     CUstream stream
     Timeline* timeline
-    bint upload  # a Direction
+    bint upload
 
 
 cdef struct Feed:  # an upload from something other than the array, to more than one address

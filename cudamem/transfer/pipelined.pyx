@@ -132,7 +132,7 @@ cdef CUresult _queue(Pipeline* pipeline, uint64_t until, bint tracked) noexcept 
     if status == CUDA_SUCCESS and tracked:
         epoch = point_now(pipeline.copy.timeline).epoch
         pipeline.in_flight.push_back(pair[uint64_t, uint64_t](until, epoch))
-        status = fence(pipeline.copy.timeline, True)
+        status = fence(pipeline.copy.timeline)
     return status
 
 
@@ -175,13 +175,14 @@ cdef CUresult _drive(Pipeline* pipeline) noexcept nogil:
             status = _queue(pipeline, until, pipeline.queued + pipeline.places < pipeline.goal)
         elif (not pipeline.copy.upload
               and pipeline.queued < until <= pipeline.finished + pipeline.places):
-            status = _queue(pipeline, until, True)
-        elif not pipeline.in_flight.empty() and _finish_transfer(pipeline, False) == CUDA_SUCCESS:
+            status = _queue(pipeline, until, tracked=True)
+        elif (not pipeline.in_flight.empty()
+              and _finish_transfer(pipeline, wait=False) == CUDA_SUCCESS):
             pass
         elif _move_one(pipeline) or _fault_ahead(pipeline):
             idle_turns = 0
         elif not pipeline.in_flight.empty() and pipeline.finished == pipeline.open_until.load():
-            status = _finish_transfer(pipeline, True)
+            status = _finish_transfer(pipeline, wait=True)
         else:
             pause(&idle_turns)
     return status

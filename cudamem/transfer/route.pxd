@@ -11,10 +11,18 @@ cdef enum Pinning:
     UNASKED  # a small upload is staged whichever it is, which takes the caller least time
 
 
-cdef enum:
-    DIRECT = 64 << 10  # up to here the driver's own staging is quick, and no upload waits
+cdef enum Route:
+    DIRECT  # one transfer, by `queue_dma`
+    STAGED_NOW  # by `copy_now`
+    STAGED_LATER  # by `copy_later`
 
-cdef Pinning pinning_of(Layout*) noexcept nogil
+
+cdef struct CopyRequest:
+    bint upload
+    bint blocking  # the host array is done with on return
+    bint first_contents  # of a buffer that was made for this copy
+
+cdef Route choose_route(Layout*, CopyRequest, Pinning* pinning) noexcept nogil
 cdef CUresult stage(Copy*, Feed*) noexcept nogil
 cdef CUresult copy_now(Copy*, Pinning) noexcept nogil
 cdef CUresult copy_later(

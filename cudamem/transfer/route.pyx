@@ -1,4 +1,8 @@
-"""Choosing how to copy between the device and host memory that is not pinned."""
+"""Choosing the route of a copy between the device and a host array.
+
+Pinned memory goes directly. Other memory is staged: through a side buffer if it fits, else by a
+pipelined copy if the caller waits, or a stream-ordered one if it does not.
+"""
 
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport free, malloc
@@ -23,10 +27,11 @@ from cudamem.transfer.strided cimport MAX_SWAPPED_ITEM, is_plain, scatter
 
 cdef enum:
     INLINE = 32 << 10  # the driver sends this much along with the command, so that it lands sooner
+    SMALL = 64 << 10  # up to here the driver's own staging is quick, and no upload waits
     UNPINNED_RING = 8 << 20
 
 
-cdef Pinning pinning_of(Layout* host) noexcept nogil:
+cdef Pinning _pinning_of(Layout* host) noexcept nogil:
     cdef unsigned kind = 0
     cdef uint64_t start = 0, size = 0
     cdef CUpointer_attribute[3] asked = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
@@ -40,6 +45,16 @@ cdef Pinning pinning_of(Layout* host) noexcept nogil:
         return PAGEABLE
     cu.cuPointerGetAttributes(3, asked, answers, host.low)
     return PINNED if kind == CU_MEMORYTYPE_HOST and host.high <= start + size else AWKWARD
+
+
+cdef Route choose_route(Layout* host, CopyRequest request, Pinning* pinning) noexcept nogil:
+    if request.first_contents and request.blocking and host.nbytes <= SMALL:
+        pinning[0] = UNASKED
+    else:
+        pinning[0] = _pinning_of(host)
+    if pinning[0] == PINNED:
+        return DIRECT
+    return STAGED_NOW if request.blocking else STAGED_LATER
 
 
 cdef bint _copy_directly(Copy* copy, CUresult* status) noexcept nogil:
@@ -56,19 +71,19 @@ cdef bint _upload_from_side_buffer(Copy* copy, Pinning pinning, CUresult* status
     cdef StagingBuffer* staging = try_side_staging(copy.timeline.context, room, copy.timeline)
     if staging == NULL:
         if pinning == UNASKED:
-            pinning = pinning_of(copy.host)
-        return pinning == PAGEABLE and nbytes <= DIRECT and _copy_directly(copy, status)
+            pinning = _pinning_of(copy.host)
+        return pinning == PAGEABLE and nbytes <= SMALL and _copy_directly(copy, status)
     # The ring is large enough never to wrap.
     status[0] = run_pipelined(copy, NULL, staging.memory + staging.taken, staging.size)
     staging.taken += room
-    return_staging(staging, copy.timeline, nbytes > DIRECT)
+    return_staging(staging, copy.timeline, nbytes > SMALL)
     return True
 
 
 cdef void _abandon(StagingBuffer* staging, Copy* copy) noexcept nogil:
     """Give a staging buffer back after a failure, when a transfer may yet run."""
     staging.taken = staging.size
-    return_staging(staging, copy.timeline, True)
+    return_staging(staging, copy.timeline, fence_now=True)
 
 
 cdef bint _download_whole(Copy* copy, CUresult* status) noexcept nogil:
@@ -81,7 +96,7 @@ cdef bint _download_whole(Copy* copy, CUresult* status) noexcept nogil:
         status[0] = stream_synchronize(copy.timeline, copy.stream)
     if status[0] == CUDA_SUCCESS:
         scatter(copy.host, 0, copy.host.nbytes, staging.memory)
-        return_staging(staging, NULL, False)
+        return_staging(staging, NULL, fence_now=False)
     else:
         _abandon(staging, copy)
     return True
@@ -130,7 +145,7 @@ cdef CUresult stage(Copy* copy, Feed* feed) noexcept nogil:
         if drained != CUDA_SUCCESS:
             _abandon(staging, copy)
             return drained
-    return_staging(staging, NULL, False)
+    return_staging(staging, NULL, fence_now=False)
     return status
 
 

@@ -8,9 +8,10 @@ refuses to pin, the copy runs without one.
 from libcpp.atomic cimport atomic
 
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
+from cudamem.driver.guards cimport ScopeGuard, locked, try_locked
 from cudamem.runtime.pinning cimport pin_memory, register_memory
-from cudamem.runtime.sync.registry cimport FOREIGN, context_is_alive
-from cudamem.runtime.sync.timeline cimport fence, point_now, poll, release, retain
+from cudamem.runtime.sync.registry cimport FOREIGN, context_is_alive, release, retain
+from cudamem.runtime.sync.timeline cimport fence, point_now, poll
 from cudamem.runtime.units cimport MIB
 
 cdef enum:
@@ -57,21 +58,22 @@ cdef bint _pin(StagingBuffer* staging, Context* context) noexcept nogil:
     return status == CUDA_SUCCESS
 
 
-cdef inline StagingBuffer* _pinned(StagingBuffer* staging, Context* context) noexcept nogil:
-    """The locked buffer; or if it cannot be pinned, NULL, and the lock is released."""
-    if (staging.pinned_in == context
+cdef inline StagingBuffer* _pinned(
+    StagingBuffer* staging, Context* context, ScopeGuard* lock
+) noexcept nogil:
+    """The buffer, which stays locked until `return_staging`; NULL if it cannot be pinned."""
+    if not (staging.pinned_in == context
             or (staging.pinned_in != NULL and context_is_alive(staging.pinned_in))
             or _pin(staging, context)):
-        return staging
-    staging.lock.unlock()
-    return NULL
+        return NULL
+    lock.dismiss()
+    return staging
 
 
 cdef StagingBuffer* main_staging(Context* context) noexcept nogil:
-    _area.main.lock.lock()
+    cdef ScopeGuard lock = locked(_area.main.lock)
     if _is_idle(&_area.main):  # as it is, unless the wait for an earlier copy failed
-        return _pinned(&_area.main, context)
-    _area.main.lock.unlock()
+        return _pinned(&_area.main, context, &lock)
     return NULL
 
 
@@ -80,35 +82,40 @@ cdef StagingBuffer* try_side_staging(
 ) noexcept nogil:
     """The smallest side buffer with room past `taken`: an idle one, or one that `user` is using."""
     cdef StagingBuffer* staging
+    cdef ScopeGuard lock
     cdef int index
     for index in range(SIDE_BUFFERS):
         staging = &_area.side[index]
-        if staging.size >= size and staging.lock.try_lock():
-            if staging.last_use.timeline == user != NULL and staging.taken + size <= staging.size:
-                return _pinned(staging, context)
-            if _is_idle(staging):
-                staging.taken = 0
-                return _pinned(staging, context)
-            staging.lock.unlock()
+        if staging.size < size:
+            continue
+        lock = try_locked(staging.lock)
+        if not lock.active():
+            continue
+        if staging.last_use.timeline == user != NULL and staging.taken + size <= staging.size:
+            return _pinned(staging, context, &lock)
+        if _is_idle(staging):
+            staging.taken = 0
+            return _pinned(staging, context, &lock)
     return NULL
 
 
 cdef StagingBuffer* stream_ordered_staging(Timeline* timeline, int* number) noexcept nogil:
     """The stream's own buffer, else an idle one, else one that it must queue behind."""
     cdef StagingBuffer* staging
+    cdef ScopeGuard lock
     cdef int attempt
     for attempt in range(2 * STREAM_ORDERED_BUFFERS):
         number[0] = attempt % STREAM_ORDERED_BUFFERS
         staging = &_area.ordered[number[0]]
-        if staging.lock.try_lock():
-            if (staging.last_use.timeline == timeline
-                    or (attempt >= STREAM_ORDERED_BUFFERS and _is_idle(staging))):
-                return _pinned(staging, timeline.context)
-            staging.lock.unlock()
+        lock = try_locked(staging.lock)
+        if lock.active() and (staging.last_use.timeline == timeline
+                              or (attempt >= STREAM_ORDERED_BUFFERS and _is_idle(staging))):
+            return _pinned(staging, timeline.context, &lock)
+    lock.reset()
     number[0] = _area.turn.fetch_add(1) % STREAM_ORDERED_BUFFERS
     staging = &_area.ordered[number[0]]
-    staging.lock.lock()
-    return _pinned(staging, timeline.context)
+    lock = locked(staging.lock)
+    return _pinned(staging, timeline.context, &lock)
 
 
 cdef void return_staging(StagingBuffer* staging, Timeline* user, bint fence_now) noexcept nogil:
@@ -117,7 +124,7 @@ cdef void return_staging(StagingBuffer* staging, Timeline* user, bint fence_now)
         release(staging.last_use.timeline)
         staging.last_use = point_now(retain(user))
         if fence_now or user.kind.load() == FOREIGN:
-            fence(user, True)
+            fence(user)
     staging.lock.unlock()
 
 

@@ -9,10 +9,9 @@ from libcpp.atomic cimport atomic
 
 from cudamem.driver.cuda cimport CUDA_SUCCESS
 from cudamem.driver.loader cimport cu
-from cudamem.runtime.device cimport add_reset_hook
-from cudamem.runtime.sync.registry cimport Context
 from cudamem.runtime.sync.timeline cimport stream_synchronize, stream_wait
 from cudamem.runtime.threads cimport Task, thread_limit, workers
+from cudamem.runtime.upcalls cimport upcalls
 from cudamem.transfer.pipelined cimport FEW_THREADS, queue_dma
 from cudamem.transfer.staging cimport (
     STREAM_ORDERED_BUFFERS,
@@ -131,7 +130,7 @@ cdef bint queue_stream_ordered(
     # Its last user may be a device that has failed, which is no reason for this copy to.
     if staging.last_use.timeline != NULL and (
             stream_wait(copy.timeline, copy.stream, staging.last_use) != CUDA_SUCCESS):
-        return_staging(staging, NULL, False)
+        return_staging(staging, NULL, fence_now=False)
         return False
     cdef Runner* runner = &_runners.of_buffer[number]
     if runner.memory == NULL:
@@ -142,17 +141,15 @@ cdef bint queue_stream_ordered(
     ordered[0] = StreamOrderedCopy(copy.host, copy.upload, runner, chunk,
                                    (copy.host.nbytes + chunk - 1) // chunk, 0)
     status[0] = _queue_chunks(copy, ordered)
-    return_staging(staging, copy.timeline, True)
+    return_staging(staging, copy.timeline, fence_now=True)
     return True
 
 
-cdef int join_copy_helpers(Context* context) except -1:
+cdef void _join_helpers() noexcept nogil:
     """After a device error the driver skips host functions, so none may have waited for these."""
     cdef int number
-    with nogil:
-        for number in range(STREAM_ORDERED_BUFFERS):
-            workers.join(&_runners.of_buffer[number].task)
-    return 0
+    for number in range(STREAM_ORDERED_BUFFERS):
+        workers.join(&_runners.of_buffer[number].task)
 
 
-add_reset_hook(join_copy_helpers)
+upcalls.join_copy_helpers = _join_helpers

@@ -172,7 +172,7 @@ cdef void gather(Layout* layout, uint64_t offset, uint64_t nbytes, char* packed)
     if layout.axes.empty():
         memcpy(packed, layout.base + offset, nbytes)
     else:
-        _walk(layout, offset, nbytes, packed, True)
+        _walk(layout, offset, nbytes, packed, packing=True)
     swap_bytes(layout, packed, nbytes)
 
 
@@ -185,4 +185,4 @@ cdef void scatter(Layout* layout, uint64_t offset, uint64_t nbytes, char* packed
     if layout.axes.empty():
         memcpy(layout.base + offset, packed, nbytes)
     else:
-        _walk(layout, offset, nbytes, packed, False)
+        _walk(layout, offset, nbytes, packed, packing=False)

@@ -3,9 +3,12 @@
 import ctypes
 import importlib.util
 import os
+import threading
+from concurrent.futures import wait
 
 import pytest
 from support import KIB, MIB, rawcuda, run_python, run_script
+from support.driver_table import MOMENT
 from support.native import SOURCES, Client, build, compile_c
 from support.rawcuda import Status
 
@@ -327,3 +330,56 @@ def test_devices_are_counted_apart(c):
         print(cm.get_pool(1).stats().by_owner, cm.testing.races())
     """
     assert run_script(source, CUDAMEM_SIM_DEVICES=2) == "[100, 23, 23]\n{'two': 23} []\n"
+
+
+class TestRunningOutOfMemory:
+    """A native client gets the memory that waits in the release queue, as Python does."""
+
+    @staticmethod
+    def held_by_a_release(pool, stream):
+        owner = pool.allocate(8 * MIB)
+        cm.DeviceBuffer.from_ptr(owner.ptr, KIB, owner=owner, stream=stream).memset(1)
+
+    def test_an_owner_whose_work_is_over(self, api, pool):
+        client, stream, pool.max_size = Client(api), cm.Stream(), 8 * MIB
+        with cm.testing.hold(stream):
+            self.held_by_a_release(pool, stream)
+        client.free(client.allocate(8 * MIB))
+
+    def test_an_owner_whose_work_is_still_running(self, api, pool, others):
+        client, stream, pool.max_size = Client(api), cm.Stream(), 8 * MIB
+        with cm.testing.hold(stream):
+            self.held_by_a_release(pool, stream)
+            wanted = others.submit(client.allocate, 8 * MIB)
+            assert not wait([wanted], 10 * MOMENT).done
+        client.free(wanted.result())
+
+    def test_an_owner_that_needs_the_callers_lock_is_no_deadlock(self, c, pool):
+        client, stream, pool.max_size = Client(c), cm.Stream(), 8 * MIB
+        lock, entered = threading.Lock(), threading.Event()
+
+        class Owner:
+            buf = None
+
+            def __del__(self):
+                entered.set()
+                with lock:
+                    self.buf = None
+
+        owner = Owner()
+        owner.buf = pool.allocate(8 * MIB)
+        with cm.testing.hold(stream):
+            cm.DeviceBuffer.from_ptr(owner.buf.ptr, KIB, owner=owner, stream=stream).memset(1)
+            del owner
+        with lock:
+            assert c.allocate(client.address, 8 * MIB)[0] == Status.OUT_OF_MEMORY
+            assert entered.is_set()
+        client.free(client.allocate(8 * MIB))
+
+    @pytest.mark.sim
+    def test_unpooled_memory_that_fills_the_device(self, api, pool):
+        client, stream = Client(api), cm.Stream()
+        free, _ = cm.Device().memory_info()
+        with cm.testing.hold(stream):
+            cm.DeviceBuffer.unpooled(free - 4 * MIB, stream=stream)
+        client.free(client.allocate(64 * MIB))

@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.buffers import Foreign, assert_same
 from support.kernels import ONE, pointer_kernel
-from support.loaders import joined
 from support.rawdlpack import Consumed, Producer
 
 import cudamem as cm
@@ -90,6 +89,10 @@ def prefetched(tensor, expected, folder):
     return batch.to_host()
 
 
+def loaded(tensor, expected, folder):
+    return np.concatenate([expected[:0], *(batch.to_host() for batch in Loader(tensor, 2))])
+
+
 EITHER_SIDE = [copied_in("copy_from"), copied_in("copy_from_async"), through_a_file]
 READERS = {
     "cpu": [
@@ -99,7 +102,7 @@ READERS = {
         lambda tensor, *_: cm.DeviceBuffer.from_host_async(tensor).to_host(),
         lambda tensor, *_: cm.PinnedHostBuffer.from_host(tensor).numpy().copy(),
         lambda tensor, *_: cm.ManagedBuffer.from_host(tensor).to_host(),
-        lambda tensor, *_: joined(Loader(tensor, 2)),
+        loaded,
     ],
     "cuda": [
         *EITHER_SIDE,

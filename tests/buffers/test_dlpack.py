@@ -34,6 +34,7 @@ from support.rawdlpack import (
 )
 
 import cudamem as cm
+from cudamem.runtime.spare_streams import drop_spares
 
 SIZE = 4 * KIB
 V1 = (1, 0)
@@ -416,8 +417,10 @@ def test_closing_during_a_copy_from_a_foreign_array_raises():
 
 @pytest.mark.sim
 def test_streams_that_took_a_buffer_do_not_pile_up():
+    drop_spares()
     buf, before = cm.DeviceBuffer.zeros(8), cm.testing.handles()["streams"]
     for _ in range(200):
         with cm.Stream() as stream:
             buf.__dlpack__(stream=stream)
+    drop_spares()
     assert cm.testing.handles()["streams"] < before + 20

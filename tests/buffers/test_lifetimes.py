@@ -20,6 +20,7 @@ from support.buffers import (
     values,
     whole_pages,
 )
+from support.driver import OtherContext
 from support.driver_table import during
 from support.rawdlpack import Producer
 
@@ -513,3 +514,24 @@ def test_a_buffer_that_stands_for_its_dtype_is_not_kept():
     model = weakref.ref(model)
     settle()
     assert model() is None
+
+
+@pytest.mark.parametrize("later_streams", [16, 70])
+def test_a_buffer_outlives_the_context_of_a_capture_that_it_was_recorded_on(
+    cuda, pool, later_streams
+):
+    buf, context = pool.allocate(256), OtherContext(cuda)
+    stream = cm.Stream(cm.Device.borrow(context.handle, context))
+    with cm.Graph.capture(stream) as graph:
+        buf.record_stream(stream)
+    graph.close()
+    stream.device.synchronize()
+    for _ in range(later_streams):
+        buf.record_stream(cm.Stream())
+    gone = weakref.ref(context)
+    del graph, stream, context
+    cm.Device().synchronize()
+    assert gone() is None
+    del buf
+    pool.trim_to(0)
+    assert pool.stats().reserved_current == 0

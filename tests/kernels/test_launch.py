@@ -318,6 +318,8 @@ def test_two_devices():
         kernel.launch(ONE, buf.as_readonly())
         with pytest.raises(ValueError, match="array is on device 0.*set_access"):
             kernel.launch(ONE, buf)
+        with pytest.raises(ValueError, match="array is on device 0.*set_access"):
+            kernel.launch(ONE, cm.DriverMemPool(0).allocate(8))
         with cm.Graph.capture(cm.Stream(1)) as graph:
             kernel.launch(ONE, None, stream=graph.stream)
         graph.launch(0)

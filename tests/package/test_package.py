@@ -22,6 +22,10 @@ LAYERS = [
     *("driver", "runtime", "transfer", "memory", "buffers", "ipc", "kernels", "adapters", "io"),
     *("data", "sim", "testing", "cli"),
 ]
+MENTION = re.compile(
+    r"""(?:^\s*(?:from|c?import)\s+|import_module\(["'])(?:cudamem\b\.?|\.)(\w*)""", re.MULTILINE
+)
+UPCALLS = SOURCE / "runtime" / "upcalls.pyx"
 ERRORS = [cm.CudaError, cm.OutOfMemoryError, cm.DriverNotFoundError, cm.NotSupportedError]
 
 
@@ -113,15 +117,38 @@ class TestLayout:
 
     @pytest.mark.parametrize("layer", [name for name in LAYERS if name != "cli"])
     def test_a_folder_imports_only_from_those_before_it(self, layer):
-        mention = r"""(?:^\s*(?:from|c?import)\s+|import_module\(["'])(?:cudamem\b\.?|\.)(\w*)"""
         allowed = [*LAYERS[: LAYERS.index(layer) + 1], "capi"]  # which only declares cudamem.h
         wrong = [
             f"{path.name}: {match[0].strip()}"
             for path in sources(".py", ".pyx", ".pxd", under=layer)
-            for match in re.finditer(mention, path.read_text(), re.MULTILINE)
-            if match[1] not in allowed
+            for match in MENTION.finditer(path.read_text())
+            if match[1] not in allowed and path != UPCALLS
         ]
         assert wrong == []
+
+    def test_the_allocator_imports_nothing_else_of_its_folder(self):
+        wrong = [
+            f"{path.name}: {name}"
+            for path in sources(".pyx", ".pxd", under="memory/allocator")
+            for name in re.findall(r"^from cudamem\.memory\.(\w+)", path.read_text(), re.MULTILINE)
+            if name != "allocator"
+        ]
+        assert wrong == []
+
+    def test_these_are_all_the_upward_calls(self):
+        imported = re.findall(r'import_module\("cudamem\.([\w.]+)"', UPCALLS.read_text())
+        assert imported == ["ipc.handle", "adapters.registry"]
+        declared = re.findall(r"\(\*(\w+)\).*# (\S+)", UPCALLS.with_suffix(".pxd").read_text())
+        assigned = [
+            (name, str(path.relative_to(SOURCE).with_suffix("")))
+            for path in sources(".pyx")
+            for name in re.findall(r"\bupcalls\.(\w+) = ", path.read_text())
+        ]
+        assert sorted(assigned) == sorted(declared) != []
+
+    def test_no_other_module_exports_a_function_pointer_to_fill_in(self):
+        pointer = re.compile(r"^cdef [^(\n]*\(\*\w+\)\(", re.MULTILINE)
+        assert [path.name for path in sources(".pxd") if pointer.search(path.read_text())] == []
 
     def test_only_the_ends_know_the_simulator(self):
         knowing = {

@@ -7,8 +7,9 @@ from concurrent.futures import wait
 import numpy as np
 import pytest
 from support import KIB, MIB, run_script
-from support.driver import RawMemory
+from support.driver import OtherContext, RawMemory
 from support.driver_table import MOMENT, during
+from support.kernels import HEADER, entry
 from support.peer import eventually, other  # noqa: F401
 from support.rawcuda import Status
 
@@ -131,3 +132,23 @@ def test_two_threads_both_get_memory_that_a_deferred_release_holds(others):
             wanted.append(others.submit(pool.allocate, MIB))
             assert not wait(wanted, 10 * MOMENT).done
         assert [future.result().nbytes for future in wanted] == [MIB, MIB]
+
+
+@pytest.mark.sim
+def test_an_owners_destructor_finishes_with_a_context_before_destroying_it(cuda):
+    unloaded = []
+
+    class Engine:
+        def __init__(self):
+            self.context = OtherContext(cuda)
+            device = cm.Device.borrow(self.context.handle)
+            self.module = cm.Module.from_ptx(HEADER + entry("empty"), device=device)
+
+        def __del__(self):
+            before = cm.testing.calls().get("cuModuleUnload", 0)
+            del self.module
+            unloaded.append(cm.testing.calls().get("cuModuleUnload", 0) - before)
+
+    memory = cm.DeviceBuffer(256)
+    cm.DeviceBuffer.from_ptr(memory.ptr, 256, owner=Engine())
+    assert unloaded == [1]

@@ -2,7 +2,15 @@
 
 from libc.stdint cimport uintptr_t
 
-from cudamem.buffers.base cimport note_export, range_of, require_open, root_of, set_layout, shape_of
+from cudamem.buffers.base cimport (
+    note_export,
+    range_of,
+    ready_point,
+    require_open,
+    root_of,
+    set_layout,
+    shape_of,
+)
 from cudamem.buffers.interop.dlpack cimport (
     dlpack_is_on_gpu,
     finish_import,
@@ -11,27 +19,22 @@ from cudamem.buffers.interop.dlpack cimport (
 )
 from cudamem.buffers.items cimport is_c_order, item_type
 from cudamem.buffers.operation cimport order_stream_after
+from cudamem.driver.capturing cimport NOT_CAPTURING, capture_state
 from cudamem.driver.cuda cimport (
     CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
     CUDA_SUCCESS,
     CUpointer_attribute,
     CUresult,
 )
+from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, cu
 from cudamem.runtime.device cimport DeviceState
 from cudamem.runtime.handles cimport parse_handle
 from cudamem.runtime.queries cimport device_of_range
 from cudamem.runtime.stream cimport resolve_stream
-from cudamem.runtime.sync.hazards cimport find_conflicts
-from cudamem.runtime.sync.registry cimport SyncPoint, SyncSet
-from cudamem.runtime.sync.timeline cimport (
-    add_point,
-    enter,
-    leave,
-    poll_all,
-    refuse_if_capturing,
-    tickets_clear,
-)
+from cudamem.runtime.sync.hazards cimport WRITE, find_conflicts
+from cudamem.runtime.sync.registry cimport SyncSet, enter_context
+from cudamem.runtime.sync.timeline cimport add_point, poll_all
 
 import sys
 from collections.abc import Mapping
@@ -50,27 +53,30 @@ cdef dict _modules = sys.modules
 cdef inline bint _may_be_in_use(Buffer buf) noexcept:
     cdef Buffer root = root_of(buf)
     cdef SyncSet points
-    if root._born:
-        add_point(&points, SyncPoint(root._home, root._born))
+    if root._allocation.ready_epoch:
+        add_point(&points, ready_point(root))
     if root._tracked:
-        find_conflicts(range_of(buf, True), NULL, &points)
+        find_conflicts(range_of(buf, WRITE), NULL, &points)
     if points.empty():
         return False
     with nogil:
         busy = not poll_all(&points)
-        tickets_clear(&points)
     return busy
 
 
-cdef int _hand_to_pytorch(Buffer buf, DeviceState device) except -1:
-    cdef bint pushed, usable = True
+cdef bint _legacy_is_usable(Context* context) noexcept nogil:
+    """Using it ruins the capture of any blocking stream."""
+    cdef ContextGuard entered = enter_context(context)
+    return entered.status == CUDA_SUCCESS and capture_state(NULL) == NOT_CAPTURING
+
+
+cdef int _order_pytorch_after(Buffer buf, DeviceState device) except -1:
+    cdef bint usable = True
     handle = current_stream(device.context.ordinal)
-    if handle == 0:  # the legacy stream, whose use ruins the capture of any blocking one
+    if handle == 0:
         with nogil:
-            usable = (enter(device.context, &pushed) == CUDA_SUCCESS
-                      and refuse_if_capturing(NULL) == CUDA_SUCCESS)
-            leave(pushed)
-    return order_stream_after(buf, resolve_stream(handle, device), True) if usable else 0
+            usable = _legacy_is_usable(device.context)
+    return order_stream_after(buf, resolve_stream(handle, device), WRITE) if usable else 0
 
 
 cdef dict export_interface(Buffer buf, Stream stream, uint64_t address):
@@ -79,12 +85,12 @@ cdef dict export_interface(Buffer buf, Stream stream, uint64_t address):
     A consumer never says which streams it uses, nor when it is done. So the memory lives as long
     as the object does, closed or not, and is reused only after a fence over the whole context.
     """
-    order_stream_after(buf, stream, True)
+    order_stream_after(buf, stream, WRITE)
     require_open(buf)
     # PyTorch ignores the stream that the interface names.
     if "torch.cuda" in _modules:
         if _may_be_in_use(buf):
-            _hand_to_pytorch(buf, stream._device)
+            _order_pytorch_after(buf, stream._device)
         require_open(buf)
     if buf._interface is None:
         note_export(root_of(buf))
@@ -108,11 +114,8 @@ cdef uint64_t address_in(Context* context, uint64_t address) except? 0:
     cdef CUpointer_attribute asked = CU_POINTER_ATTRIBUTE_DEVICE_POINTER
     cdef uint64_t found = 0
     cdef void* answer = &found
-    cdef bint pushed
-    cdef CUresult status = enter(context, &pushed)
-    if status == CUDA_SUCCESS:
-        status = cu.cuPointerGetAttributes(1, &asked, &answer, address)
-    leave(pushed)
+    cdef ContextGuard entered = enter_context(context)
+    cdef CUresult status = entered.status or cu.cuPointerGetAttributes(1, &asked, &answer, address)
     check(status, "looking up an address")
     return found
 

@@ -16,7 +16,6 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 
 from cudamem.buffers.base cimport (
-    BORROWED,
     drop_hold,
     note_export,
     open_on_stream,
@@ -30,26 +29,23 @@ from cudamem.buffers.base cimport (
 from cudamem.buffers.items cimport ItemType, is_c_order, is_padded, item_type_of_dlpack
 from cudamem.buffers.operation cimport await_libraries, host_access, order_stream_after
 from cudamem.driver.cuda cimport CU_STREAM_LEGACY, CU_STREAM_PER_THREAD
+from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, forked
+from cudamem.memory.resource cimport Resource
+from cudamem.memory.unpooled cimport borrowed_memory
 from cudamem.runtime.device cimport DeviceState, resolve_device
 from cudamem.runtime.queries cimport device_of_range
 from cudamem.runtime.stream cimport default_stream, resolve_stream
-from cudamem.runtime.sync.registry cimport OURS
-from cudamem.runtime.sync.timeline cimport enter, fence, leave, point_now
+from cudamem.runtime.sync.registry cimport OURS, Timeline, enter_context
+from cudamem.runtime.sync.timeline cimport fence, fence_without_handle, point_now
+from cudamem.runtime.threads cimport python_is_running
 
 import numpy as np
 
 from cudamem.buffers.interop.tensors import is_tensor, plain
 
 
-cdef extern from *:
-    """
-    #if PY_VERSION_HEX < 0x030D0000
-    #define Py_IsFinalizing _Py_IsFinalizing
-    #endif
-    """
-    bint Py_IsInitialized() nogil
-    bint Py_IsFinalizing() nogil
+cdef extern from "Python.h":
     bint is_capsule "PyCapsule_IsValid" (PyObject*, const char*)
     void* capsule_pointer "PyCapsule_GetPointer" (PyObject*, const char*)
 
@@ -93,7 +89,7 @@ _NOT_CONTIGUOUS = (
 
 cdef void _end_export(void* managed, void* root) noexcept nogil:
     # Consumers call this from any thread, even after the interpreter has gone.
-    if Py_IsInitialized() and not Py_IsFinalizing():
+    if python_is_running():
         with gil:
             _drop_export(root)
     free(managed)
@@ -179,14 +175,23 @@ cdef object _capsule(Buffer buf, bint versioned, bint copied):
         raise
 
 
+cdef int _require_awake(Buffer root) except -1:
+    cdef Resource pool = root._pool
+    if pool is None:
+        return 0
+    try:
+        return pool.begin_call(root._ptr)
+    finally:
+        pool.end_call(root._ptr)
+
+
 cdef int _prepare_consumer(Buffer buf, object stream) except -1:
     cdef Buffer root = root_of(buf)
     cdef Stream consumer
     if stream is None:
         consumer = default_stream(buf._stream._device)
     elif type(stream) is int and stream == -1:  # no ordering, and no telling where it goes
-        if root._pool is not None and root._pool._arena.asleep:
-            root._pool.refuse()
+        _require_awake(root)
         publish(buf)
         return note_export(root)
     elif type(stream) is int and stream == 0:
@@ -195,7 +200,8 @@ cdef int _prepare_consumer(Buffer buf, object stream) except -1:
         consumer = resolve_stream(stream, buf._stream._device)
     order_stream_after(buf, consumer, not buf._readonly)
     require_open(buf)
-    if consumer is not root._stream or root._source == BORROWED or buf._stream is not consumer:
+    if (consumer is not root._stream or root._resource is borrowed_memory
+            or buf._stream is not consumer):
         record_stream(root, consumer)
     # The consumer names one stream, but tells us nothing when it goes on to others.
     return note_export(root)
@@ -318,11 +324,15 @@ cdef int finish_import(Buffer target, Stream stream, object owner) except -1:
     """Open `target` on borrowed memory that is ready in the order of `stream`."""
     open_on_stream(target, stream)
     target._owner = owner
-    target._source = BORROWED
+    target._resource = borrowed_memory
     if target._nbytes == 0:
         target._ptr = 0
-    target._born = point_now(target._home).epoch
-    fence(target._home, target._home.kind.load() != OURS)
+    cdef Timeline* timeline = target._allocation.timeline
+    target._allocation.ready_epoch = point_now(timeline).epoch
+    if timeline.kind.load() == OURS:
+        fence_without_handle(timeline)  # which spares a capture that has begun since
+    else:
+        fence(timeline)
     return 0
 
 
@@ -337,15 +347,12 @@ cdef object _ask(object source, Stream stream):
     # PyTorch refuses the per-thread stream, which follows the legacy one anyway.
     cdef uintptr_t handle = <uintptr_t>(
         CU_STREAM_LEGACY if stream._handle == CU_STREAM_PER_THREAD else stream._handle)
-    cdef bint pushed
-    check(enter(stream._device.context, &pushed), "entering a context")
+    cdef ContextGuard entered = enter_context(stream._device.context)
+    check(entered.status, "entering a context")
     try:
-        try:
-            return source.__dlpack__(stream=handle, max_version=(MAJOR, MINOR))
-        except TypeError:  # a producer from before DLPack 1.0
-            return source.__dlpack__(stream=handle)
-    finally:
-        leave(pushed)
+        return source.__dlpack__(stream=handle, max_version=(MAJOR, MINOR))
+    except TypeError:  # a producer from before DLPack 1.0
+        return source.__dlpack__(stream=handle)
 
 
 cdef bint _says_read_only(object source) except -1:

@@ -1,7 +1,8 @@
 from libc.stdint cimport uint64_t
 
 from cudamem.driver.cuda cimport CUresult
-from cudamem.memory.allocator.blocks cimport Arena, Backing, Block
+from cudamem.memory.allocator.allocation cimport Backing
+from cudamem.memory.allocator.blocks cimport Arena, Block
 from cudamem.runtime.sync.registry cimport Context, SyncPoint, SyncSet, Timeline
 
 

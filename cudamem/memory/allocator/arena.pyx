@@ -7,10 +7,9 @@ lock that it only tries. Everything else starts at `allocate`.
 from libcpp.vector cimport vector
 
 from cudamem.driver.cuda cimport CUDA_ERROR_ILLEGAL_STATE, CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS
+from cudamem.driver.guards cimport ContextGuard, ScopeGuard, try_locked
+from cudamem.memory.allocator.allocation cimport PAGES, SLABS, WHOLE_SLABS
 from cudamem.memory.allocator.blocks cimport (
-    PAGES,
-    SLABS,
-    WHOLE_SLABS,
     BlockPointer,
     FreeList,
     FreeListPointer,
@@ -30,33 +29,31 @@ from cudamem.memory.allocator.remapping cimport stitch
 from cudamem.memory.allocator.slabs cimport grow_slabs, trim_slabs
 from cudamem.memory.allocator.trimming cimport (
     accept_returned,
-    arena_lock,
     collect,
     collect_within,
     count_free,
     kept_bytes,
+    lock_arena,
     put_away,
-    release_other_caches,
     trim,
     trim_arenas,
+    trim_without_waiting,
     wait_for_frees,
     wait_for_unfenced_frees,
 )
 from cudamem.runtime.sync.capture_probe cimport any_capture_running
-from cudamem.runtime.sync.registry cimport OURS
+from cudamem.runtime.sync.registry cimport OURS, enter_context
 from cudamem.runtime.sync.release_queue cimport NO_WAIT
 from cudamem.runtime.sync.timeline cimport (
+    BUSY,
     add_point,
-    enter,
+    device_activity,
     is_captured,
     known_finished,
-    leave,
-    looks_idle,
     needs_host_wait,
     outlast,
     point_now,
     stream_wait,
-    tickets_clear,
 )
 from cudamem.runtime.units cimport MIB
 
@@ -88,7 +85,7 @@ cdef inline void _count(Arena* arena, Block* block, Request* request) noexcept n
     arena.used_high = max(arena.used_high, arena.used)
     arena.demand_high = max(arena.demand_high, arena.used)
     if arena.observed:
-        observe(arena, block, True)
+        observe(arena, block, allocated=True)
 
 
 cdef void count_allocation(Arena* arena, Block* block, Request* request) noexcept nogil:
@@ -98,17 +95,17 @@ cdef void count_allocation(Arena* arena, Block* block, Request* request) noexcep
 
 cdef Block* allocate_cached(Arena* arena, Request* request) noexcept nogil:
     """A block that is there for the taking, or NULL. It never waits."""
-    cdef Block* block = NULL
-    if not arena.lock.try_lock():
+    cdef ScopeGuard lock = try_locked(arena.lock)
+    if not lock.active():
         return NULL
     if arena.returned.load() != NULL:
         accept_returned(arena)
-    if arena.spare != NULL and arena.used + request.nbytes <= arena.max_size and not arena.asleep:
-        block = _fit(arena, free_list_of(arena, request.timeline), request.backing,
-                     block_size(arena, request.nbytes))
-        if block != NULL:
-            _count(arena, block, request)
-    arena.lock.unlock()
+    if arena.spare == NULL or arena.used + request.nbytes > arena.max_size or arena.asleep:
+        return NULL
+    cdef Block* block = _fit(arena, free_list_of(arena, request.timeline), request.backing,
+                             block_size(arena, request.nbytes))
+    if block != NULL:
+        _count(arena, block, request)
     return block
 
 
@@ -164,7 +161,6 @@ cdef bint _borrow_pending(Arena* arena, Request* request, Block* block) noexcept
     for point in block.points[0]:
         if not _queue_behind(request, point):
             return False
-    tickets_clear(block.points)
     del block.points
     insert_free_pieces(arena, free_list_of(arena, request.timeline), block,
                        point_now(request.timeline).epoch)
@@ -188,8 +184,8 @@ cdef CUresult _borrow(Arena* arena, Request* request, Block** found) noexcept no
     """Take blocks that other streams still use, making the requester's stream wait for them."""
     cdef vector[FreeListPointer] free_lists
     cdef size_t kept = 0
-    cdef bint pushed
-    cdef CUresult status = enter(request.timeline.context, &pushed)
+    cdef ContextGuard entered = enter_context(request.timeline.context)
+    cdef CUresult status = entered.status
     for block in arena.pending:  # oldest first
         if status == CUDA_SUCCESS and found[0] == NULL and _borrow_pending(arena, request, block):
             status = _place(arena, request, found)
@@ -203,7 +199,6 @@ cdef CUresult _borrow(Arena* arena, Request* request, Block** found) noexcept no
     for free_list in free_lists:
         if status == CUDA_SUCCESS and found[0] == NULL and _borrow_list(arena, request, free_list):
             status = _place(arena, request, found)
-    leave(pushed)
     return status
 
 
@@ -259,7 +254,7 @@ cdef bint _batch_is_filling(Arena* arena, Request* request, int batches) noexcep
 cdef CUresult _trim_and_grow(Arena* arena, Request* request, Block** found) noexcept nogil:
     """Return every idle page and slab to the driver, and grow again by just what is needed."""
     collect(arena, NULL)
-    cdef CUresult status = trim(arena, 0, True, True)
+    cdef CUresult status = trim(arena, 0, overshoot=True)
     return _grow(arena, request, found) if status == CUDA_SUCCESS else status
 
 
@@ -283,12 +278,14 @@ cdef CUresult _take_busy(Arena* arena, Request* request, Block** found) noexcept
 
 cdef void _shed_slabs(Arena* arena, Backing wanted) noexcept nogil:
     # Slabs cannot be rearranged, so ones that fit nothing any more would pile up.
-    if wanted == SLABS and arena.reserved > 2 * arena.demand_high + 256 * MIB and looks_idle():
+    if (wanted == SLABS and arena.reserved > 2 * arena.demand_high + 256 * MIB
+            and device_activity() != BUSY):
         collect(arena, NULL)
-        trim_slabs(arena, 0, True)
+        trim_slabs(arena, 0, overshoot=True)
     elif wanted == WHOLE_SLABS and not any_capture_running() and (
             arena.clean.nbytes[<int>WHOLE_SLABS] > arena.demand_high // 4 + 256 * MIB):
-        trim_slabs(arena, arena.reserved - arena.clean.nbytes[<int>WHOLE_SLABS] // 2, True)
+        trim_slabs(arena, arena.reserved - arena.clean.nbytes[<int>WHOLE_SLABS] // 2,
+                   overshoot=True)
 
 
 cdef CUresult _grow_or_borrow(
@@ -356,48 +353,41 @@ cdef CUresult _last_resorts(Arena* arena, Request* request, Block** found) noexc
         status = _grow(arena, &as_slab, found)
         if status == CUDA_ERROR_OUT_OF_MEMORY:
             status = _trim_and_grow(arena, &as_slab, found)
-    if status == CUDA_ERROR_OUT_OF_MEMORY and arena.context != NULL and not arena.at_limit:
-        arena.lock.unlock()
-        release_other_caches(arena.context, arena)
-        arena_lock(arena)
-        status = CUDA_ERROR_ILLEGAL_STATE if arena.asleep else _grow(arena, request, found)
     return status
 
 
 cdef CUresult allocate(Arena* arena, Request* request, Block** found) noexcept nogil:
     """Find or make a block, waiting only when all else fails. ILLEGAL_STATE means asleep."""
-    cdef CUresult status = CUDA_ERROR_OUT_OF_MEMORY
     found[0] = NULL
     trim_arenas(NO_WAIT)
-    arena_lock(arena)
+    cdef ScopeGuard _lock = lock_arena(arena)
     arena.at_limit = arena.used + request.nbytes > arena.max_size
     if arena.asleep:
-        status = CUDA_ERROR_ILLEGAL_STATE
-    elif not arena.at_limit and (
-            arena.context == NULL or request.nbytes <= arena.context.total_memory):
-        status = _reuse_or_grow(arena, request, found)
-        if status == CUDA_ERROR_OUT_OF_MEMORY:
-            status = _last_resorts(arena, request, found)
+        return CUDA_ERROR_ILLEGAL_STATE
+    if arena.at_limit or (arena.context != NULL and request.nbytes > arena.context.total_memory):
+        return CUDA_ERROR_OUT_OF_MEMORY
+    cdef CUresult status = _reuse_or_grow(arena, request, found)
+    if status == CUDA_ERROR_OUT_OF_MEMORY:
+        status = _last_resorts(arena, request, found)
     if status == CUDA_SUCCESS:
         _count(arena, found[0], request)
-    arena.lock.unlock()
     return status
 
 
-cdef inline void _finish_free(Arena* arena, uint64_t size) noexcept nogil:
+cdef inline void _trim_after_free(Arena* arena, uint64_t size) noexcept nogil:
     if arena.reserved > kept_bytes(arena) and (size >= MIB or arena.allocations == 0):
         collect(arena, NULL)
-        trim(arena, kept_bytes(arena), True, False)
-    arena.lock.unlock()
+        trim_without_waiting(arena, kept_bytes(arena))
 
 
 cdef void free_after_all(Arena* arena, Block* block, SyncSet* points) noexcept nogil:
     """Free a block that is in use until all `points` finish. Empties them, and never waits."""
     cdef uint64_t size = block.size
-    if arena.lock.try_lock():
+    cdef ScopeGuard lock = try_locked(arena.lock)
+    if lock.active():
         count_free(arena, block)
         put_away(arena, block, points)
-        _finish_free(arena, size)
+        _trim_after_free(arena, size)
         return
     # The lock's holder may be waiting for the GPU, so leave the block for the next one.
     block.points = new SyncSet()
@@ -407,15 +397,22 @@ cdef void free_after_all(Arena* arena, Block* block, SyncSet* points) noexcept n
         pass
 
 
-cdef void free_after(Arena* arena, Block* block, SyncPoint point) noexcept nogil:
-    """The fast form of `free_after_all`. A sync point without a timeline stands for none."""
+cdef void _free_slowly(Arena* arena, Block* block, SyncPoint point) noexcept nogil:
     cdef SyncSet points
-    cdef uint64_t size = block.size
-    if block.pieces == NULL and arena.lock.try_lock():
-        count_free(arena, block)
-        insert_free(arena, free_list_of(arena, point.timeline), block, point.epoch)
-        _finish_free(arena, size)
-        return
     if point.timeline != NULL:
         add_point(&points, point)
     free_after_all(arena, block, &points)
+
+
+cdef void free_after(Arena* arena, Block* block, SyncPoint point) noexcept nogil:
+    """The fast form of `free_after_all`. A sync point without a timeline stands for none."""
+    cdef uint64_t size = block.size
+    cdef ScopeGuard lock
+    if block.pieces == NULL:
+        lock = try_locked(arena.lock)
+    if not lock.active():
+        _free_slowly(arena, block, point)
+        return
+    count_free(arena, block)
+    insert_free(arena, free_list_of(arena, point.timeline), block, point.epoch)
+    _trim_after_free(arena, size)

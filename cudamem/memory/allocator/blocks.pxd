@@ -10,8 +10,9 @@ from libcpp.unordered_set cimport unordered_set
 from libcpp.vector cimport vector
 
 from cudamem.driver.cuda cimport CUmemAccessDesc, CUmemGenericAllocationHandle
-from cudamem.runtime.sync.registry cimport Context, SyncSet, Timeline
-from cudamem.runtime.sync.timeline cimport retain
+from cudamem.driver.guards cimport LightLock
+from cudamem.memory.allocator.allocation cimport Backing
+from cudamem.runtime.sync.registry cimport Context, SyncSet, Timeline, retain
 from cudamem.runtime.units cimport ALIGNMENT, round_up
 
 
@@ -25,25 +26,12 @@ cdef extern from "cudamem/extent_index.hpp" namespace "cudamem" nogil:
         Node* after(Node*)
 
 
-cdef extern from "cudamem/light_lock.hpp" namespace "cudamem" nogil:
-    cdef cppclass LightLock:
-        bint try_lock()
-        void lock()
-        void unlock()
-
-
 cdef extern from "<stdint.h>":
     const uint64_t UNLIMITED "UINT64_MAX"
 
 
 cdef enum:
     MAX_OWNERS = 256
-
-cdef enum Backing:
-    PAGES
-    SLABS
-    WHOLE_SLABS  # never split, since a legacy IPC handle stands for a slab's start
-
 
 cdef struct Block:
     uint64_t address

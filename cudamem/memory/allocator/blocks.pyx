@@ -2,6 +2,8 @@
 
 from libc.stdlib cimport calloc
 
+from cudamem.memory.allocator.allocation cimport PAGES, SLABS, WHOLE_SLABS
+
 cdef enum:
     NODES_PER_CHUNK = 512
 

@@ -5,7 +5,8 @@ from libcpp.vector cimport vector
 from cudamem.driver.cuda cimport CUmemoryPool, CUmemPool_attribute, CUresult, CUstream
 from cudamem.memory.allocator.arena cimport Request
 from cudamem.memory.allocator.blocks cimport Arena, Block, BlockPointer
-from cudamem.runtime.sync.registry cimport SyncSet, Timeline
+from cudamem.runtime.sync.registry cimport Context, SyncSet, Timeline
+from cudamem.runtime.sync.release_queue cimport WaitPolicy
 
 
 cdef extern from "cuda.h" nogil:
@@ -28,7 +29,8 @@ cdef cppclass DriverPool:
     bint retired
     atomic[bint] finished  # retired, and the driver has had every block back
     vector[BlockPointer] pending_frees  # counted in `held_outside` until the driver has them
-    size_t survivors  # of the last look through `pending_frees`
+    size_t survivors  # of an allocation's last look through `pending_frees`
+    size_t unfinished  # and of anybody's last look for finished ones
     SyncSet queued_frees  # which the driver must see finish before it trims
     atomic[int] references
 
@@ -47,3 +49,6 @@ cdef CUresult driver_pool_allocate(
     DriverPool*, Request*, QueueingStream*, QueueingStream* spare, Block** found) noexcept nogil
 cdef CUresult driver_pool_free(DriverPool*, Block*, SyncSet*) noexcept nogil
 cdef CUresult driver_pool_trim(DriverPool*, uint64_t target) noexcept nogil
+cdef CUresult trim_driver_pools(WaitPolicy) noexcept nogil
+cdef bint any_driver_pool() noexcept nogil
+cdef void release_driver_pool_caches(Context*, Arena* needy) noexcept nogil

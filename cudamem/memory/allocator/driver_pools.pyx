@@ -1,7 +1,7 @@
 """Allocating from one of the driver's pools, and giving back to it. None of it needs the GIL.
 
 The driver orders a free on one stream only, whose handle must be alive. So a block is freed at once
-only if it was used on a single stream of ours. Any other is pending with its sync points, until
+only if it was used on a single stream of ours. Any other stays pending with its sync points, until
 they finish or an allocation brings a stream that already follows them.
 """
 
@@ -10,45 +10,30 @@ from posix.time cimport nanosleep, timespec
 from libcpp.mutex cimport mutex
 from libcpp.unordered_set cimport unordered_set
 
+from cudamem.driver.capturing cimport NOT_CAPTURING, capture_state
 from cudamem.driver.cuda cimport (
     CUDA_ERROR_INVALID_HANDLE,
     CUDA_ERROR_OUT_OF_MEMORY,
     CUDA_SUCCESS,
     CUdeviceptr,
-    CUstreamCaptureMode,
 )
-from cudamem.driver.loader cimport cu, warn
-from cudamem.memory.allocator cimport trimming
+from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked, relax_capture_mode
+from cudamem.driver.loader cimport cu
 from cudamem.memory.allocator.arena cimport count_allocation
-from cudamem.memory.allocator.blocks cimport drop_node, new_node, reserve_nodes
-from cudamem.memory.allocator.trimming cimport (
-    arena_lock,
-    arena_release,
-    count_free,
-    release_other_caches,
-)
+from cudamem.memory.allocator.blocks cimport UNLIMITED, drop_node, new_node, reserve_nodes
+from cudamem.memory.allocator.trimming cimport arena_release, count_free, lock_arena, unlock_arena
 from cudamem.runtime.sync.capture_probe cimport any_capture_running
-from cudamem.runtime.sync.registry cimport OURS, Context
-from cudamem.runtime.sync.release_queue cimport IF_IDLE, WaitPolicy, add_chore
+from cudamem.runtime.sync.registry cimport OURS, enter_context, enter_relaxed
+from cudamem.runtime.sync.release_queue cimport SYNCHRONIZED
 from cudamem.runtime.sync.timeline cimport (
-    Visit,
     add_point,
-    enter,
-    enter_relaxed,
     fence,
     is_captured,
-    leave,
-    leave_relaxed,
     point_now,
     poll,
     poll_all,
-    refuse_if_capturing,
-    relax,
-    release,
     stream_synchronize,
     stream_wait,
-    tickets_clear,
-    unrelax,
     wait_all,
     wait_unfenced,
 )
@@ -57,6 +42,7 @@ from cudamem.runtime.units cimport MIB, seconds
 
 cdef enum:
     MUCH = 1024 * MIB  # pending bytes that are worth tying streams together for
+    FEW_PENDING = 16
     MAX_FREES = 16  # streams remembered, before we look for ones that have finished
 
 ctypedef DriverPool* DriverPoolPointer
@@ -77,83 +63,70 @@ cdef DriverPool* driver_pool_new(
     pool.idle_stream = idle_stream
     pool.finished.store(False)
     pool.references.store(2)  # the caller's and the registry's
-    _all.lock.lock()
+    cdef ScopeGuard _lock = locked(_all.lock)
     _all.items.insert(pool)
-    _all.lock.unlock()
     return pool
 
 
 cdef void driver_pool_release(DriverPool* pool) noexcept nogil:
     if pool.references.fetch_sub(1) == 1:
-        tickets_clear(&pool.queued_frees)
         arena_release(pool.arena)
         del pool
 
 
-cdef void _snapshot(vector[DriverPoolPointer]* found) noexcept nogil:
-    _all.lock.lock()
+cdef void _list_pools(vector[DriverPoolPointer]* found) noexcept nogil:
+    cdef ScopeGuard _lock = locked(_all.lock)
     for pool in _all.items:
         pool.references.fetch_add(1)
         found.push_back(pool)
-    _all.lock.unlock()
 
 
 cdef void _acknowledge(Timeline* timeline) noexcept nogil:
     # The driver may hold on to a free until the host has waited for it; asking is not enough.
     # This waits for a fence that is known to have passed.
-    cdef bint pushed
-    timeline.lock.lock()
+    cdef ScopeGuard _lock = locked(timeline.lock)
     cdef size_t count = timeline.fences.size()
     while count and timeline.fences[count - 1].epoch > timeline.completed.load():
         count -= 1
+    if count == 0:
+        return
+    cdef ContextGuard entered = enter_relaxed(timeline.context)
+    if entered.status != CUDA_SUCCESS:
+        return
+    # One that was recorded as a synchronisation ended may stand behind later work.
+    while count and cu.cuEventQuery(timeline.fences[count - 1].event) != CUDA_SUCCESS:
+        count -= 1
     if count:
-        if enter(timeline.context, &pushed) == CUDA_SUCCESS:
-            # One that was recorded as a synchronisation ended may stand behind later work.
-            while count and cu.cuEventQuery(timeline.fences[count - 1].event) != CUDA_SUCCESS:
-                count -= 1
-            if count:
-                cu.cuEventSynchronize(timeline.fences[count - 1].event)
-        leave(pushed)
-    timeline.lock.unlock()
+        cu.cuEventSynchronize(timeline.fences[count - 1].event)
 
 
 cdef bint _settle_frees(DriverPool* pool) noexcept nogil:
     """Forget the queued frees that have finished, and say whether all have."""
-    cdef size_t kept = 0
-    if pool.queued_frees.empty():
-        return True
-    cdef CUstreamCaptureMode mode = relax()
-    for point in pool.queued_frees:
-        if poll(point):
-            _acknowledge(point.timeline)
-            release(point.timeline)
-        else:
-            pool.queued_frees[kept] = point
-            kept += 1
-    unrelax(mode)
-    pool.queued_frees.resize(kept)
-    return kept == 0
+    cdef size_t index = pool.queued_frees.size()
+    while index:
+        index -= 1
+        if poll(pool.queued_frees[index]):
+            _acknowledge(pool.queued_frees[index].timeline)
+            pool.queued_frees.erase(index)
+    return pool.queued_frees.empty()
 
 
-cdef CUresult _unlock(DriverPool* pool) noexcept nogil:
-    """Drop the lock, first finishing with a retired pool that has nothing left."""
-    cdef CUresult status = CUDA_SUCCESS
-    cdef CUstreamCaptureMode mode
+cdef bint _unregister(DriverPool* pool) noexcept nogil:
+    cdef ScopeGuard _lock = locked(_all.lock)
+    return _all.items.erase(pool)
+
+
+cdef CUresult _finish_if_unused(DriverPool* pool) noexcept nogil:
+    """Destroy a retired pool that has nothing left. The caller holds the lock and a reference."""
     # The driver offers to put off destroying a pool that is in use. Driver 580 is not to be
     # trusted with that: after doing so for a live block, it can crash on a later pool.
-    cdef bint over = (pool.retired and pool.arena.allocations == pool.arena.held_outside == 0
-                      and not in_host_function() and _settle_frees(pool))
-    if over and pool.handle != NULL:
-        mode = relax()
-        status = cu.cuMemPoolDestroy(pool.handle)
-        unrelax(mode)
-        pool.handle = NULL
-    pool.arena.lock.unlock()
-    if over:
-        _all.lock.lock()
-        over = _all.items.erase(pool)
-        _all.lock.unlock()
-    if over:
+    if not (pool.retired and pool.arena.allocations == pool.arena.held_outside == 0
+            and not in_host_function() and _settle_frees(pool)):
+        return CUDA_SUCCESS
+    cdef ScopeGuard _relaxed = relax_capture_mode()
+    cdef CUresult status = CUDA_SUCCESS if pool.handle == NULL else cu.cuMemPoolDestroy(pool.handle)
+    pool.handle = NULL
+    if _unregister(pool):
         pool.finished.store(True)
         driver_pool_release(pool)
     return status
@@ -162,15 +135,14 @@ cdef CUresult _unlock(DriverPool* pool) noexcept nogil:
 cdef CUresult driver_pool_retire(DriverPool* pool) noexcept nogil:
     """Let go of a borrowed handle now, and destroy an owned one once its last free is over."""
     cdef uint64_t nothing = 0
-    cdef CUstreamCaptureMode mode = relax()
-    arena_lock(pool.arena)
+    cdef ScopeGuard _relaxed = relax_capture_mode()
+    cdef ScopeGuard _lock = lock_arena(pool.arena)
     pool.retired = True
     if not pool.owned:
         pool.handle = NULL
     elif pool.handle != NULL and not in_host_function():  # else the cache stays until the end
         cu.cuMemPoolSetAttribute(pool.handle, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &nothing)
-    unrelax(mode)
-    return _unlock(pool)
+    return _finish_if_unused(pool)
 
 
 cdef void _note_free(DriverPool* pool, Timeline* timeline) noexcept nogil:
@@ -180,24 +152,18 @@ cdef void _note_free(DriverPool* pool, Timeline* timeline) noexcept nogil:
 
 
 cdef void _forget_pending(DriverPool* pool, Block* block) noexcept nogil:
-    tickets_clear(block.points)
     del block.points
     pool.arena.held_outside -= block.size
     drop_node(pool.arena, block)
 
 
 cdef bint _free_in_order(Timeline* timeline, uint64_t address) noexcept nogil:
-    cdef bint pushed = False
-    cdef CUstreamCaptureMode mode = relax()
-    timeline.lock.lock()  # keeps the stream from being destroyed
-    cdef bint queued = (
-        timeline.kind.load() == OURS and enter(timeline.context, &pushed) == CUDA_SUCCESS
-        and refuse_if_capturing(timeline.handle.load()) == CUDA_SUCCESS
-        and cu.cuMemFreeAsync(address, timeline.handle.load()) == CUDA_SUCCESS)
-    leave(pushed)
-    timeline.lock.unlock()
-    unrelax(mode)
-    return queued
+    cdef ScopeGuard _lock = locked(timeline.lock)  # keeps the stream from being destroyed
+    if timeline.kind.load() != OURS:
+        return False
+    cdef ContextGuard entered = enter_relaxed(timeline.context)
+    return (entered.status or capture_state(timeline.handle.load())
+            or cu.cuMemFreeAsync(address, timeline.handle.load())) == CUDA_SUCCESS
 
 
 cdef CUresult driver_pool_free(DriverPool* pool, Block* block, SyncSet* points) noexcept nogil:
@@ -206,30 +172,27 @@ cdef CUresult driver_pool_free(DriverPool* pool, Block* block, SyncSet* points) 
                         and _free_in_order(points.back().timeline, block.address))
     if not queued:
         poll_all(points)  # fences them now, or they would come to cover later work
-    arena_lock(pool.arena)
+    cdef ScopeGuard _lock = lock_arena(pool.arena)
     count_free(pool.arena, block)
     if queued:
         _note_free(pool, points.back().timeline)
-        tickets_clear(points)
+        points.clear()
         drop_node(pool.arena, block)
     else:
         block.points = new SyncSet()
         block.points.swap(points[0])
         pool.pending_frees.push_back(block)
         pool.arena.held_outside += block.size
-    return _unlock(pool)
+    return _finish_if_unused(pool)
 
 
 cdef CUresult _free_now(DriverPool* pool, uint64_t address) noexcept nogil:
-    cdef bint pushed
-    cdef CUresult status = enter(pool.arena.context, &pushed)
+    cdef ContextGuard entered = enter_context(pool.arena.context)
     if pool.arena.context.dead:  # cuMemFree needs no stream, but leaves the pool's counts wrong
-        status = cu.cuMemFree(address)
-    elif status == CUDA_SUCCESS:
-        status = cu.cuMemFreeAsync(address, pool.idle_stream)
-        if status == CUDA_SUCCESS:  # the block is the driver's whatever comes of this
-            cu.cuStreamSynchronize(pool.idle_stream)
-    leave(pushed)
+        return cu.cuMemFree(address)
+    cdef CUresult status = entered.status or cu.cuMemFreeAsync(address, pool.idle_stream)
+    if status == CUDA_SUCCESS:  # the block is the driver's whatever comes of this
+        cu.cuStreamSynchronize(pool.idle_stream)
     return status
 
 
@@ -247,6 +210,7 @@ cdef CUresult _free_finished(DriverPool* pool) noexcept nogil:
         pool.pending_frees[kept] = block
         kept += 1
     pool.pending_frees.resize(kept)
+    pool.unfinished = kept
     return status
 
 
@@ -258,7 +222,8 @@ cdef bint _can_follow(QueueingStream* queue, Block* block, bint by_waiting) noex
     return True
 
 
-cdef bint _free_behind(QueueingStream* queue, Block* block) noexcept nogil:
+cdef bint _free_behind(DriverPool* pool, QueueingStream* queue, Block* block) noexcept nogil:
+    cdef ScopeGuard _unlocked = unlock_arena(pool.arena)
     for point in block.points[0]:
         if stream_wait(queue.timeline, queue.handle, point) != CUDA_SUCCESS:
             return False
@@ -282,10 +247,7 @@ cdef void _hand_back(DriverPool* pool, QueueingStream* queue, uint64_t wanted) n
             kept += 1
     pool.pending_frees.resize(kept)
     for block in chosen:
-        pool.arena.lock.unlock()
-        queued = _free_behind(queue, block)
-        arena_lock(pool.arena)
-        if queued:
+        if _free_behind(pool, queue, block):
             _note_free(pool, queue.timeline)
             _forget_pending(pool, block)
         else:
@@ -293,32 +255,35 @@ cdef void _hand_back(DriverPool* pool, QueueingStream* queue, uint64_t wanted) n
     pool.survivors = pool.pending_frees.size()
 
 
+cdef CUresult _ask_driver(
+    DriverPool* pool, uint64_t nbytes, CUstream stream, CUdeviceptr* address
+) noexcept nogil:
+    cdef CUmemoryPool handle = pool.handle
+    cdef ScopeGuard _unlocked = unlock_arena(pool.arena)
+    return cu.cuMemAllocFromPoolAsync(address, nbytes, handle, stream)
+
+
 cdef CUresult _try_to_allocate(
     DriverPool* pool, Request* request, QueueingStream* queue, bint pressed, Block** found
 ) noexcept nogil:
     cdef Arena* arena = pool.arena
     cdef CUdeviceptr address = 0
-    cdef CUresult status = CUDA_ERROR_OUT_OF_MEMORY
-    arena_lock(arena)
+    cdef ScopeGuard _lock = lock_arena(arena)
     if pressed or arena.held_outside > MUCH:
         _hand_back(pool, queue, <uint64_t>-1 if pressed else request.nbytes)
     elif pool.pending_frees.size() > 2 * pool.survivors:
         _hand_back(pool, queue, 0)
     arena.at_limit = arena.used + arena.held_outside + request.nbytes > arena.max_size
-    if pool.retired or arena.at_limit or not reserve_nodes(arena, 1):
-        arena.lock.unlock()
-        return CUDA_ERROR_INVALID_HANDLE if pool.retired else status
-    cdef CUmemoryPool handle = pool.handle
+    if pool.retired:
+        return CUDA_ERROR_INVALID_HANDLE
+    if arena.at_limit or not reserve_nodes(arena, 1):
+        return CUDA_ERROR_OUT_OF_MEMORY
     cdef Block* block = new_node(arena)
     arena.held_outside += request.nbytes  # now, so that threads cannot pass the limit together
-    arena.lock.unlock()
-
-    status = cu.cuMemAllocFromPoolAsync(&address, request.nbytes, handle, queue.handle)
-
-    arena_lock(arena)
+    cdef CUresult status = _ask_driver(pool, request.nbytes, queue.handle, &address)
     arena.held_outside -= request.nbytes
     if (arena.observed or status != CUDA_SUCCESS) and pool.handle != NULL:
-        cu.cuMemPoolGetAttribute(handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &arena.reserved)
+        cu.cuMemPoolGetAttribute(pool.handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &arena.reserved)
     if status == CUDA_SUCCESS:
         block.address, block.size = address, request.nbytes
         count_allocation(arena, block, request)
@@ -326,7 +291,6 @@ cdef CUresult _try_to_allocate(
     else:
         arena.at_limit = arena.reserved + request.nbytes > arena.max_size
         drop_node(arena, block)
-    arena.lock.unlock()
     return status
 
 
@@ -337,19 +301,32 @@ cdef CUresult _allocate_on(
     cdef Arena* arena = pool.arena
     if not pool.on_host and request.nbytes > arena.context.total_memory:
         return CUDA_ERROR_OUT_OF_MEMORY
-    cdef CUresult status = _try_to_allocate(pool, request, queue, False, found)
+    cdef CUresult status = _try_to_allocate(pool, request, queue, pressed=False, found=found)
     if status == CUDA_ERROR_OUT_OF_MEMORY and arena.used + request.nbytes <= arena.max_size:
-        status = _try_to_allocate(pool, request, queue, True, found)
+        status = _try_to_allocate(pool, request, queue, pressed=True, found=found)
         if status == CUDA_ERROR_OUT_OF_MEMORY:
             _give_up_cache(pool)
-            status = _try_to_allocate(pool, request, queue, True, found)
-    if status == CUDA_ERROR_OUT_OF_MEMORY and not (arena.at_limit or pool.on_host):
-        release_other_caches(arena.context, arena)
-        status = _try_to_allocate(pool, request, queue, True, found)
+            status = _try_to_allocate(pool, request, queue, pressed=True, found=found)
     if status == CUDA_SUCCESS:
         # Other streams must follow the allocation, but not the work that comes after it.
         found[0].epoch = point_now(queue.timeline).epoch
-        fence(queue.timeline, True)
+        fence(queue.timeline)
+    return status
+
+
+cdef CUresult _allocate_and_wait(
+    DriverPool* pool, Request* request, QueueingStream* queue, Block** found
+) noexcept nogil:
+    cdef SyncSet work
+    cdef ContextGuard entered = enter_context(queue.timeline.context)
+    cdef CUresult status = entered.status or _allocate_on(pool, request, queue, found)
+    if status != CUDA_SUCCESS:
+        return status
+    found[0].epoch = 0
+    status = stream_synchronize(queue.timeline, queue.handle)
+    if status != CUDA_SUCCESS:
+        add_point(&work, point_now(queue.timeline))
+        driver_pool_free(pool, found[0], &work)
     return status
 
 
@@ -360,56 +337,37 @@ cdef CUresult driver_pool_allocate(
 
     A captured allocation would be the graph's, and would exist only from a replay to a free.
     """
-    cdef SyncSet points
-    cdef bint pushed
-    cdef CUstreamCaptureMode mode = relax()
-    cdef CUresult status = enter(queue.timeline.context, &pushed)
-    if status == CUDA_SUCCESS and refuse_if_capturing(queue.handle) != CUDA_SUCCESS:
-        leave(pushed)
-        queue = spare
-        status = enter(spare.timeline.context, &pushed)
-    if status == CUDA_SUCCESS:
-        status = _allocate_on(pool, request, queue, found)
-    if status == CUDA_SUCCESS and queue == spare:
-        found[0].epoch = 0
-        status = stream_synchronize(spare.timeline, spare.handle)
-        if status != CUDA_SUCCESS:
-            add_point(&points, point_now(spare.timeline))
-            driver_pool_free(pool, found[0], &points)
-    leave(pushed)
-    unrelax(mode)
-    return status
+    cdef ContextGuard entered = enter_relaxed(queue.timeline.context)
+    if entered.status == CUDA_SUCCESS and capture_state(queue.handle) != NOT_CAPTURING:
+        return _allocate_and_wait(pool, request, spare, found)
+    return entered.status or _allocate_on(pool, request, queue, found)
 
 
 cdef void _outstanding(DriverPool* pool, SyncSet* points) noexcept nogil:
     """Add sync points for the running work that dropped blocks wait for."""
-    arena_lock(pool.arena)
+    cdef ScopeGuard _lock = lock_arena(pool.arena)
     for point in pool.queued_frees:
         add_point(points, point)
     for block in pool.pending_frees:
         for point in block.points[0]:
             if not is_captured(point.timeline):
                 add_point(points, point)
-    pool.arena.lock.unlock()
 
 
 cdef CUresult _trim_now(DriverPool* pool, uint64_t target) noexcept nogil:
-    cdef Visit visit
     cdef Context* context = pool.arena.context
     # Its blocks survive a reset, and can be freed once the device is in use again.
     while context.successor != NULL and context.successor.handle != NULL:
         context = context.successor
-    cdef CUresult status = enter_relaxed(context, &visit)
-    arena_lock(pool.arena)
+    cdef ContextGuard entered = enter_relaxed(context)
+    cdef ScopeGuard _lock = lock_arena(pool.arena)
     for point in pool.queued_frees:
         _acknowledge(point.timeline)
-    if status == CUDA_SUCCESS:
-        status = _free_finished(pool)
+    cdef CUresult status = entered.status or _free_finished(pool)
     if status == CUDA_SUCCESS and pool.handle != NULL:
         status = cu.cuMemPoolTrimTo(pool.handle, target)
-    cdef CUresult ended = _unlock(pool)
-    leave_relaxed(visit)
-    return ended if status == CUDA_SUCCESS else status
+    cdef CUresult ended = _finish_if_unused(pool)
+    return status or ended
 
 
 cdef CUresult driver_pool_trim(DriverPool* pool, uint64_t target) noexcept nogil:
@@ -423,7 +381,6 @@ cdef CUresult driver_pool_trim(DriverPool* pool, uint64_t target) noexcept nogil
         wait_unfenced(&points)
     while not poll_all(&points) and seconds() < deadline:
         nanosleep(&pause, NULL)
-    tickets_clear(&points)
     return _trim_now(pool, target)
 
 
@@ -431,49 +388,59 @@ cdef void _give_up_cache(DriverPool* pool) noexcept nogil:
     cdef SyncSet points
     _outstanding(pool, &points)
     wait_all(&points)
-    tickets_clear(&points)
     _trim_now(pool, 0)
 
 
-cdef void _relieve(Context* context, Arena* needy) noexcept nogil:
+cdef void release_driver_pool_caches(Context* context, Arena* needy) noexcept nogil:
+    """Have the device's other driver pools give up their caches."""
     cdef vector[DriverPoolPointer] pools
-    _snapshot(&pools)
+    _list_pools(&pools)
     for pool in pools:
         if pool.arena != needy and pool.arena.context == context and not pool.on_host:
             _give_up_cache(pool)
         driver_pool_release(pool)
 
 
-cdef CUresult _tidy(DriverPool* pool, WaitPolicy policy) noexcept nogil:
-    cdef uint64_t keep = <uint64_t>-1, reserved = 0
-    cdef CUstreamCaptureMode mode = relax()
-    arena_lock(pool.arena)
-    if policy > IF_IDLE:
+cdef bint _pending_is_worth_a_look(DriverPool* pool, WaitPolicy policy) noexcept nogil:
+    """A look at every synchronisation would take quadratic time beside a busy stream."""
+    cdef size_t count = pool.pending_frees.size()
+    return (policy >= SYNCHRONIZED or count <= FEW_PENDING or count > 2 * pool.unfinished
+            or poll_all(pool.pending_frees.front().points))
+
+
+cdef bint _needs_trimming(DriverPool* pool, WaitPolicy policy, uint64_t* keep) noexcept nogil:
+    cdef uint64_t reserved = 0
+    cdef ScopeGuard _relaxed = relax_capture_mode()
+    cdef ScopeGuard _lock = lock_arena(pool.arena)
+    if policy >= SYNCHRONIZED:
         _settle_frees(pool)
-    cdef bint pending_frees = not pool.pending_frees.empty()
-    # The driver applies its threshold as it synchronises, which is too early for pending blocks.
-    if pending_frees and pool.handle != NULL:
-        cu.cuMemPoolGetAttribute(pool.handle, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &keep)
-    if pool.arena.max_size < keep and pool.handle != NULL:
-        keep = pool.arena.max_size
-        cu.cuMemPoolGetAttribute(pool.handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved)
-    cdef bint due = pending_frees or pool.retired or reserved >= STEP + min(keep, reserved)
+    keep[0] = UNLIMITED
+    if not _pending_is_worth_a_look(pool, policy):
+        return False
     pool.survivors = 0
-    pool.arena.lock.unlock()
-    unrelax(mode)
-    return _trim_now(pool, keep) if due else CUDA_SUCCESS
+    if not pool.pending_frees.empty() and pool.handle != NULL:
+        # The driver applies its threshold as it synchronises, which is too early for these blocks.
+        cu.cuMemPoolGetAttribute(pool.handle, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, keep)
+    if pool.arena.max_size < keep[0] and pool.handle != NULL:
+        keep[0] = pool.arena.max_size
+        cu.cuMemPoolGetAttribute(pool.handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved)
+    return (not pool.pending_frees.empty() or pool.retired
+            or reserved >= STEP + min(keep[0], reserved))
 
 
-cdef void _tidy_all(WaitPolicy policy) noexcept:
+cdef bint any_driver_pool() noexcept nogil:
+    cdef ScopeGuard _lock = locked(_all.lock)
+    return not _all.items.empty()
+
+
+cdef CUresult trim_driver_pools(WaitPolicy policy) noexcept nogil:
+    """Give the driver the blocks whose work is over, and have it keep to each pool's limits."""
     cdef vector[DriverPoolPointer] pools
-    cdef CUresult status
-    _snapshot(&pools)
+    cdef CUresult status = CUDA_SUCCESS
+    cdef uint64_t keep
+    _list_pools(&pools)
     for pool in pools:
-        with nogil:
-            status = _tidy(pool, policy)
-            driver_pool_release(pool)
-        warn(status, "returning memory to the driver")
-
-
-trimming.relieve_driver_pools = _relieve
-add_chore(_tidy_all)
+        if _needs_trimming(pool, policy, &keep):
+            status = _trim_now(pool, keep) or status
+        driver_pool_release(pool)
+    return status

@@ -1,4 +1,5 @@
 foreach name : [
+  'allocation',
   'arena',
   'blocks',
   'driver_pools',

@@ -10,16 +10,8 @@ from libcpp.atomic cimport atomic
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
-from cudamem.memory.allocator.blocks cimport (
-    MAX_OWNERS,
-    PAGES,
-    SLABS,
-    WHOLE_SLABS,
-    Backing,
-    BlockPointer,
-    FreeList,
-    list_blocks,
-)
+from cudamem.memory.allocator.allocation cimport PAGES, SLABS, WHOLE_SLABS, Backing
+from cudamem.memory.allocator.blocks cimport MAX_OWNERS, BlockPointer, FreeList, list_blocks
 from cudamem.runtime.units cimport ALIGNMENT, seconds
 
 import re

@@ -4,9 +4,6 @@ from libcpp.vector cimport vector
 from cudamem.driver.cuda cimport CUmemAccessDesc, CUresult
 from cudamem.memory.allocator.blocks cimport Arena, FreeList
 
-ctypedef Arena* ArenaPointer
-
-cdef void paged_arenas(vector[ArenaPointer]* found) noexcept nogil
 cdef CUresult grow_pages(Arena*, FreeList*, uint64_t size) noexcept nogil
 cdef CUresult trim_pages(Arena*, uint64_t target, bint overshoot) noexcept nogil
 cdef void mapped_runs(Arena*, vector[uint64_t]* runs) noexcept nogil

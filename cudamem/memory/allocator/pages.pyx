@@ -7,8 +7,7 @@ lock.
 
 from cython.operator cimport dereference, predecrement, preincrement
 from libc.string cimport memset
-from libcpp.mutex cimport mutex
-from libcpp.unordered_set cimport unordered_set
+from libcpp.atomic cimport atomic
 
 from cudamem.driver.cuda cimport (
     CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
@@ -18,17 +17,18 @@ from cudamem.driver.cuda cimport (
     CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
     CU_MEM_LOCATION_TYPE_DEVICE,
     CUDA_ERROR_INVALID_VALUE,
+    CUDA_ERROR_NOT_PERMITTED,
     CUDA_ERROR_NOT_SUPPORTED,
     CUDA_ERROR_OUT_OF_MEMORY,
     CUDA_SUCCESS,
     CUdeviceptr,
     CUmemAllocationProp,
-    CUstreamCaptureMode,
 )
+from cudamem.driver.guards cimport ContextGuard, ScopeGuard, relax_capture_mode
 from cudamem.driver.loader cimport cu
 from cudamem.memory.allocator.address_space cimport spare_addresses
+from cudamem.memory.allocator.allocation cimport PAGES
 from cudamem.memory.allocator.blocks cimport (
-    PAGES,
     UNLIMITED,
     Block,
     BlockPointer,
@@ -50,45 +50,19 @@ from cudamem.memory.allocator.remapping cimport (
     unmap_stitches,
     whole_pages,
 )
-from cudamem.runtime.sync.timeline cimport enter, leave, relax, unrelax
+from cudamem.runtime.sync.registry cimport enter_context
 from cudamem.runtime.units cimport MIB, round_up
 
 
 cdef extern from "cuda.h":
-    const CUresult CUDA_ERROR_NOT_PERMITTED
     const CUresult CUDA_ERROR_OPERATING_SYSTEM
 
-cdef cppclass Registry:  # the arenas that have an address range
-    mutex lock
-    unordered_set[ArenaPointer] arenas
-
-cdef Registry* _registry = new Registry()
-
-
-cdef void _register(Arena* arena, bint present) noexcept nogil:
-    _registry.lock.lock()
-    if present:
-        _registry.arenas.insert(arena)
-    else:
-        _registry.arenas.erase(arena)
-    _registry.lock.unlock()
+cdef atomic[uint64_t] _range_count  # of arenas that have an address range
 
 
 cdef uint64_t _next_range_limit() noexcept nogil:
     """A process has 128 TiB of addresses. At 8 TiB / n, a million pools would not use them up."""
-    _registry.lock.lock()
-    cdef uint64_t count = _registry.arenas.size()
-    _registry.lock.unlock()
-    return (<uint64_t>8 << 40) // (count + 1)
-
-
-cdef void paged_arenas(vector[ArenaPointer]* found) noexcept nogil:
-    """Append a new reference to each arena that may have pages. It needs no arena's lock."""
-    _registry.lock.lock()
-    for arena in _registry.arenas:
-        arena.references.fetch_add(1)
-        found.push_back(arena)
-    _registry.lock.unlock()
+    return (<uint64_t>8 << 40) // (_range_count.load() + 1)
 
 
 cdef CUmemAllocationProp _properties(Arena* arena) noexcept nogil:
@@ -140,7 +114,7 @@ cdef CUresult _reserve_range(Arena* arena) noexcept nogil:
     if status == CUDA_SUCCESS:
         arena.address_budget = size + spare // 4
         arena.page_segment = add_segment(arena, &arena.gaps, PAGES, address, size)
-        _register(arena, True)
+        _range_count.fetch_add(1)
     return status
 
 
@@ -156,6 +130,10 @@ cdef uint64_t _page_size(Arena* arena, uint64_t address, uint64_t pool_size) noe
     while size > arena.granularity and (address - arena.page_segment.head.address) % size:
         size //= 2
     return size
+
+
+cdef inline Page _unmade_page(uint64_t size) noexcept nogil:
+    return Page(size=size, handle=0, created=False, mapped=False, shareable=False)
 
 
 cdef CUresult _create_page(Arena* arena, Page* page) noexcept nogil:
@@ -226,7 +204,7 @@ cdef CUresult _fill_gap(
         size = _page_size(arena, start + filled, arena.page_bytes + need)
         while size > room - filled:
             size //= 2
-        arena.pages[start + filled] = Page(size, 0, False, False, False)
+        arena.pages[start + filled] = _unmade_page(size)
         status = _open_page(arena, start + filled, &arena.pages[start + filled])
         filled += size
     if status == CUDA_SUCCESS:
@@ -245,7 +223,7 @@ cdef CUresult _fill_gap(
 
 cdef bint _device_lacks(Arena* arena, uint64_t nbytes) noexcept nogil:
     cdef size_t free = 0, total = 0
-    cdef Page trial = Page(nbytes, 0, False, False, False)
+    cdef Page trial = _unmade_page(nbytes)
     if cu.cuMemGetInfo(&free, &total) != CUDA_SUCCESS or nbytes <= free:
         return False
     # Where the host shares the memory, as on GH200, its page cache is not free but can be had.
@@ -279,14 +257,10 @@ cdef CUresult _grow(Arena* arena, FreeList* free_list, uint64_t size) noexcept n
 
 cdef CUresult grow_pages(Arena* arena, FreeList* free_list, uint64_t size) noexcept nogil:
     """Add to `free_list` pages toward a block of `size`, which it can neither fit nor stitch."""
-    cdef bint pushed
     if not reserve_nodes(arena, 2):
         return CUDA_ERROR_OUT_OF_MEMORY
-    cdef CUresult status = enter(arena.context, &pushed)
-    if status == CUDA_SUCCESS:
-        status = _grow(arena, free_list, size)
-    leave(pushed)
-    return status
+    cdef ContextGuard entered = enter_context(arena.context)
+    return entered.status or _grow(arena, free_list, size)
 
 
 cdef CUresult _trim_block(
@@ -318,14 +292,16 @@ cdef CUresult _trim_block(
 cdef CUresult trim_pages(Arena* arena, uint64_t target, bint overshoot) noexcept nogil:
     """Release clean pages down to `target` reserved bytes; past it by one if `overshoot`."""
     cdef vector[BlockPointer] blocks
-    cdef bint pushed = False
-    # Asleep and lent, its pages are being copied for `sleep` or `wake`, idle ones included.
+    cdef ContextGuard entered
+    # Asleep and held, its pages are being copied for `sleep` or `wake`, idle ones included.
     if (arena.page_segment == NULL
             or (arena.asleep and arena.page_holds.load() and not arena.lost_to_reset)):
         return CUDA_SUCCESS
     list_blocks(&arena.clean, PAGES, arena.granularity, &blocks)
-    cdef CUstreamCaptureMode mode = relax()
-    cdef CUresult status = CUDA_SUCCESS if arena.lost_to_reset else enter(arena.context, &pushed)
+    cdef ScopeGuard _relaxed = relax_capture_mode()
+    if not arena.lost_to_reset:
+        entered = enter_context(arena.context)
+    cdef CUresult status = entered.status
     for block in blocks:
         if status == CUDA_SUCCESS:
             status = _trim_block(arena, block, target, overshoot)
@@ -336,9 +312,7 @@ cdef CUresult trim_pages(Arena* arena, uint64_t target, bint overshoot) noexcept
         if status == CUDA_SUCCESS:
             remove_segment(arena, arena.page_segment.head.after)
             arena.page_segment = NULL
-            _register(arena, False)
-    leave(pushed)
-    unrelax(mode)
+            _range_count.fetch_sub(1)
     return status
 
 

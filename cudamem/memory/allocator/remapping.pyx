@@ -14,9 +14,10 @@ from libcpp.pair cimport pair
 from libcpp.vector cimport vector
 
 from cudamem.driver.cuda cimport CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS, CUdeviceptr
+from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport cu
+from cudamem.memory.allocator.allocation cimport PAGES
 from cudamem.memory.allocator.blocks cimport (
-    PAGES,
     BlockPointer,
     Stitch,
     StitchPointer,
@@ -25,7 +26,8 @@ from cudamem.memory.allocator.blocks cimport (
     new_node,
     reserve_nodes,
 )
-from cudamem.runtime.sync.timeline cimport enter, leave, poll_all, tickets_clear
+from cudamem.runtime.sync.registry cimport enter_context
+from cudamem.runtime.sync.timeline cimport poll_all
 
 cdef enum:
     MAX_STITCHED_PAGES = 32768
@@ -189,7 +191,6 @@ cdef CUresult _drop_stitch(Arena* arena, Stitch* item) noexcept nogil:
         arena.stitches.erase(item.runs)
         arena.stitched_pages -= item.page_count
         arena.address_space -= item.size
-        tickets_clear(&item.points)
         del item
     return status
 
@@ -221,10 +222,10 @@ cdef CUresult _new_stitch(Arena* arena, vector[uint64_t]* runs, Stitch** made) n
     for run in range(0, runs.size(), 2):
         size += runs[0][run + 1] - runs[0][run]
     if not _has_room(arena, size):
-        _evict_stitches(arena, size, False)
+        _evict_stitches(arena, size, all_idle=False)
     cdef CUresult status = cu.cuMemAddressReserve(&address, size, 0, 0, 0)
     if status == CUDA_ERROR_OUT_OF_MEMORY:
-        _evict_stitches(arena, size, True)
+        _evict_stitches(arena, size, all_idle=True)
         status = cu.cuMemAddressReserve(&address, size, 0, 0, 0)
     if status != CUDA_SUCCESS:
         return status
@@ -245,7 +246,6 @@ cdef CUresult _new_stitch(Arena* arena, vector[uint64_t]* runs, Stitch** made) n
 cdef CUresult _stitch_for(Arena* arena, vector[Piece]* pieces, Stitch** found) noexcept nogil:
     cdef vector[uint64_t] runs
     cdef PageCursor last
-    cdef bint pushed
     for piece in pieces[0]:
         last = _page_at(arena, piece.run.start + piece.run.length - 1)
         runs.push_back(dereference(_page_at(arena, piece.run.start)).first)
@@ -255,12 +255,12 @@ cdef CUresult _stitch_for(Arena* arena, vector[Piece]* pieces, Stitch** found) n
         found[0] = arena.stitches[runs]
         if found[0].usable:
             return CUDA_SUCCESS
-    cdef CUresult status = enter(arena.context, &pushed)
+    cdef ContextGuard entered = enter_context(arena.context)
+    cdef CUresult status = entered.status
     if status == CUDA_SUCCESS and found[0] != NULL:
         status = _drop_stitch(arena, found[0])
     if status == CUDA_SUCCESS:
         status = _new_stitch(arena, &runs, found)
-    leave(pushed)
     return status
 
 

@@ -1,7 +1,8 @@
 from libc.stdint cimport uint64_t
 
 from cudamem.driver.cuda cimport CUresult
-from cudamem.memory.allocator.blocks cimport Arena, Backing, FreeList
+from cudamem.memory.allocator.allocation cimport Backing
+from cudamem.memory.allocator.blocks cimport Arena, FreeList
 from cudamem.runtime.sync.registry cimport Context
 
 cdef CUresult grow_slabs(Arena*, Context*, FreeList*, Backing, uint64_t size) noexcept nogil

@@ -10,10 +10,10 @@ from cudamem.driver.cuda cimport (
     CUDA_SUCCESS,
     CUdeviceptr,
 )
+from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport cu
+from cudamem.memory.allocator.allocation cimport SLABS, WHOLE_SLABS
 from cudamem.memory.allocator.blocks cimport (
-    SLABS,
-    WHOLE_SLABS,
     BlockPointer,
     Segment,
     add_reserved,
@@ -23,19 +23,13 @@ from cudamem.memory.allocator.blocks cimport (
     reserve_nodes,
 )
 from cudamem.runtime.pinning cimport pin_memory
-from cudamem.runtime.sync.timeline cimport Visit, enter_relaxed, leave_relaxed
+from cudamem.runtime.sync.registry cimport enter_relaxed
 from cudamem.runtime.units cimport ALIGNMENT, HUGE_PAGE, SMALL_PAGE, round_up
 
 
 cdef CUresult allocate_slab(Context* context, uint64_t size, uint64_t* address) noexcept nogil:
-    cdef CUdeviceptr pointer = 0
-    cdef Visit visit
-    cdef CUresult status = enter_relaxed(context, &visit)
-    if status == CUDA_SUCCESS:
-        status = cu.cuMemAlloc(&pointer, size)
-    leave_relaxed(visit)
-    address[0] = pointer
-    return status
+    cdef ContextGuard entered = enter_relaxed(context)
+    return entered.status or cu.cuMemAlloc(<CUdeviceptr*>address, size)
 
 
 cdef CUresult grow_slabs(
@@ -62,8 +56,8 @@ cdef CUresult grow_slabs(
 
 
 cdef CUresult _release(Arena* arena, Segment* slab) noexcept nogil:
-    cdef Visit visit
-    cdef CUresult status = enter_relaxed(slab.context, &visit)
+    cdef ContextGuard entered = enter_relaxed(slab.context)
+    cdef CUresult status = entered.status
     if status == CUDA_SUCCESS and arena.context != NULL:
         status = cu.cuMemFree(slab.head.address)
     elif status == CUDA_SUCCESS:
@@ -72,7 +66,6 @@ cdef CUresult _release(Arena* arena, Segment* slab) noexcept nogil:
         status = CUDA_SUCCESS
     if status == CUDA_SUCCESS and arena.context == NULL:
         munmap(<void*>slab.head.address, slab.size)
-    leave_relaxed(visit)
     return status
 
 

@@ -9,7 +9,7 @@ from posix.time cimport nanosleep, timespec
 from libc.stdlib cimport free
 from libcpp.mutex cimport mutex
 from libcpp.unordered_set cimport unordered_set
-from libcpp.vector cimport vector
+from libcpp.utility cimport move
 
 from cudamem.driver.cuda cimport (
     CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
@@ -17,8 +17,9 @@ from cudamem.driver.cuda cimport (
     CUDA_SUCCESS,
     CUmemAccessDesc,
 )
+from cudamem.driver.guards cimport locked, try_locked
+from cudamem.memory.allocator.allocation cimport PAGES
 from cudamem.memory.allocator.blocks cimport (
-    PAGES,
     UNLIMITED,
     BlockPointer,
     FreeListPointer,
@@ -33,23 +34,21 @@ from cudamem.memory.allocator.blocks cimport (
 from cudamem.memory.allocator.pages cimport sleep_pages, trim_pages
 from cudamem.memory.allocator.slabs cimport trim_slabs
 from cudamem.runtime.sync.capture_probe cimport any_capture_running
-from cudamem.runtime.sync.registry cimport OURS, SyncPoint, Timeline
-from cudamem.runtime.sync.release_queue cimport IF_IDLE, NO_WAIT
+from cudamem.runtime.sync.registry cimport OURS, SyncPoint, Timeline, release
+from cudamem.runtime.sync.release_queue cimport IF_IDLE, NO_WAIT, SYNCHRONIZED
 from cudamem.runtime.sync.timeline cimport (
+    BUSY,
     add_point,
+    device_activity,
     is_captured,
     known_finished,
-    looks_idle,
     poll,
     poll_all,
-    release,
-    tickets_clear,
     wait_all,
     wait_unfenced,
 )
 from cudamem.runtime.units cimport seconds
 
-ctypedef Arena* ArenaPointer
 
 cdef cppclass ArenaList:
     mutex lock
@@ -72,9 +71,8 @@ cdef Arena* arena_new(Context* context) noexcept nogil:
         own.location.id = context.ordinal
         own.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         arena.access.push_back(own)
-    _all.lock.lock()
+    cdef ScopeGuard _lock = locked(_all.lock)
     _all.arenas.insert(arena)
-    _all.lock.unlock()
     return arena
 
 
@@ -89,19 +87,16 @@ cdef void arena_release(Arena* arena) noexcept nogil:
     del arena
 
 
-cdef void _unregister(Arena* arena) noexcept nogil:
-    _all.lock.lock()
-    cdef bint found = _all.arenas.erase(arena)
-    _all.lock.unlock()
-    if found:
-        arena_release(arena)
+cdef bint _unregister(Arena* arena) noexcept nogil:
+    cdef ScopeGuard _lock = locked(_all.lock)
+    return _all.arenas.erase(arena)
 
 
 cdef void arena_abandon(Arena* arena) noexcept nogil:
     """Give up an arena. It is destroyed once all its memory is free and has been returned."""
     arena.references.fetch_add(1)
     arena.abandoned.store(True)
-    _tidy(arena, NO_WAIT)
+    _trim_excess(arena, NO_WAIT)
     arena_release(arena)
 
 
@@ -109,7 +104,7 @@ cdef void put_away(Arena* arena, Block* block, SyncSet* points) noexcept nogil:
     """File a freed block under the work that still uses it. Empties `points`."""
     cdef Stitch* stitch = <Stitch*>block.stitch
     if block.pieces != NULL:
-        tickets_clear(&stitch.points)
+        stitch.points.clear()
         for point in points[0]:
             add_point(&stitch.points, point)
     if points.empty():
@@ -117,7 +112,7 @@ cdef void put_away(Arena* arena, Block* block, SyncSet* points) noexcept nogil:
     elif points.size() == 1:
         insert_free_pieces(arena, free_list_of(arena, points.back().timeline), block,
                            points.back().epoch)
-        tickets_clear(points)
+        points.clear()
     else:
         block.points = new SyncSet()
         block.points.swap(points[0])
@@ -136,10 +131,22 @@ cdef void accept_returned(Arena* arena) noexcept nogil:
         block = following
 
 
-cdef void arena_lock(Arena* arena) noexcept nogil:
+cdef ScopeGuard lock_arena(Arena* arena) noexcept nogil:
     """Take the lock, which may mean waiting: not for callers that hold the GIL."""
-    arena.lock.lock()
+    cdef ScopeGuard lock = locked(arena.lock)
     accept_returned(arena)
+    return move(lock)
+
+
+cdef void _lock_again(void* arena) noexcept nogil:
+    (<Arena*>arena).lock.lock()
+    accept_returned(<Arena*>arena)
+
+
+cdef ScopeGuard unlock_arena(Arena* arena) noexcept nogil:
+    """Drop the lock for the length of a wait."""
+    arena.lock.unlock()
+    return ScopeGuard(_lock_again, arena)
 
 
 cdef inline bint _finished(SyncPoint point, vector[SyncPoint]* busy) noexcept nogil:
@@ -176,7 +183,6 @@ cdef uint64_t _collect_pending(Arena* arena) noexcept nogil:
                 finished = False
                 captured = captured or is_captured(point.timeline)
         if finished:
-            tickets_clear(block.points)
             del block.points
             insert_free_pieces(arena, &arena.clean, block, 0)
         else:
@@ -189,23 +195,21 @@ cdef uint64_t _collect_pending(Arena* arena) noexcept nogil:
 
 cdef bint _only_free_lists_know(Arena* arena, Timeline* timeline) noexcept nogil:
     """Whether a stream is gone for good. Its lists in several arenas must not keep each other."""
-    cdef vector[ArenaPointer] others
+    cdef long lists = 1
     if timeline.immortal or timeline.kind.load() == OURS:
         return False
     if timeline.references.load() == 1:
         return True
-    _all.lock.lock()
+    cdef ScopeGuard _lock = locked(_all.lock)
+    cdef vector[ScopeGuard] others  # which stay locked, so that the count stays true
+    cdef ScopeGuard lock
     for other in _all.arenas:
-        if other != arena and other.lock.try_lock():
-            if other.free_lists.count(timeline):
-                others.push_back(other)
-            else:
-                other.lock.unlock()
-    cdef bint gone = <size_t>timeline.references.load() == others.size() + 1
-    for other in others:
-        other.lock.unlock()
-    _all.lock.unlock()
-    return gone
+        if other != arena:
+            lock = try_locked(other.lock)
+            if lock.active() and other.free_lists.count(timeline):
+                others.push_back(move(lock))
+                lists += 1
+    return timeline.references.load() == lists
 
 
 cdef uint64_t collect(Arena* arena, FreeList* skip) noexcept nogil:
@@ -225,17 +229,20 @@ cdef uint64_t collect(Arena* arena, FreeList* skip) noexcept nogil:
     return busy
 
 
+cdef void _pause_unlocked(Arena* arena) noexcept nogil:
+    cdef timespec nap = timespec(0, 200_000)
+    cdef ScopeGuard _unlocked = unlock_arena(arena)
+    nanosleep(&nap, NULL)
+
+
 cdef uint64_t collect_within(Arena* arena, FreeList* skip, double timeout) noexcept nogil:
     """Like `collect`, giving running work `timeout` seconds. The lock is dropped in pauses."""
-    cdef timespec pause = timespec(0, 200_000)
     cdef uint64_t busy = collect(arena, skip)
     cdef double start = seconds(), waited = 0
     while busy and waited < timeout:
         waited = seconds() - start
         if 1e-3 < waited < timeout and timeout > 1e-2:
-            arena.lock.unlock()
-            nanosleep(&pause, NULL)
-            arena_lock(arena)
+            _pause_unlocked(arena)
         busy = collect(arena, skip)
     return busy
 
@@ -254,31 +261,35 @@ cdef void _list_frees(Arena* arena, SyncSet* points) noexcept nogil:
 
 cdef CUresult wait_for_frees(Arena* arena) noexcept nogil:
     """Wait for the work on every freed block, with the lock dropped meanwhile."""
-    cdef SyncSet points
-    _list_frees(arena, &points)
-    arena.lock.unlock()
-    cdef CUresult status = wait_all(&points)
-    tickets_clear(&points)
-    arena_lock(arena)
-    return status
+    cdef ScopeGuard _unlocked
+    cdef SyncSet work
+    _list_frees(arena, &work)
+    _unlocked = unlock_arena(arena)
+    return wait_all(&work)
 
 
 cdef void wait_for_unfenced_frees(Arena* arena) noexcept nogil:
     """Like `wait_for_frees`, for just the work that no event can follow."""
-    cdef SyncSet points
-    _list_frees(arena, &points)
-    arena.lock.unlock()
-    wait_unfenced(&points)
-    tickets_clear(&points)
-    arena_lock(arena)
+    cdef ScopeGuard _unlocked
+    cdef SyncSet work
+    _list_frees(arena, &work)
+    _unlocked = unlock_arena(arena)
+    wait_unfenced(&work)
 
 
-cdef CUresult trim(Arena* arena, uint64_t target, bint overshoot, bint slabs_too) noexcept nogil:
+cdef CUresult trim(Arena* arena, uint64_t target, bint overshoot) noexcept nogil:
     """Return clean memory to the driver until `target` bytes are reserved."""
     cdef CUresult status = trim_pages(arena, target, overshoot)
     # Waiting for the device, as freeing a slab does, would ruin a capture.
-    if status == CUDA_SUCCESS and slabs_too and not any_capture_running():
+    if status == CUDA_SUCCESS and not any_capture_running():
         status = trim_slabs(arena, target, overshoot)
+    arena.demand_high = min(arena.demand_high, arena.reserved)
+    return status
+
+
+cdef CUresult trim_without_waiting(Arena* arena, uint64_t target) noexcept nogil:
+    """Like `trim`, for pages alone."""
+    cdef CUresult status = trim_pages(arena, target, overshoot=True)
     arena.demand_high = min(arena.demand_high, arena.reserved)
     return status
 
@@ -289,7 +300,14 @@ cdef CUresult trim_on_request(Arena* arena, uint64_t target, bint overshoot) noe
     if patient and collect(arena, NULL):
         wait_for_unfenced_frees(arena)
     collect_within(arena, NULL, 0.25 * patient)
-    return trim(arena, target, overshoot, True)
+    return trim(arena, target, overshoot)
+
+
+cdef CUresult lock_and_trim(Arena* arena, uint64_t target, bint overshoot) noexcept nogil:
+    cdef ScopeGuard _lock = lock_arena(arena)
+    if target != 0 and arena.reserved <= target:
+        return CUDA_SUCCESS
+    return trim_on_request(arena, target, overshoot)
 
 
 cdef inline bint _has_excess(Arena* arena) noexcept nogil:
@@ -302,24 +320,25 @@ cdef CUresult _shed_excess(Arena* arena, WaitPolicy policy) noexcept nogil:
     if not _has_excess(arena):
         return CUDA_SUCCESS
     collect(arena, NULL)
-    cdef bint slabs_too = (free_bytes(&arena.clean) != arena.clean.nbytes[<int>PAGES]
-                           and policy != NO_WAIT)
-    return trim(arena, kept_bytes(arena), True, slabs_too and (policy != IF_IDLE or looks_idle()))
+    if (free_bytes(&arena.clean) == arena.clean.nbytes[<int>PAGES] or policy == NO_WAIT
+            or (policy == IF_IDLE and device_activity() == BUSY)):
+        return trim_without_waiting(arena, kept_bytes(arena))
+    return trim(arena, kept_bytes(arena), overshoot=True)
 
 
-cdef CUresult _tidy(Arena* arena, WaitPolicy policy) noexcept nogil:
-    if not arena.lock.try_lock():
+cdef CUresult _trim_excess(Arena* arena, WaitPolicy policy) noexcept nogil:
+    """The caller holds a reference."""
+    cdef ScopeGuard lock = try_locked(arena.lock)
+    if not lock.active():
         return CUDA_SUCCESS
     accept_returned(arena)
     if arena.abandoned.load():
         arena.release_threshold = 0
     cdef CUresult status = _shed_excess(arena, policy)
-    if policy > IF_IDLE and not arena.free_lists.empty():
+    if policy >= SYNCHRONIZED and not arena.free_lists.empty():
         _forget_dead_streams(arena)
-    cdef bint finished = arena.abandoned.load() and arena.segments.empty()
-    arena.lock.unlock()
-    if finished:
-        _unregister(arena)
+    if arena.abandoned.load() and arena.segments.empty() and _unregister(arena):
+        arena_release(arena)
     return status
 
 
@@ -332,34 +351,36 @@ cdef void _forget_dead_streams(Arena* arena) noexcept nogil:
         poll_all(&entry.second.points)
 
 
-cdef void _snapshot(vector[ArenaPointer]* arenas) noexcept nogil:
-    _all.lock.lock()
+cdef void list_arenas(vector[ArenaPointer]* found) noexcept nogil:
+    """Append a new reference to every arena."""
+    cdef ScopeGuard _lock = locked(_all.lock)
     for arena in _all.arenas:
         arena.references.fetch_add(1)
-        arenas.push_back(arena)
-    _all.lock.unlock()
+        found.push_back(arena)
+
+
+cdef bint _needs_trimming(Arena* arena) noexcept nogil:
+    cdef ScopeGuard lock = try_locked(arena.lock)
+    return lock.active() and (
+        arena.returned.load() != NULL or arena.abandoned.load() or _has_excess(arena))
 
 
 cdef bint any_arena_needs_trimming() noexcept nogil:
-    """Whether a light `trim_arenas` has anything to do. It never waits."""
-    cdef bint untidy = False
-    _all.lock.lock()
+    """Whether `trim_arenas` has anything to do short of a synchronisation. It never waits."""
+    cdef ScopeGuard _lock = locked(_all.lock)
     for arena in _all.arenas:
-        if not untidy and arena.lock.try_lock():
-            untidy = (arena.returned.load() != NULL or arena.abandoned.load()
-                      or _has_excess(arena))
-            arena.lock.unlock()
-    _all.lock.unlock()
-    return untidy
+        if _needs_trimming(arena):
+            return True
+    return False
 
 
 cdef CUresult trim_arenas(WaitPolicy policy) noexcept nogil:
     """Have every arena that is not in use right now shed its excess."""
     cdef vector[ArenaPointer] arenas
     cdef CUresult status, result = CUDA_SUCCESS
-    _snapshot(&arenas)
+    list_arenas(&arenas)
     for arena in arenas:
-        status = _tidy(arena, policy)
+        status = _trim_excess(arena, policy)
         if status != CUDA_SUCCESS:
             result = status
         arena_release(arena)
@@ -373,34 +394,38 @@ cdef bint _depends_on(Arena* arena, Context* context) noexcept nogil:
     return arena.context == context
 
 
+cdef void _stop_if_dependent(Arena* arena, Context* dead) noexcept nogil:
+    cdef ScopeGuard _lock = lock_arena(arena)
+    if _depends_on(arena, dead):
+        arena.asleep = arena.lost_to_reset = True
+        arena.release_threshold = 0
+        sleep_pages(arena)
+
+
 cdef void stop_arenas_after_reset(Context* dead) noexcept nogil:
     """Stop the arenas that had memory in a context that was reset, and release what survived it.
 
     Pages do. Their addresses are kept, so that a stale pointer never reaches somebody else's data.
     """
     cdef vector[ArenaPointer] arenas
-    _snapshot(&arenas)
+    list_arenas(&arenas)
     for arena in arenas:
-        arena_lock(arena)
-        if _depends_on(arena, dead):
-            arena.asleep = arena.lost_to_reset = True
-            arena.release_threshold = 0
-            sleep_pages(arena)
-        arena.lock.unlock()
+        _stop_if_dependent(arena, dead)
         arena_release(arena)
 
 
-cdef void release_other_caches(Context* context, Arena* needy) noexcept nogil:
+cdef void _release_cache(Arena* arena) noexcept nogil:
+    cdef ScopeGuard _lock = lock_arena(arena)
+    wait_for_frees(arena)
+    collect(arena, NULL)
+    trim(arena, 0, overshoot=True)
+
+
+cdef void release_arena_caches(Context* context, Arena* needy) noexcept nogil:
     """Have the device's other arenas give up their caches. No arena's lock may be held."""
     cdef vector[ArenaPointer] arenas
-    _snapshot(&arenas)
+    list_arenas(&arenas)
     for arena in arenas:
         if arena != needy and arena.context == context:
-            arena_lock(arena)
-            wait_for_frees(arena)
-            collect(arena, NULL)
-            trim(arena, 0, True, True)
-            arena.lock.unlock()
+            _release_cache(arena)
         arena_release(arena)
-    if relieve_driver_pools != NULL:
-        relieve_driver_pools(context, needy)

@@ -9,14 +9,14 @@ from libcpp.mutex cimport mutex
 from libcpp.unordered_set cimport unordered_set
 
 from cudamem.driver.cuda cimport CUDA_ERROR_NOT_SUPPORTED
+from cudamem.driver.guards cimport ScopeGuard, locked
 from cudamem.driver.loader cimport cu, version
 from cudamem.runtime.callbacks.condition cimport Condition
 from cudamem.runtime.threads cimport (
     become_host_function_thread,
     host_functions,
     in_host_function,
-    step_aside,
-    step_back,
+    release_gil_for_host_functions,
 )
 
 import os
@@ -45,23 +45,21 @@ cdef bint _collector_paused = False
 
 cdef void _arrive(void* data) noexcept nogil:
     cdef uint64_t token = <uint64_t>data
-    state = step_aside()  # a driver may call back on a thread that was only asking it something
-    _calls.lock.lock()
+    # A driver may call back on a thread that was only asking it something.
+    cdef ScopeGuard _gil = release_gil_for_host_functions()
+    cdef ScopeGuard _lock = locked(_calls.lock)
     if _calls.expected.count(token):
         _calls.arrived.push_back(token)
         _calls.arrival.notify_all()
     while _calls.expected.count(token) and not _calls.closed:
         _calls.departure.wait(_calls.lock)
-    _calls.lock.unlock()
-    step_back(state)
 
 
 cdef void expect_host_call(uint64_t token) noexcept:
     """What must come before `queue_host_call`, and be undone by `serve` or `dismiss`."""
-    _calls.lock.lock()
+    cdef ScopeGuard _lock = locked(_calls.lock)
     _calls.expected.insert(token)
     host_functions.store(_calls.expected.size())
-    _calls.lock.unlock()
 
 
 cdef CUresult queue_host_call(CUstream handle, uint64_t token, bint spin) noexcept nogil:
@@ -73,10 +71,9 @@ cdef CUresult queue_host_call(CUstream handle, uint64_t token, bint spin) noexce
 
 
 cdef void _dismiss(uint64_t token) noexcept:
-    _calls.lock.lock()
+    cdef ScopeGuard _lock = locked(_calls.lock)
     _calls.expected.erase(token)
     host_functions.store(_calls.expected.size())
-    _calls.lock.unlock()
     _calls.departure.notify_all()
 
 
@@ -86,14 +83,13 @@ def dismiss(uint64_t token):
 
 
 cdef uint64_t _next_arrival() noexcept nogil:
-    cdef uint64_t token = 0
-    _calls.lock.lock()
+    cdef ScopeGuard _lock = locked(_calls.lock)
     while _calls.arrived.empty() and not _calls.closed:
         _calls.arrival.wait(_calls.lock)
-    if not _calls.closed:
-        token = _calls.arrived.front()
-        _calls.arrived.pop_front()
-    _calls.lock.unlock()
+    if _calls.closed:
+        return 0
+    cdef uint64_t token = _calls.arrived.front()
+    _calls.arrived.pop_front()
     return token
 
 
@@ -131,9 +127,8 @@ def inside():
 
 def close():
     """Let every stream pass from now on, and end `serve`."""
-    _calls.lock.lock()
+    cdef ScopeGuard _lock = locked(_calls.lock)
     _calls.closed = True
-    _calls.lock.unlock()
     _calls.arrival.notify_all()
     _calls.departure.notify_all()
 

@@ -15,6 +15,7 @@ from libcpp.map cimport map
 from libcpp.mutex cimport mutex
 from libcpp.vector cimport vector
 
+from cudamem.driver.capturing cimport capture_state
 from cudamem.driver.cuda cimport (
     CU_EVENT_DISABLE_TIMING,
     CUDA_ERROR_NOT_READY,
@@ -25,8 +26,8 @@ from cudamem.driver.cuda cimport (
     CUevent,
     CUresult,
     CUstream,
-    CUstreamCaptureMode,
 )
+from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked, unlocked
 from cudamem.driver.loader cimport check, cu, forked, require_driver
 from cudamem.runtime.callbacks.condition cimport Condition, microseconds
 from cudamem.runtime.callbacks.host_functions cimport expect_host_call, queue_host_call
@@ -39,25 +40,25 @@ from cudamem.runtime.stream cimport (
     stream_release,
     stream_timeline,
 )
-from cudamem.runtime.sync.registry cimport Context, SyncPoint, Timeline, resetting
-from cudamem.runtime.sync.release_queue cimport IF_IDLE, housekeeping
+from cudamem.runtime.sync.registry cimport (
+    Context,
+    SyncPoint,
+    Timeline,
+    enter_context,
+    enter_relaxed,
+    release,
+    resetting,
+)
+from cudamem.runtime.sync.release_queue cimport IF_IDLE
 from cudamem.runtime.sync.timeline cimport (
-    Visit,
     advance,
     close_epoch,
-    enter,
-    enter_relaxed,
     fence,
     host_function_timeline,
     is_captured,
-    leave,
-    leave_relaxed,
-    refuse_if_capturing,
-    relax,
-    release,
-    unrelax,
 )
 from cudamem.runtime.threads cimport in_host_function, sched_yield
+from cudamem.runtime.upcalls cimport housekeeping
 
 from cudamem.driver.errors import CudaError, NotSupportedError
 
@@ -92,25 +93,22 @@ cdef Poller* _poller = new Poller()
 
 
 cdef void _post(uint64_t queue_key, Watch watch) noexcept nogil:
-    _poller.lock.lock()
+    cdef ScopeGuard _lock = locked(_poller.lock)
     _poller.queues[queue_key].push_back(watch)
     _poller.changes += 1
-    _poller.lock.unlock()
     _poller.changed.notify_all()
 
 
 cdef CUresult _ask(Watch watch) noexcept nogil:
-    cdef bint pushed
-    cdef CUstreamCaptureMode mode = relax()
-    resetting.lock()
-    cdef CUresult status = enter(watch.context, &pushed)
-    if status == CUDA_SUCCESS:
-        status = cu.cuEventQuery(watch.event)
-        if status != CUDA_ERROR_NOT_READY and watch.ours:
-            cu.cuEventDestroy(watch.event)
-    leave(pushed)
-    resetting.unlock()
-    unrelax(mode)
+    """The lock is held on entry and exit."""
+    cdef ScopeGuard _unlocked = unlocked(_poller.lock)
+    cdef ScopeGuard _no_reset = locked(resetting[0])
+    cdef ContextGuard entered = enter_relaxed(watch.context)
+    if entered.status != CUDA_SUCCESS:
+        return entered.status
+    cdef CUresult status = cu.cuEventQuery(watch.event)
+    if status != CUDA_ERROR_NOT_READY and watch.ours:
+        cu.cuEventDestroy(watch.event)
     return status
 
 
@@ -119,20 +117,18 @@ cdef void _sweep(vector[Report]* found) noexcept nogil:
     cdef Watch watch
     cdef uint64_t key
     cdef CUresult status
-    queue_key = _poller.queues.begin()
-    while queue_key != _poller.queues.end():
-        key = _poller.asking = dereference(queue_key).first
-        watch = dereference(queue_key).second.front()
-        _poller.lock.unlock()
+    cursor = _poller.queues.begin()
+    while cursor != _poller.queues.end():
+        key = _poller.asking = dereference(cursor).first
+        watch = dereference(cursor).second.front()
         status = _ask(watch)
-        _poller.lock.lock()
         _poller.asking = 0
         if status != CUDA_ERROR_NOT_READY and _poller.queues.count(key):
             found.push_back(Report(watch.token, status))
             _poller.queues[key].pop_front()
             if _poller.queues[key].empty():
                 _poller.queues.erase(key)
-        queue_key = _poller.queues.lower_bound(
+        cursor = _poller.queues.lower_bound(
             key + (status == CUDA_ERROR_NOT_READY or found.size() % BATCH == 0))
 
 
@@ -143,10 +139,10 @@ cdef long _now_us() noexcept nogil:
 
 
 cdef void _pause(long quiet_us) noexcept nogil:
+    cdef ScopeGuard _unlocked
     if quiet_us < SPIN_US:
-        _poller.lock.unlock()
+        _unlocked = unlocked(_poller.lock)
         sched_yield()
-        _poller.lock.lock()
     elif _poller.queues.empty():
         _poller.changed.wait(_poller.lock)
     else:
@@ -157,7 +153,7 @@ cdef void _pause(long quiet_us) noexcept nogil:
 cdef void _wait(vector[Report]* found) noexcept nogil:
     cdef long since = _now_us()
     cdef bint interrupted
-    _poller.lock.lock()
+    cdef ScopeGuard _lock = locked(_poller.lock)
     cdef uint64_t seen = _poller.changes
     while True:
         interrupted, _poller.interrupted = _poller.interrupted, False
@@ -168,7 +164,6 @@ cdef void _wait(vector[Report]* found) noexcept nogil:
             _pause(_now_us() - since)
         if _poller.changes != seen:
             seen, since = _poller.changes, _now_us()
-    _poller.lock.unlock()
 
 
 cdef object _error(CUresult status):
@@ -188,10 +183,9 @@ def wait():
 
 def poke(bint interrupt=False):
     """Have `wait` look now. If interrupted, it then returns, even with nothing."""
-    _poller.lock.lock()
+    cdef ScopeGuard _lock = locked(_poller.lock)
     _poller.changes += 1
     _poller.interrupted |= interrupt
-    _poller.lock.unlock()
     _poller.changed.notify_all()
 
 
@@ -228,8 +222,7 @@ cdef class Mark:
     cdef readonly uint64_t queue_key
 
     def __dealloc__(self):
-        if not forked:
-            release(self.point.timeline)
+        release(self.point.timeline)
 
     def watch(self, stream, uint64_t token, bint host_call=False, bint spin=False):
         """Have `wait` report `token`; with `host_call`, after `host_functions.serve` has had it."""
@@ -250,38 +243,32 @@ cdef class Mark:
             raise NotSupportedError("spin=True needs a driver for CUDA 13.2 or later")
         check(status, "queueing a host function" if host_call else "watching a stream")
 
-    cdef CUresult queue(self, CUstream handle, uint64_t token, bint host_call,
-                        bint spin) noexcept nogil:
+    cdef CUresult queue(
+        self, CUstream handle, uint64_t token, bint host_call, bint spin
+    ) noexcept nogil:
         cdef Timeline* timeline = self.point.timeline
         cdef CUevent event = NULL
-        cdef Visit visit
-        cdef CUresult status = enter_relaxed(timeline.context, &visit)
-        if status == CUDA_SUCCESS:  # the legacy stream is barred while a blocking one captures
-            status = refuse_if_capturing(handle)
+        cdef ContextGuard entered = enter_relaxed(timeline.context)
+        cdef CUresult status = (entered.status or capture_state(handle)
+                                or cu.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING))
+        if status != CUDA_SUCCESS:
+            return status
+        if host_call:
+            if timeline.unfenced.load():  # or earlier sync points would wait for the function
+                fence(timeline)
+            status = queue_host_call(handle, token, spin)
+        status = status or cu.cuEventRecord(event, handle)
         if status == CUDA_SUCCESS:
-            status = cu.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING)
-        if status == CUDA_SUCCESS:
-            if host_call:
-                if timeline.unfenced.load():  # or earlier sync points would wait for the function
-                    fence(timeline, True)
-                status = queue_host_call(handle, token, spin)
-            if status == CUDA_SUCCESS:
-                status = cu.cuEventRecord(event, handle)
-            if status == CUDA_SUCCESS:
-                _post(self.queue_key, Watch(token, timeline.context, event, True))
-            else:
-                cu.cuEventDestroy(event)
-        leave_relaxed(visit)
+            _post(self.queue_key, Watch(token, timeline.context, event, True))
+        else:
+            cu.cuEventDestroy(event)
         return status
 
     def call_in_context(self, function):
         """Return `function()`, for which the stream's context is current."""
-        cdef bint pushed
-        try:
-            check(enter(self.device.context, &pushed), "entering a stream's context")
-            return function()
-        finally:
-            leave(pushed)
+        cdef ContextGuard entered = enter_context(self.device.context)
+        check(entered.status, "entering a stream's context")
+        return function()
 
     def reached(self):
         """Note that the work has finished, so that nobody need ask the driver about it."""
@@ -301,14 +288,15 @@ def watch_event(Event event not None, uint64_t token):
     _post(EVENT_QUEUES | token, Watch(token, event._device.context, event._handle, False))
 
 
+cdef void _remove_queue(uint64_t queue_key) noexcept nogil:
+    cdef ScopeGuard _lock = locked(_poller.lock)
+    _poller.queues.erase(queue_key)
+    while _poller.asking == queue_key:
+        _pause(0)
+
+
 def unwatch_event(uint64_t token):
     """Stop asking about the event that `token` was for."""
-    cdef uint64_t queue_key = EVENT_QUEUES | token
-    if forked:
-        return
-    with nogil:
-        _poller.lock.lock()
-        _poller.queues.erase(queue_key)
-        while _poller.asking == queue_key:
-            _pause(0)
-        _poller.lock.unlock()
+    if not forked:
+        with nogil:
+            _remove_queue(EVENT_QUEUES | token)

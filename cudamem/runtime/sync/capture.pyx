@@ -1,4 +1,4 @@
-"""Graph captures that cudamem has met, whoever began them.
+"""Graph captures that cudamem has seen, whoever began them.
 
 A capturing stream gets a timeline of its own, whose sync points finish only when the graph and
 every executable made from it are destroyed. So whatever a replay may touch is never reused before
@@ -9,10 +9,10 @@ from libc.stdint cimport UINT64_MAX
 from libcpp.atomic cimport atomic
 from libcpp.mutex cimport mutex
 
+from cudamem.driver.capturing cimport CAPTURING, capture_state
 from cudamem.driver.cuda cimport (
     CU_GRAPH_USER_OBJECT_MOVE,
     CU_STREAM_CAPTURE_STATUS_ACTIVE,
-    CU_STREAM_CAPTURE_STATUS_NONE,
     CU_STREAM_LEGACY,
     CU_USER_OBJECT_NO_DESTRUCTOR_SYNC,
     CUDA_ERROR_INVALID_CONTEXT,
@@ -22,6 +22,7 @@ from cudamem.driver.cuda cimport (
     CUstreamCaptureStatus,
     CUuserObject,
 )
+from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked, try_locked
 from cudamem.driver.loader cimport cu
 from cudamem.runtime.sync.capture_probe cimport (
     add_probe,
@@ -33,21 +34,19 @@ from cudamem.runtime.sync.registry cimport (
     CAPTURED,
     SyncPoint,
     context_of_stream,
+    enter_context,
+    release,
+    retain,
     timeline_new,
     timeline_of_stream,
 )
-from cudamem.runtime.sync.release_queue cimport WaitPolicy, add_chore
 from cudamem.runtime.sync.timeline cimport (
     add_point,
     end_captured,
-    enter,
     known_finished,
-    leave,
     point_now,
     poll_all,
-    retain,
 )
-from cudamem.runtime.threads cimport step_aside, step_back
 
 
 cdef cppclass Captures:
@@ -63,51 +62,51 @@ cdef void _graph_destroyed(void* timeline) noexcept nogil:
     end_captured(<Timeline*>timeline, UINT64_MAX)
 
 
-cdef CUresult _watch(Timeline* timeline, CUgraph graph) noexcept nogil:
-    cdef CUuserObject watcher = NULL
+cdef CUresult _follow_graph(Timeline* timeline, CUgraph graph) noexcept nogil:
+    cdef CUuserObject user_object = NULL
     cdef CUresult status = cu.cuUserObjectCreate(
-        &watcher, timeline, _graph_destroyed, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
+        &user_object, timeline, _graph_destroyed, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
     if status != CUDA_SUCCESS:
         _graph_destroyed(timeline)
         return status
-    status = cu.cuGraphRetainUserObject(graph, watcher, 1, CU_GRAPH_USER_OBJECT_MOVE)
+    status = cu.cuGraphRetainUserObject(graph, user_object, 1, CU_GRAPH_USER_OBJECT_MOVE)
     if status != CUDA_SUCCESS:
         timeline.handle.store(NULL)  # so that it is not found again
-        cu.cuUserObjectRelease(watcher, 1)
+        cu.cuUserObjectRelease(user_object, 1)
     return status
 
 
 cdef Timeline* _find(CUstream handle, uint64_t capture_id) noexcept nogil:
+    """A new reference to a capture's timeline, or NULL. The lock is held."""
     cdef size_t index = _captures.graphs.size()
     while index:
         index -= 1
         graph = _captures.graphs[index]
         if (graph.timeline.driver_id == capture_id and graph.timeline.handle.load() == handle
                 and not known_finished(graph)):
-            return graph.timeline
+            return retain(graph.timeline)
     return NULL
 
 
-cdef CUresult _first_seen(
+cdef Timeline* _find_known(CUstream handle, uint64_t capture_id) noexcept nogil:
+    cdef ScopeGuard _lock = locked(_captures.lock)
+    return _find(handle, capture_id)
+
+
+cdef CUresult _add_capture(
     Context* context, CUstream handle, uint64_t capture_id, CUgraph graph, Timeline** found
 ) noexcept nogil:
-    # This may create a stream, and so wait for the device: not with the lock, or a needed GIL.
-    state = step_aside()
-    cdef CUresult status = add_probe(context, handle, capture_id)
-    step_back(state)
-    if status != CUDA_SUCCESS:
-        return status
-    _captures.lock.lock()
-    cdef Timeline* timeline = _find(handle, capture_id)
-    if timeline == NULL:
-        poll_all(&_captures.graphs)  # a program may never synchronise through cudamem
-        timeline = timeline_new(context, handle, CAPTURED, capture_id)
-        _captures.latest.store(timeline.serial)
-        _captures.graphs.push_back(SyncPoint(timeline, UINT64_MAX))
-        status = _watch(timeline, graph)
+    cdef ScopeGuard _lock = locked(_captures.lock)
+    found[0] = _find(handle, capture_id)
+    if found[0] != NULL:  # another thread got here first
+        return CUDA_SUCCESS
+    poll_all(&_captures.graphs)  # a program may never synchronise through cudamem
+    cdef Timeline* timeline = timeline_new(context, handle, CAPTURED, capture_id)
+    _captures.latest.store(timeline.serial)
+    _captures.graphs.adopt(SyncPoint(timeline, UINT64_MAX))
+    cdef CUresult status = _follow_graph(timeline, graph)
     if status == CUDA_SUCCESS:
         found[0] = retain(timeline)
-    _captures.lock.unlock()
     return status
 
 
@@ -116,27 +115,21 @@ cdef CUresult _capture_timeline(CUstream handle, Timeline** found) noexcept nogi
     cdef CUstreamCaptureStatus state
     cdef uint64_t capture_id = 0
     cdef CUgraph graph = NULL
-    cdef bint pushed = False
     cdef CUresult status = cu.cuStreamGetCaptureInfo(
         handle, &state, &capture_id, &graph, NULL, NULL)
     if status != CUDA_SUCCESS:
         return status
     if state != CU_STREAM_CAPTURE_STATUS_ACTIVE:
         return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
-
-    _captures.lock.lock()
-    cdef Timeline* timeline = _find(handle, capture_id)
-    if timeline != NULL:
-        found[0] = retain(timeline)
-    _captures.lock.unlock()
-    if timeline != NULL:
+    found[0] = _find_known(handle, capture_id)
+    if found[0] != NULL:
         return CUDA_SUCCESS
     cdef Context* context = context_of_stream(handle)
-    status = CUDA_ERROR_INVALID_CONTEXT if context == NULL else enter(context, &pushed)
-    if status == CUDA_SUCCESS:
-        status = _first_seen(context, handle, capture_id, graph, found)
-    leave(pushed)
-    return status
+    if context == NULL:
+        return CUDA_ERROR_INVALID_CONTEXT
+    cdef ContextGuard entered = enter_context(context)
+    return (entered.status or add_probe(context, handle, capture_id)
+            or _add_capture(context, handle, capture_id, graph, found))
 
 
 cdef CUresult timeline_of_handle(
@@ -146,24 +139,27 @@ cdef CUresult timeline_of_handle(
 
     `context` places the default streams.
     """
-    cdef CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE
     cdef unsigned long long stream_id = 0
-    cdef bint pushed
     if handle == NULL or handle == CU_STREAM_LEGACY:
         found[0] = retain(context.legacy)
         return CUDA_SUCCESS
-    cdef CUresult status = enter(context, &pushed)
-    if status == CUDA_SUCCESS:  # this comes first: nearly any other question ruins a capture
-        status = cu.cuStreamIsCapturing(handle, &capture)
-    if status == CUDA_SUCCESS and capture != CU_STREAM_CAPTURE_STATUS_NONE:
-        status = _capture_timeline(handle, found)
-    elif status == CUDA_SUCCESS:
-        # Handles are reused, and the per-thread one differs by thread. Ids tell them apart.
-        status = cu.cuStreamGetId(handle, &stream_id)
-        if status == CUDA_SUCCESS:
-            found[0] = timeline_of_stream(handle, stream_id)
-            status = CUDA_ERROR_INVALID_CONTEXT if found[0] == NULL else CUDA_SUCCESS
-    leave(pushed)
+    cdef ContextGuard entered = enter_context(context)
+    cdef CUresult status = entered.status or capture_state(handle)
+    if status == CAPTURING:
+        return _capture_timeline(handle, found)
+    # Handles are reused, and the per-thread one differs by thread. Ids tell them apart.
+    status = status or cu.cuStreamGetId(handle, &stream_id)
+    if status != CUDA_SUCCESS:
+        return status
+    found[0] = timeline_of_stream(handle, stream_id)
+    return CUDA_ERROR_INVALID_CONTEXT if found[0] == NULL else CUDA_SUCCESS
+
+
+cdef CUresult notice_capture(Context* context, CUstream handle) noexcept nogil:
+    """Start following the capture on a stream, so that no later call ruins it."""
+    cdef Timeline* timeline = NULL
+    cdef CUresult status = timeline_of_handle(context, handle, &timeline)
+    release(timeline)
     return status
 
 
@@ -174,11 +170,10 @@ cdef void finish_capture(uint64_t capture_id) noexcept nogil:
     """
     if capture_is_running(capture_id):
         return
-    _captures.lock.lock()
+    cdef ScopeGuard _lock = locked(_captures.lock)
     for graph in _captures.graphs:
         if graph.timeline.driver_id == capture_id:
             end_captured(graph.timeline, UINT64_MAX - 1)  # the last epoch is `_graph_destroyed`'s
-    _captures.lock.unlock()
 
 
 cdef uint64_t latest_capture() noexcept nogil:
@@ -190,24 +185,20 @@ cdef void add_running_captures(
 ) noexcept nogil:
     """Add a sync point for each capture running on `handle`, or on any stream if that is NULL.
 
-    Those that had been met when `latest_capture` gave `after` are left out.
+    Those that had been seen when `latest_capture` gave `after` are left out.
     """
     if not any_capture_running():
         return
-    _captures.lock.lock()
+    cdef ScopeGuard _lock = locked(_captures.lock)
     for graph in _captures.graphs:
         if (graph.timeline.context == context and graph.timeline.serial > after
                 and (handle == NULL or graph.timeline.handle.load() == handle)
                 and capture_is_running(graph.timeline.driver_id)):
             add_point(points, point_now(graph.timeline))
-    _captures.lock.unlock()
 
 
-cdef void _forget_destroyed(WaitPolicy policy) noexcept:
-    if _captures.lock.try_lock():
-        poll_all(&_captures.graphs)
-        _captures.lock.unlock()
+cdef void forget_destroyed_graphs() noexcept nogil:
     release_ended_probes()
-
-
-add_chore(_forget_destroyed)
+    cdef ScopeGuard lock = try_locked(_captures.lock)
+    if lock.active():
+        poll_all(&_captures.graphs)

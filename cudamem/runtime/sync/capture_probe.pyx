@@ -1,8 +1,13 @@
-"""Knowing whether a graph capture is still running, without its stream.
+"""Knowing whether any graph capture is running. The driver has no call that says so.
 
-The capturing stream may be another library's, and dead by the time we want to ask. So a stream
-of our own, the probe, joins each capture that we meet, does no work in it, and is asked instead.
-Captures that cudamem begins are also announced beforehand, so no thread can miss their start.
+For a capture that cudamem has seen, a stream of our own, the probe, joins it, does no work in it,
+and is asked: the capturing stream may be another library's, and dead by then. Captures that cudamem
+begins are also announced beforehand, so no thread can miss their start.
+
+Unseen captures matter for an event over a whole context, which ruins them. The driver numbers the
+process's graphs in sequence, and each capture makes one. So a gap between two graphs of ours shows
+that somebody may have begun a capture, and only a synchronised context shows that it has ended. An
+expected capture, whose start and end we are told of, accounts for its own graphs.
 """
 
 from posix.unistd cimport close, read, usleep
@@ -11,20 +16,21 @@ from libc.stdio cimport snprintf, sscanf
 from libc.string cimport strstr
 from libcpp.atomic cimport atomic
 from libcpp.mutex cimport mutex
+from libcpp.utility cimport move
 from libcpp.vector cimport vector
 
+from cudamem.driver.capturing cimport NOT_CAPTURING, capture_state
 from cudamem.driver.cuda cimport (
     CU_EVENT_DISABLE_TIMING,
-    CU_STREAM_CAPTURE_STATUS_NONE,
     CU_STREAM_NON_BLOCKING,
     CUDA_SUCCESS,
     CUevent,
     CUgraph,
-    CUstreamCaptureStatus,
 )
+from cudamem.driver.guards cimport locked
 from cudamem.driver.loader cimport cu, forked
 from cudamem.runtime.sync.registry cimport context_is_alive
-from cudamem.runtime.threads cimport destroy_stream
+from cudamem.runtime.threads cimport destroy_stream, release_gil_for_host_functions
 
 cdef enum:
     PAUSE_US = 100
@@ -47,25 +53,24 @@ cdef Probes* _all = new Probes()
 
 
 cdef CUresult _follow(CUstream stream, CUstream leader, CUevent event) noexcept nogil:
-    cdef CUresult status = cu.cuEventRecord(event, leader)
-    return cu.cuStreamWaitEvent(stream, event, 0) if status == CUDA_SUCCESS else status
+    return cu.cuEventRecord(event, leader) or cu.cuStreamWaitEvent(stream, event, 0)
 
 
 cdef CUstream _take_spare(Context* context) noexcept nogil:
-    cdef CUstream stream = NULL
+    cdef ScopeGuard _lock = locked(_all.lock)
     cdef size_t index
-    _all.lock.lock()
     for index in range(_all.spares.size()):
         if _all.spares[index].context == context:
             stream = _all.spares[index].stream
             _all.spares.erase(_all.spares.begin() + index)
-            break
-    _all.lock.unlock()
-    return stream
+            return stream
+    return NULL
 
 
 cdef CUresult add_probe(Context* context, CUstream capturing, uint64_t capture_id) noexcept nogil:
-    """Start watching a capture. Its context is current."""
+    """Start following a capture. Its context is current."""
+    # This may create a stream, and so wait for the device.
+    cdef ScopeGuard _gil = release_gil_for_host_functions()
     cdef CUevent event = NULL
     cdef CUresult status = CUDA_SUCCESS
     if capture_is_running(capture_id):
@@ -76,28 +81,23 @@ cdef CUresult add_probe(Context* context, CUstream capturing, uint64_t capture_i
     if status != CUDA_SUCCESS:
         return status
     status = cu.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING)
-    if status == CUDA_SUCCESS:
-        status = _follow(stream, capturing, event)
-        if status == CUDA_SUCCESS:  # a capture must end with every branch joined
-            status = _follow(capturing, stream, event)
+    if status == CUDA_SUCCESS:  # a capture must end with every branch joined
+        status = _follow(stream, capturing, event) or _follow(capturing, stream, event)
         cu.cuEventDestroy(event)
-    _all.lock.lock()
+    cdef ScopeGuard _lock = locked(_all.lock)
     _all.items.push_back(Probe(context, stream, capture_id))
     _all.count.store(_all.items.size())
-    _all.lock.unlock()
     return status
 
 
 cdef bint _review(uint64_t capture_id) noexcept nogil:
-    cdef CUstreamCaptureStatus state
     cdef size_t kept = 0
     cdef bint found = False
-    _all.lock.lock()
+    cdef ScopeGuard _lock = locked(_all.lock)
     for item in _all.items:
         if not context_is_alive(item.context):
             continue
-        if (cu.cuStreamIsCapturing(item.stream, &state) != CUDA_SUCCESS
-                or state != CU_STREAM_CAPTURE_STATUS_NONE):
+        if capture_state(item.stream) != NOT_CAPTURING:
             found = found or item.capture_id == capture_id
             _all.items[kept] = item
             kept += 1
@@ -107,7 +107,6 @@ cdef bint _review(uint64_t capture_id) noexcept nogil:
             destroy_stream(item.stream)
     _all.items.resize(kept)
     _all.count.store(kept)
-    _all.lock.unlock()
     return found
 
 
@@ -123,16 +122,15 @@ cdef void release_ended_probes() noexcept nogil:
 
 cdef void drop_spare_probes() noexcept nogil:
     release_ended_probes()
-    _all.lock.lock()
+    cdef ScopeGuard _lock = locked(_all.lock)
     for item in _all.spares:
         if context_is_alive(item.context):
             destroy_stream(item.stream)
     _all.spares.clear()
-    _all.lock.unlock()
 
 
 cdef bint any_capture_running() noexcept nogil:
-    """Whether a capture that we have met or announced is running. Free when there is none."""
+    """Whether a capture that we have seen or announced is running. Free when there is none."""
     if _all.announced.load() != 0:
         return True
     release_ended_probes()
@@ -155,22 +153,19 @@ cdef void retract_capture() noexcept nogil:
     _all.announced.fetch_sub(1)
 
 
-cdef bint begin_context_wait() noexcept nogil:
-    """Whether a context may be synchronised now, which ruins every capture in it.
-
-    If so, `end_context_wait` must follow.
-    """
-    if _all.announced.load() != 0:  # so that threads which are refused cannot hold up a capture
-        return False
-    _all.waiting.fetch_add(1)
-    if not any_capture_running():
-        return True
-    end_context_wait()
-    return False
-
-
-cdef void end_context_wait() noexcept nogil:
+cdef void _end_context_wait(void* unused) noexcept nogil:
     _all.waiting.fetch_sub(1)
+
+
+cdef ScopeGuard allow_context_wait() noexcept nogil:
+    """An active guard if a context may be synchronised now, which ruins every capture in it."""
+    if _all.announced.load() != 0:  # so that threads which are refused cannot hold up a capture
+        return ScopeGuard()
+    _all.waiting.fetch_add(1)
+    cdef ScopeGuard waiting = ScopeGuard(_end_context_wait, NULL)
+    if any_capture_running():
+        return ScopeGuard()
+    return move(waiting)
 
 
 cdef extern from "<sys/mman.h>" nogil:
@@ -217,65 +212,53 @@ cdef void _look_for_gap() noexcept nogil:
 
 cdef void expect_capture() noexcept nogil:
     """Make no context event until `end_expected_capture`. On return the capture may begin."""
-    _graphs.lock.lock()
+    cdef ScopeGuard _lock = locked(_graphs.lock)
     _look_for_gap()
     _graphs.expected += 1
     _graphs.owed += 1
-    _graphs.lock.unlock()
 
 
 cdef void expect_instantiation() noexcept nogil:
     """Look for other captures now, since the end of an expected one makes any number of graphs."""
-    _graphs.lock.lock()
+    cdef ScopeGuard _lock = locked(_graphs.lock)
     _look_for_gap()
-    _graphs.lock.unlock()
 
 
 cdef void end_expected_capture() noexcept nogil:
-    _graphs.lock.lock()
+    cdef ScopeGuard _lock = locked(_graphs.lock)
     _graphs.expected -= 1
     _graphs.owed = min(_graphs.owed, <uint64_t>_graphs.expected)
     _graphs.last_graph = _number_of_new_graph()
-    _graphs.lock.unlock()
 
 
 cdef bint is_capture_expected() noexcept nogil:
-    _graphs.lock.lock()
-    cdef bint expected = _graphs.expected != 0
-    _graphs.lock.unlock()
-    return expected
+    cdef ScopeGuard _lock = locked(_graphs.lock)
+    return _graphs.expected != 0
 
 
-cdef bint begin_context_event(Context* context) noexcept nogil:
-    """Whether one may be recorded now. If so, `end_context_event` must follow."""
-    _graphs.lock.lock()
-    if _graphs.gaps == context.captures_ruled_out and _graphs.expected == 0:
-        _look_for_gap()
-    if _graphs.gaps == context.captures_ruled_out and _graphs.expected == 0:
-        return True
-    _graphs.lock.unlock()
-    return False
-
-
-cdef void end_context_event() noexcept nogil:
-    _graphs.lock.unlock()
+cdef ScopeGuard allow_context_event(Context* context) noexcept nogil:
+    """An active guard if an event over the whole context may be recorded now."""
+    cdef ScopeGuard lock = locked(_graphs.lock)
+    if _graphs.gaps != context.captures_ruled_out or _graphs.expected != 0:
+        return ScopeGuard()
+    _look_for_gap()
+    if _graphs.gaps != context.captures_ruled_out:
+        return ScopeGuard()
+    return move(lock)
 
 
 cdef uint64_t possible_captures() noexcept nogil:
     """How often somebody may have begun a capture, up to now."""
-    _graphs.lock.lock()
+    cdef ScopeGuard _lock = locked(_graphs.lock)
     if _graphs.expected == 0:
         _look_for_gap()
-    cdef uint64_t count = _graphs.gaps
-    _graphs.lock.unlock()
-    return count
+    return _graphs.gaps
 
 
 cdef void rule_out_captures(Context* context, uint64_t count) noexcept nogil:
     """The context was synchronised, which no capture survives, after `possible_captures`."""
-    _graphs.lock.lock()
+    cdef ScopeGuard _lock = locked(_graphs.lock)
     context.captures_ruled_out = max(context.captures_ruled_out, count)
-    _graphs.lock.unlock()
 
 
 def before_capture():

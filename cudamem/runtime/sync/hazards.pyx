@@ -1,4 +1,4 @@
-"""Which queued work reads and writes which bytes.
+"""The hazard tracker: which queued work reads and writes which bytes.
 
 One table, keyed by address, covers host and device memory alike. So views, imports and arrays
 that share bytes are ordered without knowing of each other. The GIL guards it.
@@ -8,15 +8,8 @@ from cython.operator cimport dereference, predecrement, preincrement
 from libcpp.map cimport map
 from libcpp.vector cimport vector
 
-from cudamem.runtime.sync.release_queue cimport IF_IDLE, WaitPolicy, add_chore
-from cudamem.runtime.sync.timeline cimport (
-    add_point,
-    is_captured,
-    known_finished,
-    poll,
-    release,
-    retain,
-)
+from cudamem.runtime.sync.registry cimport release, retain
+from cudamem.runtime.sync.timeline cimport add_point, is_captured, known_finished, poll
 
 cdef enum:
     SWEEP_SLACK = 1024
@@ -161,7 +154,7 @@ cdef RangeUse* note_use(Range used, SyncPoint point, SyncSet* awaited) noexcept:
             return sole
     generation += 1
     if _intervals.size() > _sweep_at:
-        _sweep(True)
+        _sweep(ask_driver=True)
     _split(used.low)
     _split(used.high)
     while address < used.high:
@@ -213,9 +206,5 @@ cdef void _sweep(bint ask_driver) noexcept:
     _sweep_at = 2 * _intervals.size() + SWEEP_SLACK
 
 
-cdef void _sweep_when_idle(WaitPolicy policy) noexcept:
-    if policy > IF_IDLE:
-        _sweep(False)
-
-
-add_chore(_sweep_when_idle)
+cdef void forget_finished_uses() noexcept:
+    _sweep(ask_driver=False)

@@ -6,5 +6,6 @@ py.install_sources(
   '__init__.py',
   'capture_probe.pyi',
   'library_captures.py',
+  'release_queue.pyi',
   subdir: 'cudamem/runtime/sync',
 )

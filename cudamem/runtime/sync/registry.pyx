@@ -1,10 +1,12 @@
-"""Which contexts and timelines are alive. What timelines are for is told in timeline.pyx."""
+"""Which contexts and timelines are alive. timeline.pyx explains timelines."""
 
 from libcpp.unordered_map cimport unordered_map
 from libcpp.unordered_set cimport unordered_set
 
-from cudamem.driver.cuda cimport CUDA_ERROR_CONTEXT_IS_DESTROYED, CUDA_SUCCESS, CUresult
-from cudamem.driver.loader cimport cu
+from cudamem.driver.cuda cimport CUDA_ERROR_CONTEXT_IS_DESTROYED, CUDA_ERROR_NOT_PERMITTED, CUresult
+from cudamem.driver.guards cimport ScopeGuard, locked, push_context
+from cudamem.driver.loader cimport forked
+from cudamem.runtime.threads cimport in_host_function
 
 ctypedef Timeline* TimelinePointer
 
@@ -39,6 +41,22 @@ cdef bint context_is_alive(Context* context) noexcept nogil:
     return not context.dead
 
 
+cdef ContextGuard switch_context(Context* context) noexcept nogil:
+    """The rest of `enter_context`, for a context that does not seem to be current."""
+    cdef CUcontext current = NULL
+    if not context_is_alive(context):
+        return ContextGuard(CUDA_ERROR_CONTEXT_IS_DESTROYED)
+    cdef CUresult status = cu.cuCtxGetCurrent(&current)
+    if status != CUDA_SUCCESS or current == context.handle:
+        return ContextGuard(status)
+    if in_host_function():  # whose thread never has a context, so it always gets this far
+        return ContextGuard(CUDA_ERROR_NOT_PERMITTED)
+    # No context at all already means device 0, so that one can stay.
+    if current == NULL and context.ordinal == 0 and context.primary == context:
+        return ContextGuard(cu.cuCtxSetCurrent(context.handle))
+    return push_context(context.handle)
+
+
 cdef Timeline* _create(
     Context* context, CUstream handle, TimelineKind kind, uint64_t driver_id
 ) noexcept nogil:
@@ -50,6 +68,7 @@ cdef Timeline* _create(
     timeline.kind.store(kind)
     timeline.driver_id = driver_id
     timeline.references.store(1)
+    timeline.destroy = _destroy
     timeline.epoch.store(1)
     _table.timelines.insert(timeline)
     if kind != CAPTURED and driver_id:
@@ -60,10 +79,8 @@ cdef Timeline* _create(
 cdef Timeline* timeline_new(
     Context* context, CUstream handle, TimelineKind kind, uint64_t driver_id
 ) noexcept nogil:
-    _table.lock.lock()
-    cdef Timeline* timeline = _create(context, handle, kind, driver_id)
-    _table.lock.unlock()
-    return timeline
+    cdef ScopeGuard _lock = locked(_table.lock)
+    return _create(context, handle, kind, driver_id)
 
 
 cdef bint _retain_if_alive(Timeline* timeline) noexcept nogil:
@@ -87,35 +104,28 @@ cdef Context* _context_of_stream(CUstream handle) noexcept nogil:
 
 
 cdef Context* context_of_stream(CUstream handle) noexcept nogil:
-    """The context of a caller's stream; NULL if cudamem has not opened or borrowed it."""
-    _table.lock.lock()
-    cdef Context* context = _context_of_stream(handle)
-    _table.lock.unlock()
-    return context
+    """The context of a live stream; NULL if cudamem has not opened or borrowed it."""
+    cdef ScopeGuard _lock = locked(_table.lock)
+    return _context_of_stream(handle)
 
 
 cdef Timeline* timeline_of_stream(CUstream handle, uint64_t driver_id) noexcept nogil:
-    """A new reference to the one timeline of a caller's stream; NULL like `context_of_stream`."""
-    cdef Timeline* timeline = NULL
-    cdef Context* context
-    _table.lock.lock()
-    if _table.by_stream_id.count(driver_id):
-        timeline = _table.by_stream_id[driver_id]
-    if timeline == NULL or not _retain_if_alive(timeline):
-        context = _context_of_stream(handle)
-        timeline = <Timeline*>NULL if context == NULL else _create(
-            context, handle, FOREIGN, driver_id)
-    _table.lock.unlock()
-    return timeline
+    """A new reference to the one timeline of a live stream; NULL like `context_of_stream`."""
+    cdef ScopeGuard _lock = locked(_table.lock)
+    if _table.by_stream_id.count(driver_id) and _retain_if_alive(_table.by_stream_id[driver_id]):
+        return _table.by_stream_id[driver_id]
+    cdef Context* context = _context_of_stream(handle)
+    if context == NULL:
+        return NULL
+    return _create(context, handle, FOREIGN, driver_id)
 
 
 cdef void timelines_of(Context* context, SyncSet* found) noexcept nogil:
     """Add the open epoch of each timeline in `context`, or in all contexts if it is NULL."""
-    _table.lock.lock()
+    cdef ScopeGuard _lock = locked(_table.lock)
     for timeline in _table.timelines:
         if (context == NULL or timeline.context == context) and _retain_if_alive(timeline):
-            found.push_back(SyncPoint(timeline, timeline.epoch.load()))
-    _table.lock.unlock()
+            found.adopt(SyncPoint(timeline, timeline.epoch.load()))
 
 
 cdef void destroy_events(Timeline* timeline) noexcept nogil:
@@ -128,25 +138,25 @@ cdef void destroy_events(Timeline* timeline) noexcept nogil:
     timeline.spare_events.clear()
 
 
-cdef void _unlist(Timeline* timeline) noexcept nogil:
+cdef void timeline_unlist(Timeline* timeline) noexcept nogil:
+    """From now on, the stream's id leads to another timeline."""
+    cdef ScopeGuard _lock = locked(_table.lock)
     if (_table.by_stream_id.count(timeline.driver_id)
             and _table.by_stream_id[timeline.driver_id] == timeline):
         _table.by_stream_id.erase(timeline.driver_id)
 
 
-cdef void timeline_unlist(Timeline* timeline) noexcept nogil:
-    """From now on, the stream's id leads to another timeline."""
-    _table.lock.lock()
-    _unlist(timeline)
-    _table.lock.unlock()
-
-
-cdef void timeline_destroy(Timeline* timeline) noexcept nogil:
-    _table.lock.lock()
+cdef void timeline_remove(Timeline* timeline) noexcept nogil:
+    """Take it out of the table, so that `timelines_of` no longer finds it."""
+    cdef ScopeGuard _lock = locked(_table.lock)
     _table.timelines.erase(timeline)
-    _unlist(timeline)
-    _table.lock.unlock()
+
+
+cdef void _destroy(Timeline* timeline) noexcept nogil:
+    if forked:  # a thread that did not survive may hold the lock
+        return
+    timeline_unlist(timeline)
+    timeline_remove(timeline)
     destroy_events(timeline)
-    if timeline.earlier != NULL and timeline.earlier.references.fetch_sub(1) == 1:
-        timeline_destroy(timeline.earlier)
+    release(timeline.earlier)
     del timeline

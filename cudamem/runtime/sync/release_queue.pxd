@@ -1,16 +1,39 @@
+from libc.stdint cimport uint64_t
+
 from cudamem.runtime.sync.registry cimport SyncSet
 
 
-cdef enum WaitPolicy:
-    NO_WAIT  # in a destructor or an allocation: no call that concerns the whole device
-    IF_IDLE  # such calls if the device proves idle, so that they do not wait
-    SYNCHRONIZED  # the device has just been synchronised
-    WAIT  # wait for whatever it takes
+cdef enum WaitPolicy:  # what a caller allows of the driver calls that wait for the whole device
+    NO_WAIT  # none: it is a destructor or an allocation
+    IF_SURELY_IDLE  # those that certainly will not wait
+    IF_IDLE  # also where other libraries' streams cannot be asked: a wait is better than a leak
+    SYNCHRONIZED  # any, since the device has just been synchronised
+    WAIT  # any, and waiting for queued work too
 
-ctypedef void (*Chore)(WaitPolicy) noexcept
 
-cdef int defer(SyncSet*, object keep, object action, bint stalls) except -1
-cdef void bound_backlog() noexcept
+cdef enum ReleaseCondition:  # what a release needs, besides its work having finished
+    NOTHING_MORE
+    NO_CAPTURE  # it could ruin one
+    DEVICE_IDLE  # the driver waits for the whole device
+    NEXT_HOUSEKEEPING  # only its `run` can tell, so that is tried at each
+
+
+cdef class Release:
+    cdef SyncSet work
+    cdef ReleaseCondition condition
+    cdef uint64_t weight  # the bytes that it counts for in the backlog
+    cdef object keep
+    cdef size_t _unfinished  # points of `work`
+    cdef uint64_t _unfenced_round
+
+    cdef bint run(self) except -1
+
+
+cdef void defer(Release item, SyncSet* work) noexcept
+cdef int keep_until(object keep, SyncSet* work) except -1
 cdef void release_due(WaitPolicy) noexcept
-cdef void add_chore(Chore) noexcept
-cdef void housekeeping(WaitPolicy) noexcept
+cdef void retry_releases() noexcept
+cdef void limit_backlog() noexcept
+cdef void limit_unfenced_releases() noexcept
+cdef bint any_release_queued() noexcept nogil
+cdef void wait_for_queued_work() noexcept nogil

@@ -1,37 +1,35 @@
 """Knowing when queued work has finished, without an event for each operation.
 
-A timeline divides a stream's work into epochs. A sync point names an epoch and is free to take.
-Only when somebody must wait for a sync point is its epoch closed with a fence, an event on the
-stream. A late fence also covers later work, which is safe, and the callers fence early where it
-would hurt. Where a stream is unknown or may be dead, the fence is an event over its whole context.
-If that could ruin a capture, the sync point stays unfinished until the host waits for the context.
+A timeline divides a stream's work into epochs. A sync point names an epoch, and costs no driver
+call. Only when somebody must wait for one is its epoch closed with a fence, an event on the stream.
+A late fence also covers later work, which is safe, and callers fence early where that would hurt.
+Where a stream is unknown or may be dead, the fence is an event over its whole context. If that
+could ruin a capture, the sync point stays unfinished until the host waits for the context.
 
-Nothing here needs the GIL. Locks nest as registry, then timeline, and neither is held over a wait.
+Nothing here needs the GIL, and no lock is held over a wait.
 """
 
 from libcpp.atomic cimport atomic
 
+from cudamem.driver.capturing cimport NOT_CAPTURING, capture_state
 from cudamem.driver.cuda cimport (
     CU_EVENT_DISABLE_TIMING,
-    CU_STREAM_CAPTURE_STATUS_NONE,
-    CUDA_ERROR_CONTEXT_IS_DESTROYED,
     CUDA_ERROR_INVALID_HANDLE,
+    CUDA_ERROR_NOT_PERMITTED,
     CUDA_ERROR_NOT_READY,
     CUDA_ERROR_NOT_SUPPORTED,
     CUDA_ERROR_OUT_OF_MEMORY,
-    CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
     CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+    CUDA_SUCCESS,
     CUdeviceptr,
     CUevent,
-    CUstreamCaptureStatus,
 )
-from cudamem.driver.loader cimport version
+from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked, relax_capture_mode
+from cudamem.driver.loader cimport cu, version
 from cudamem.runtime.sync.capture_probe cimport (
+    allow_context_event,
+    allow_context_wait,
     any_capture_running,
-    begin_context_event,
-    begin_context_wait,
-    end_context_event,
-    end_context_wait,
     is_capture_expected,
     possible_captures,
     rule_out_captures,
@@ -42,6 +40,10 @@ from cudamem.runtime.sync.registry cimport (
     Fence,
     context_is_alive,
     destroy_events,
+    enter_context,
+    release,
+    retain,
+    timeline_remove,
     timeline_unlist,
     timelines_of,
 )
@@ -49,8 +51,7 @@ from cudamem.runtime.threads cimport (
     host_functions,
     in_host_function,
     must_not_block,
-    step_aside,
-    step_back,
+    release_gil_for_host_functions,
 )
 
 
@@ -62,25 +63,13 @@ cdef enum:
     RECYCLE_AT = 16  # fences outstanding before we look for finished ones
     MAX_FENCES = 1024
     EAGER_FENCES = 64
-    SETTLING_POLLS = 128
+    BRIEF_POLLS = 128
 
+cdef enum Scope:
+    ON_STREAM
+    OVER_CONTEXT
 
-cdef CUresult switch_to(Context* context, bint* pushed) noexcept nogil:
-    """The rest of `enter`, for a context that does not seem to be current."""
-    cdef CUcontext current = NULL
-    if not context_is_alive(context):
-        return CUDA_ERROR_CONTEXT_IS_DESTROYED
-    cdef CUresult status = cu.cuCtxGetCurrent(&current)
-    if status != CUDA_SUCCESS or current == context.handle:
-        return status
-    if in_host_function():  # whose thread never has a context, so it always gets this far
-        return CUDA_ERROR_NOT_PERMITTED
-    # No context at all already means device 0, so that one can stay.
-    if current == NULL and context.ordinal == 0 and context.primary == context:
-        return cu.cuCtxSetCurrent(context.handle)
-    status = cu.cuCtxPushCurrent(context.handle)
-    pushed[0] = status == CUDA_SUCCESS
-    return status
+ctypedef CUresult (*Recorder)(Timeline*) noexcept nogil
 
 
 cdef inline void _raise_to(atomic[uint64_t]* mark, uint64_t epoch) noexcept nogil:
@@ -95,12 +84,10 @@ cdef void advance(Timeline* timeline, uint64_t epoch) noexcept nogil:
 
 cdef void outlast(Timeline* captured, SyncPoint earlier) noexcept nogil:
     """Have a running capture finish no sooner than work that its own stream was given before."""
-    captured.lock.lock()
+    cdef ScopeGuard _lock = locked(captured.lock)
     if captured.earlier == NULL:
-        captured.earlier = earlier.timeline
-        earlier.timeline.references.fetch_add(1)
+        captured.earlier = retain(earlier.timeline)
     captured.earlier_epoch = max(captured.earlier_epoch, earlier.epoch)
-    captured.lock.unlock()
 
 
 cdef void end_captured(Timeline* timeline, uint64_t epoch) noexcept nogil:
@@ -124,23 +111,14 @@ cdef void _recycle(Timeline* timeline) noexcept nogil:
 
 
 cdef bint _query(Timeline* timeline, Fence item) noexcept nogil:
-    cdef CUstreamCaptureMode mode = relax()
-    cdef bint finished = cu.cuEventQuery(item.event) == CUDA_SUCCESS
-    unrelax(mode)
-    if finished:
-        advance(timeline, item.epoch)
-    return finished
+    cdef ScopeGuard _relaxed = relax_capture_mode()
+    if cu.cuEventQuery(item.event) != CUDA_SUCCESS:
+        return False
+    advance(timeline, item.epoch)
+    return True
 
 
-cdef CUresult refuse_if_capturing(CUstream handle) noexcept nogil:
-    cdef CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE
-    cdef CUresult status = cu.cuStreamIsCapturing(handle, &capture)
-    if status == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT or capture != CU_STREAM_CAPTURE_STATUS_NONE:
-        return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
-    return status
-
-
-cdef CUresult _record(Timeline* timeline, bint on_stream) noexcept nogil:
+cdef CUresult _record(Timeline* timeline, Scope scope) noexcept nogil:
     cdef CUevent event
     cdef CUresult status
     cdef size_t count = timeline.fences.size()
@@ -157,7 +135,7 @@ cdef CUresult _record(Timeline* timeline, bint on_stream) noexcept nogil:
     # The epoch closes first: whoever still saw it open had queued their work already.
     timeline.unfenced.store(False)
     cdef uint64_t epoch = timeline.epoch.fetch_add(1)
-    if on_stream:
+    if scope == ON_STREAM:
         status = cu.cuEventRecord(event, timeline.handle.load())
     else:
         status = cu.cuCtxRecordEvent(timeline.context.handle, event)
@@ -169,107 +147,86 @@ cdef CUresult _record(Timeline* timeline, bint on_stream) noexcept nogil:
     return status
 
 
+cdef CUresult _record_with_handle(Timeline* timeline) noexcept nogil:
+    return _record(timeline, ON_STREAM)
+
+
 cdef CUresult _record_without_handle(Timeline* timeline) noexcept nogil:
-    """Fence for a call that did not bring the stream's handle."""
-    cdef CUresult status
     if is_captured(timeline):  # its stream may be gone, so its users fence at once
         return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
     if timeline.kind.load() == OURS:
-        status = refuse_if_capturing(timeline.handle.load())
-        return _record(timeline, True) if status == CUDA_SUCCESS else status
-    if (version < CONTEXT_EVENTS_SINCE or any_capture_running()
-            or not begin_context_event(timeline.context)):
+        return capture_state(timeline.handle.load()) or _record(timeline, ON_STREAM)
+    if version < CONTEXT_EVENTS_SINCE or any_capture_running():
         return CUDA_ERROR_NOT_SUPPORTED
-    status = _record(timeline, False)
-    end_context_event()
-    return status
-
-
-cdef CUresult _fence_locked(Timeline* timeline, bint caller_has_handle) noexcept nogil:
-    cdef bint pushed
-    cdef CUresult status = enter(timeline.context, &pushed)
-    if status == CUDA_SUCCESS:
-        status = _record(timeline, True) if caller_has_handle else _record_without_handle(timeline)
-    leave(pushed)
-    return status
-
-
-cdef CUresult _fence(Timeline* timeline, bint caller_has_handle) noexcept nogil:
-    timeline.lock.lock()
-    cdef CUresult status = _fence_locked(timeline, caller_has_handle)
-    timeline.lock.unlock()
-    return status
-
-
-cdef CUresult fence(Timeline* timeline, bint caller_has_handle) noexcept nogil:
-    """Close the open epoch. If it has the handle, the caller has checked it for capture.
-
-    It may release the GIL meanwhile, so a caller that holds that must hold no other lock.
-    """
-    if host_functions.load() == 0:
-        return _fence(timeline, caller_has_handle)
-    if in_host_function():
-        return CUDA_ERROR_NOT_PERMITTED
-    state = step_aside()
-    cdef CUresult status = _fence(timeline, caller_has_handle)
-    step_back(state)
-    return status
+    cdef ScopeGuard allowed = allow_context_event(timeline.context)
+    return _record(timeline, OVER_CONTEXT) if allowed.active() else CUDA_ERROR_NOT_SUPPORTED
 
 
 cdef CUresult _record_if_still_its_stream(Timeline* timeline) noexcept nogil:
     cdef CUstream handle = timeline.handle.load()
     cdef unsigned long long stream_id = 0
     if is_captured(timeline):
-        return _record(timeline, True)
-    cdef CUresult status = CUDA_ERROR_INVALID_HANDLE
-    if handle != NULL:  # the capture check comes first: asking for the id would ruin one
-        status = refuse_if_capturing(handle)
-    if status == CUDA_SUCCESS:
-        status = cu.cuStreamGetId(handle, &stream_id)
-    if status != CUDA_SUCCESS:
-        return status
-    return _record(timeline, True) if stream_id == timeline.driver_id else CUDA_ERROR_INVALID_HANDLE
+        return _record(timeline, ON_STREAM)
+    if handle == NULL:
+        return CUDA_ERROR_INVALID_HANDLE
+    cdef CUresult status = capture_state(handle) or cu.cuStreamGetId(handle, &stream_id)
+    if status == CUDA_SUCCESS and stream_id != timeline.driver_id:
+        return CUDA_ERROR_INVALID_HANDLE
+    return status or _record(timeline, ON_STREAM)
+
+
+cdef inline CUresult _fence_locked(Timeline* timeline, Recorder record) noexcept nogil:
+    cdef ContextGuard entered = enter_context(timeline.context)
+    return entered.status or record(timeline)
+
+
+cdef inline CUresult _fence(Timeline* timeline, Recorder record) noexcept nogil:
+    """It may release the GIL meanwhile, so a caller that holds that must hold no other lock."""
+    if in_host_function():
+        return CUDA_ERROR_NOT_PERMITTED
+    cdef ScopeGuard _gil = release_gil_for_host_functions()
+    cdef ScopeGuard _lock = locked(timeline.lock)  # under which our captures begin
+    return _fence_locked(timeline, record)
+
+
+cdef CUresult fence(Timeline* timeline) noexcept nogil:
+    """Close the open epoch. The caller is using the stream, and has checked it for capture."""
+    return _fence(timeline, _record_with_handle)
+
+
+cdef CUresult fence_without_handle(Timeline* timeline) noexcept nogil:
+    """`fence`, for a caller that does not know the stream to be alive."""
+    return _fence(timeline, _record_without_handle)
 
 
 cdef CUresult fence_foreign(Timeline* timeline) noexcept nogil:
     """`fence`, on somebody else's live stream, which another thread may begin to capture."""
-    cdef bint pushed
-    if in_host_function():
-        return CUDA_ERROR_NOT_PERMITTED
-    state = step_aside()
-    timeline.lock.lock()  # under which captures begin
-    cdef CUresult status = enter(timeline.context, &pushed)
-    if status == CUDA_SUCCESS:
-        status = _record_if_still_its_stream(timeline)
-    leave(pushed)
-    timeline.lock.unlock()
-    step_back(state)
-    return status
+    return _fence(timeline, _record_if_still_its_stream)
 
 
 cdef CUresult _fence_for(SyncPoint point, Fence* found) noexcept nogil:
     """The earliest fence that covers `point`, made now if need be; no event if it has finished."""
     cdef Timeline* timeline = point.timeline
-    cdef CUresult status = CUDA_SUCCESS
     cdef size_t low = 0, high, middle
     found.event = NULL
     if not context_is_alive(timeline.context):  # its work died with it
         advance(timeline, <uint64_t>-1)
-    timeline.lock.lock()
-    if not known_finished(point):
-        if timeline.fences.empty() or timeline.fences.back().epoch < point.epoch:
-            status = _fence_locked(timeline, False)
-        if status == CUDA_SUCCESS:
-            high = timeline.fences.size() - 1
-            while low < high:
-                middle = (low + high) // 2
-                if timeline.fences[middle].epoch < point.epoch:
-                    low = middle + 1
-                else:
-                    high = middle
-            found[0] = timeline.fences[low]
-    timeline.lock.unlock()
-    return status
+    cdef ScopeGuard _lock = locked(timeline.lock)
+    if known_finished(point):
+        return CUDA_SUCCESS
+    if timeline.fences.empty() or timeline.fences.back().epoch < point.epoch:
+        status = _fence_locked(timeline, _record_without_handle)
+        if status != CUDA_SUCCESS:
+            return status
+    high = timeline.fences.size() - 1
+    while low < high:
+        middle = (low + high) // 2
+        if timeline.fences[middle].epoch < point.epoch:
+            low = middle + 1
+        else:
+            high = middle
+    found[0] = timeline.fences[low]
+    return CUDA_SUCCESS
 
 
 cdef bint poll(SyncPoint point) noexcept nogil:
@@ -316,12 +273,23 @@ cdef CUresult host_wait(SyncPoint point) noexcept nogil:
         return _wait_for_context(point.timeline.context, _wait_beside_captures)
     if status != CUDA_SUCCESS or item.event == NULL:
         return status
-    cdef CUstreamCaptureMode mode = relax()
+    cdef ScopeGuard _relaxed = relax_capture_mode()
     status = cu.cuEventSynchronize(item.event)
-    unrelax(mode)
     if status == CUDA_SUCCESS:
         advance(point.timeline, item.epoch)
     return status
+
+
+cdef bint _has_awaited(Timeline* waiter, SyncPoint point) noexcept nogil:
+    cdef ScopeGuard _lock = locked(waiter.lock)
+    return (waiter.awaited_serial.load() == point.timeline.serial
+            and waiter.awaited_epoch.load() >= point.epoch)
+
+
+cdef void _note_awaited(Timeline* waiter, SyncPoint point) noexcept nogil:
+    cdef ScopeGuard _lock = locked(waiter.lock)
+    waiter.awaited_serial.store(point.timeline.serial)
+    waiter.awaited_epoch.store(point.epoch)
 
 
 cdef CUresult stream_wait(Timeline* waiter, CUstream handle, SyncPoint point) noexcept nogil:
@@ -338,11 +306,7 @@ cdef CUresult stream_wait(Timeline* waiter, CUstream handle, SyncPoint point) no
         # A graph cannot wait for outside work, so the host does.
         return CUDA_SUCCESS if other.handle.load() == handle else host_wait(point)
 
-    waiter.lock.lock()
-    cdef bint waited = (waiter.awaited_serial.load() == other.serial
-                        and waiter.awaited_epoch.load() >= point.epoch)
-    waiter.lock.unlock()
-    if waited:
+    if _has_awaited(waiter, point):
         return CUDA_SUCCESS
 
     # Streams that depend on each other once tend to again, and a late fence costs them overlap.
@@ -353,13 +317,10 @@ cdef CUresult stream_wait(Timeline* waiter, CUstream handle, SyncPoint point) no
     if status != CUDA_SUCCESS or item.event == NULL:
         return status
     if waiter.unfenced.load():  # or its earlier sync points would inherit this wait
-        _fence(waiter, True)
+        fence(waiter)
     status = cu.cuStreamWaitEvent(handle, item.event, 0)
     if status == CUDA_SUCCESS:
-        waiter.lock.lock()
-        waiter.awaited_serial.store(other.serial)
-        waiter.awaited_epoch.store(item.epoch)
-        waiter.lock.unlock()
+        _note_awaited(waiter, SyncPoint(other, item.epoch))
     return status
 
 
@@ -367,9 +328,8 @@ cdef CUresult stream_synchronize(Timeline* timeline, CUstream handle) noexcept n
     """Wait for the caller's stream, whose context is current."""
     cdef uint64_t epoch = close_epoch(timeline).epoch
     timeline.unfenced.store(False)
-    cdef CUstreamCaptureMode mode = relax()
+    cdef ScopeGuard _relaxed = relax_capture_mode()
     cdef CUresult status = cu.cuStreamSynchronize(handle)
-    unrelax(mode)
     if status == CUDA_SUCCESS:
         advance(timeline, epoch)
     return status
@@ -377,12 +337,8 @@ cdef CUresult stream_synchronize(Timeline* timeline, CUstream handle) noexcept n
 
 cdef CUresult _refusal_during_capture(Context* context) noexcept nogil:
     """A capture that a device error cut short never ends, and must not hide that error."""
-    cdef bint pushed
-    cdef CUresult status = enter(context, &pushed)
-    if status == CUDA_SUCCESS:
-        status = refuse_if_capturing(NULL)
-    leave(pushed)
-    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED if status == CUDA_SUCCESS else status
+    cdef ContextGuard entered = enter_context(context)
+    return entered.status or capture_state(NULL) or CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
 
 
 cdef CUresult _wait_beside_captures() noexcept nogil:
@@ -391,43 +347,37 @@ cdef CUresult _wait_beside_captures() noexcept nogil:
     Other threads cannot queue work meanwhile, so this is for when there is no event to be had.
     """
     cdef CUdeviceptr address = 0
-    cdef CUstreamCaptureMode mode = relax()
+    cdef ScopeGuard _relaxed = relax_capture_mode()
     cdef CUresult status = cu.cuMemAlloc(&address, 1)
     if status == CUDA_ERROR_OUT_OF_MEMORY:  # this kind takes none until it is touched
         status = cu.cuMemAllocManaged(&address, 1, CU_MEM_ATTACH_GLOBAL)
     if status == CUDA_SUCCESS:
         status = cu.cuMemFree(address)
-    unrelax(mode)
     return status
 
 
 cdef CUresult _wait_for_context(Context* context, CUresult (*wait)() noexcept nogil) noexcept nogil:
     cdef SyncSet before
-    cdef bint pushed
     cdef size_t index
     timelines_of(context, &before)
     for index in range(before.size()):
         before[index] = close_epoch(before[index].timeline)
-    cdef CUresult status = enter(context, &pushed)
-    if status == CUDA_SUCCESS:
-        status = wait()
-    leave(pushed)
-    if status == CUDA_SUCCESS:
-        for point in before:
-            if not is_captured(point.timeline):
-                advance(point.timeline, point.epoch)
-    tickets_clear(&before)
+    cdef ContextGuard entered = enter_context(context)
+    cdef CUresult status = entered.status or wait()
+    for point in before:
+        if status == CUDA_SUCCESS and not is_captured(point.timeline):
+            advance(point.timeline, point.epoch)
     return status
 
 
 cdef CUresult context_synchronize(Context* context) noexcept nogil:
     if in_host_function():
         return CUDA_ERROR_NOT_PERMITTED
-    if not begin_context_wait():
+    cdef ScopeGuard allowed = allow_context_wait()
+    if not allowed.active():
         return _refusal_during_capture(context)
     cdef uint64_t captures = possible_captures()
     cdef CUresult status = _wait_for_context(context, cu.cuCtxSynchronize)
-    end_context_wait()
     if status == CUDA_SUCCESS:
         rule_out_captures(context, captures)
     return status
@@ -442,8 +392,16 @@ cdef CUresult synchronize_all() noexcept nogil:
         if (status == CUDA_SUCCESS and point.timeline == point.timeline.context.unknown_streams
                 and not known_finished(point)):
             status = context_synchronize(point.timeline.context)
-    tickets_clear(&found)
     return status
+
+
+cdef void _forget(Timeline* timeline) noexcept nogil:
+    cdef ScopeGuard _lock = locked(timeline.lock)
+    if is_captured(timeline) and timeline.context.dead:
+        retain(timeline)  # for good: the driver may yet report its graph's end
+    if not is_captured(timeline) or timeline.context.dead:
+        advance(timeline, <uint64_t>-1)
+    destroy_events(timeline)
 
 
 cdef void context_forget(Context* context) noexcept nogil:
@@ -451,71 +409,69 @@ cdef void context_forget(Context* context) noexcept nogil:
     cdef SyncSet found
     timelines_of(context, &found)
     for point in found:
-        point.timeline.lock.lock()
-        if is_captured(point.timeline) and context.dead:
-            retain(point.timeline)  # for good: the driver may yet report its graph's end
-        if not is_captured(point.timeline) or context.dead:
-            advance(point.timeline, <uint64_t>-1)
-        destroy_events(point.timeline)
-        point.timeline.lock.unlock()
-    tickets_clear(&found)
+        _forget(point.timeline)
     release(context.legacy)
-    release(context.unknown_streams)
+    # Like the Context, this stays: any timeline that outlives the context leads to it.
+    timeline_remove(context.unknown_streams)
 
 
 cdef void timeline_retire(Timeline* timeline) noexcept nogil:
-    """Part a timeline from its stream, one of ours. A last fence answers for its sync points."""
+    """Part a timeline from its stream, one of ours. A last fence covers its sync points."""
     timeline_unlist(timeline)
-    timeline.lock.lock()
+    cdef ScopeGuard _lock = locked(timeline.lock)
     if timeline.references.load() > 1:
-        _fence_locked(timeline, False)
+        _fence_locked(timeline, _record_without_handle)
     timeline.kind.store(FOREIGN)
     timeline.handle.store(NULL)  # it will be another stream's
-    timeline.lock.unlock()
 
 
-cdef bint _looks_idle(Timeline* timeline) noexcept nogil:
-    cdef bint pushed
-    cdef bint idle = True
-    timeline.lock.lock()
-    if timeline.kind.load() == OURS and timeline.completed.load() != <uint64_t>-1:
-        idle = (enter(timeline.context, &pushed) == CUDA_SUCCESS
-                and refuse_if_capturing(timeline.handle.load()) == CUDA_SUCCESS
-                and cu.cuStreamQuery(timeline.handle.load()) != CUDA_ERROR_NOT_READY)
-        leave(pushed)
-    timeline.lock.unlock()
-    return idle
+cdef bint _is_our_busy_stream(Timeline* timeline) noexcept nogil:
+    cdef ScopeGuard _lock = locked(timeline.lock)
+    if timeline.kind.load() != OURS or timeline.completed.load() == <uint64_t>-1:
+        return False
+    cdef ContextGuard entered = enter_context(timeline.context)
+    return (entered.status != CUDA_SUCCESS or capture_state(timeline.handle.load()) != NOT_CAPTURING
+            or cu.cuStreamQuery(timeline.handle.load()) == CUDA_ERROR_NOT_READY)
 
 
-cdef bint _context_looks_idle(Context* context) noexcept nogil:
+cdef Activity _context_activity(Context* context) noexcept nogil:
     cdef SyncSet everything
-    cdef SyncPoint point = point_now(context.unknown_streams)
-    if known_finished(point):
-        return True
-    if fence(context.unknown_streams, False) == CUDA_ERROR_NOT_SUPPORTED:
-        return not is_capture_expected()  # there is no telling, and a wait is better than a leak
-    add_point(&everything, point)
-    cdef bint idle = poll_all_briefly(&everything)
-    tickets_clear(&everything)
-    return idle
+    add_point(&everything, point_now(context.unknown_streams))
+    if everything.empty():
+        return IDLE
+    if fence_without_handle(context.unknown_streams) == CUDA_ERROR_NOT_SUPPORTED:
+        return BUSY if is_capture_expected() else MAYBE_IDLE
+    return IDLE if poll_all_briefly(&everything) else BUSY
 
 
-cdef bint looks_idle() noexcept nogil:
+cdef int _active_devices() noexcept nogil:
+    """How many devices any library has opened."""
+    cdef unsigned flags
+    cdef int device, count = 0, active = 0, total = 0
+    cu.cuDeviceGetCount(&count)
+    for device in range(count):
+        total += (cu.cuDevicePrimaryCtxGetState(device, &flags, &active) != CUDA_SUCCESS
+                  or active != 0)
+    return total
+
+
+cdef Activity device_activity() noexcept nogil:
     """Whether every stream has drained: the time for driver calls that wait for them all."""
     cdef SyncSet found
-    if host_functions.load() != 0:
-        return False
-    cdef bint idle = not any_capture_running()
-    cdef CUstreamCaptureMode mode = relax()
+    cdef Activity activity = IDLE
+    cdef int opened = 0
+    if host_functions.load() != 0 or any_capture_running():
+        return BUSY
+    cdef ScopeGuard _relaxed = relax_capture_mode()
     timelines_of(NULL, &found)
     for point in found:
-        idle = idle and _looks_idle(point.timeline)
+        if _is_our_busy_stream(point.timeline):
+            return BUSY
     for point in found:
-        if idle and point.timeline == point.timeline.context.unknown_streams:
-            idle = _context_looks_idle(point.timeline.context)
-    tickets_clear(&found)
-    unrelax(mode)
-    return idle
+        if activity != BUSY and point.timeline == point.timeline.context.unknown_streams:
+            activity = max(activity, _context_activity(point.timeline.context))
+            opened += point.timeline.context.primary == point.timeline.context
+    return MAYBE_IDLE if activity == IDLE and _active_devices() > opened else activity
 
 
 cdef void add_point(SyncSet* points, SyncPoint point) noexcept nogil:
@@ -526,14 +482,7 @@ cdef void add_point(SyncSet* points, SyncPoint point) noexcept nogil:
         if points[0][index].timeline == point.timeline:
             points[0][index].epoch = max(points[0][index].epoch, point.epoch)
             return
-    retain(point.timeline)
-    points.push_back(point)
-
-
-cdef void tickets_clear(SyncSet* points) noexcept nogil:
-    for point in points[0]:
-        release(point.timeline)
-    points.clear()
+    points.adopt(SyncPoint(retain(point.timeline), point.epoch))
 
 
 cdef bint poll_all(SyncSet* points) noexcept nogil:
@@ -542,16 +491,14 @@ cdef bint poll_all(SyncSet* points) noexcept nogil:
     while index:
         index -= 1
         if poll(points[0][index]):
-            release(points[0][index].timeline)
-            points[0][index] = points.back()
-            points.pop_back()
+            points.erase(index)
     return points.empty()
 
 
 cdef bint poll_all_briefly(SyncSet* points) noexcept nogil:
     """Like `poll_all`, allowing the microseconds that a new fence needs on an idle stream."""
     cdef int _attempt
-    for _attempt in range(SETTLING_POLLS):
+    for _attempt in range(BRIEF_POLLS):
         if poll_all(points):
             return True
     return False

@@ -1,0 +1,160 @@
+"""What every allocation does when memory runs out: free more, step by step, and try again."""
+
+from posix.unistd cimport usleep
+
+from libcpp.atomic cimport atomic
+
+from cudamem.driver.cuda cimport CUDA_ERROR_OUT_OF_MEMORY
+from cudamem.driver.guards cimport ScopeGuard, relax_capture_mode
+from cudamem.driver.loader cimport warn
+from cudamem.memory.allocator.driver_pools cimport (
+    any_driver_pool,
+    release_driver_pool_caches,
+    trim_driver_pools,
+)
+from cudamem.memory.allocator.trimming cimport (
+    any_arena_needs_trimming,
+    release_arena_caches,
+    trim_arenas,
+)
+from cudamem.runtime.sync.capture_probe cimport any_capture_running
+from cudamem.runtime.sync.release_queue cimport (
+    NO_WAIT,
+    SYNCHRONIZED,
+    WAIT,
+    WaitPolicy,
+    any_release_queued,
+    release_due,
+    wait_for_queued_work,
+)
+from cudamem.runtime.threads cimport in_host_function, python_is_running, release_gil
+from cudamem.runtime.units cimport seconds
+from cudamem.runtime.upcalls cimport empty_library_caches, upcalls
+
+import gc
+
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_t:
+        pass
+    int pthread_create(pthread_t*, void*, void* (*)(void*) noexcept nogil, void*)
+    int pthread_detach(pthread_t)
+
+cdef enum Step:  # each more drastic than the one before
+    OTHER_POOLS
+    RELEASE_QUEUE
+    LIBRARY_CACHES
+    GARBAGE
+    STEP_COUNT
+
+cdef enum Caller:
+    PYTHON
+    NATIVE
+
+cdef enum:
+    SECONDS_FOR_THE_GIL = 1
+    SECONDS_TO_RELEASE = 10
+    PAUSE_US = 100
+
+cdef atomic[int] _helpers_waiting  # for the GIL
+cdef atomic[int] _helpers_running  # those included
+
+
+cdef int _free_in_python(Step step, Shortage* shortage) except -1 with gil:
+    cdef ScopeGuard _relaxed = relax_capture_mode()
+    # Other libraries' frees would wait for a host function, and could ruin a capture.
+    if in_host_function():
+        return 0
+    if step == GARBAGE:
+        gc.collect()
+    elif step == LIBRARY_CACHES and shortage.device != NULL and not any_capture_running():
+        empty_library_caches()
+    release_due(WAIT)
+    return 0
+
+
+cdef void _release_with_gil() noexcept with gil:
+    _helpers_waiting.fetch_sub(1)
+    release_due(WAIT)
+
+
+cdef void* _helper(void* unused) noexcept nogil:
+    if python_is_running():
+        _release_with_gil()
+    _helpers_running.fetch_sub(1)
+    return NULL
+
+
+cdef bint _free_on_a_helper() noexcept nogil:
+    """Empty the release queue for a native caller, and say whether that may have helped.
+
+    Releasing runs Python code, which may need a lock that the caller holds. So another thread does
+    it, and the caller's wait has a limit.
+    """
+    cdef pthread_t thread
+    if not any_release_queued() or in_host_function() or not python_is_running():
+        return False
+    cdef ScopeGuard _gil = release_gil()
+    wait_for_queued_work()
+    if _helpers_waiting.load() == 0:
+        _helpers_waiting.fetch_add(1)
+        _helpers_running.fetch_add(1)
+        if pthread_create(&thread, NULL, _helper, NULL) != 0:
+            _helpers_waiting.fetch_sub(1)
+            _helpers_running.fetch_sub(1)
+            return False
+        pthread_detach(thread)
+    cdef double start = seconds()
+    while _helpers_running.load() and seconds() - start < (
+            SECONDS_FOR_THE_GIL if _helpers_waiting.load() else SECONDS_TO_RELEASE):
+        usleep(PAUSE_US)
+    return True
+
+
+cdef int _free_more(Step step, Caller caller, Shortage* shortage) except -1 nogil:
+    """Take one step, and say whether it is worth trying again."""
+    if step == OTHER_POOLS:
+        if shortage.device == NULL:
+            return False
+    elif caller == PYTHON:
+        _free_in_python(step, shortage)
+    elif step != RELEASE_QUEUE or not _free_on_a_helper():
+        return False
+    if shortage.device != NULL:  # what each step frees lands in some pool's cache
+        release_arena_caches(shortage.device, shortage.arena)
+        release_driver_pool_caches(shortage.device, shortage.arena)
+    return True
+
+
+cdef inline int _allocate(Attempt attempt, void* state, Caller caller) except -1 nogil:
+    cdef Shortage shortage = Shortage(device=NULL, arena=NULL, hopeless=False)
+    cdef CUresult status = attempt(state, &shortage)
+    cdef int step = OTHER_POOLS
+    while status == CUDA_ERROR_OUT_OF_MEMORY and not shortage.hopeless and step < STEP_COUNT:
+        if _free_more(<Step>step, caller, &shortage):
+            status = attempt(state, &shortage)
+        step += 1
+    return status
+
+
+cdef int allocate_or_reclaim(Attempt attempt, void* state) except -1:
+    """Call `attempt`, without the GIL, until it succeeds or nothing more can be freed."""
+    release_due(NO_WAIT)
+    with nogil:
+        return _allocate(attempt, state, PYTHON)
+
+
+cdef CUresult allocate_or_reclaim_natively(Attempt attempt, void* state) noexcept nogil:
+    """The same for a native client, on whose thread no Python code may run."""
+    return <CUresult>_allocate(attempt, state, NATIVE)
+
+
+cdef void _trim_pools(WaitPolicy policy) noexcept:
+    if policy < SYNCHRONIZED and not any_arena_needs_trimming() and not any_driver_pool():
+        return
+    with nogil:
+        arenas, driver_pools = trim_arenas(policy), trim_driver_pools(policy)
+    warn(arenas or driver_pools, "returning memory to the driver")
+
+
+upcalls.trim_pools = _trim_pools
