@@ -88,9 +88,7 @@ cdef int _prepare_blocking(Operation* op, Buffer buf, object stream) except -1:
 cdef inline CUresult _run_pinned(Operation* op, Copy* copy, char* host, bint wait) noexcept:
     cdef CUresult status
     with nogil:
-        status = start(op)
-        if status == CUDA_SUCCESS:
-            status = queue_dma(copy, 0, host, op.nbytes)
+        status = start(op) or queue_dma(copy, 0, host, op.nbytes)
         status = _finish(op, status, wait)
     return status
 

@@ -48,8 +48,7 @@ from cudamem.memory.allocator.allocation cimport Backing
 from cudamem.memory.pool cimport MemPool, default_pool
 from cudamem.memory.unpooled cimport unpooled_memory
 from cudamem.runtime.device cimport DeviceState, only_device, resolve_device
-from cudamem.runtime.handles cimport parse_handle
-from cudamem.runtime.queries cimport device_of_pointer
+from cudamem.runtime.handles cimport device_of_pointer, parse_handle
 from cudamem.runtime.stream cimport default_stream, reopened, resolve_stream
 from cudamem.runtime.sync.registry cimport SyncSet, check_for_reset, context_is_alive
 from cudamem.runtime.sync.timeline cimport wait_all

@@ -67,9 +67,7 @@ cdef int _queue_fill(
         use(&op, buf, WRITE, first_contents)
         if buf._nbytes:
             with nogil:
-                status = start(&op)
-                if status == CUDA_SUCCESS:
-                    status = _fill(buf._ptr, buf._nbytes, item, size, op.handle)
+                status = start(&op) or _fill(buf._ptr, buf._nbytes, item, size, op.handle)
                 stop(&op)
     finally:
         end(&op)

@@ -15,7 +15,6 @@ from libc.string cimport memmove, memset as set_bytes
 from cudamem.buffers.base cimport Buffer, open_on_stream, set_layout
 from cudamem.buffers.copies cimport copy_any
 from cudamem.buffers.fills cimport fill_bytes
-from cudamem.buffers.interop.array_interface cimport address_in
 from cudamem.buffers.items cimport BYTE
 from cudamem.buffers.operation cimport host_access
 from cudamem.driver.cuda cimport (
@@ -31,7 +30,7 @@ from cudamem.driver.loader cimport check, cu, require_driver
 from cudamem.memory.pool cimport refuse_if_asleep
 from cudamem.memory.unpooled cimport borrowed_memory
 from cudamem.runtime.device cimport DeviceState, device_by_ordinal
-from cudamem.runtime.handles cimport parse_handle
+from cudamem.runtime.handles cimport address_in, parse_handle
 from cudamem.runtime.stream cimport Stream, default_stream, resolve_stream
 from cudamem.runtime.sync.hazards cimport READ, WRITE, Range
 

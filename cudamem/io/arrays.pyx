@@ -91,9 +91,7 @@ def copy_out(DeviceBuffer buf not None, uint64_t address, Stream stream not None
         use(&op, buf, READ, first_contents=False)
         if buf._nbytes:
             with nogil:
-                status = start(&op)
-                if status == CUDA_SUCCESS:
-                    status = copy_across(address, buf._ptr, buf._nbytes, op.handle)
+                status = start(&op) or copy_across(address, buf._ptr, buf._nbytes, op.handle)
                 stop(&op)
     finally:
         end(&op)

@@ -49,44 +49,21 @@ def _gather(array: NDArray[Any]) -> Iterator[memoryview]:
     yield array.reshape(-1).view(np.uint8).data
 
 
-def _download_unpinned(buffers: list[DeviceBuffer]) -> Iterator[memoryview]:
-    chunk = np.empty(min(_UNPINNED_BYTES, max(buf.nbytes for buf in buffers)), np.uint8)
-    for buf in buffers:
-        flat = buf.reshape(buf.size).view(np.uint8)
-        for start in range(0, buf.nbytes, len(chunk)):
-            piece = flat[start : start + len(chunk)]
-            piece.copy_to(chunk[: piece.nbytes])
-            yield chunk[: piece.nbytes].data
-
-
 def _download(buffers: list[DeviceBuffer]) -> Iterator[memoryview]:
-    """Pack the buffers into two pinned chunks, filling one while the other is being written."""
-    total = sum(buf.nbytes for buf in buffers)
-    size = min(CHUNK_BYTES, total)
+    """Pack the buffers into one chunk at a time."""
+    size = min(CHUNK_BYTES, sum(buf.nbytes for buf in buffers))
     try:
-        spare = [PinnedHostBuffer(size) for _ in range(1 + (total > size))]
+        chunk = PinnedHostBuffer(size).numpy()
     except MemoryError:  # no reason to lose a checkpoint
-        yield from _download_unpinned(buffers)
-        return
-    chunks: list[PinnedHostBuffer] = []
+        chunk = np.empty(min(size, _UNPINNED_BYTES), np.uint8)
     used = 0
     for buf in buffers:
         flat, done = buf.reshape(buf.size).view(np.uint8), 0
         while done < buf.nbytes:
-            if used == size and len(chunks) == 2:
-                yield chunks[0].numpy().data  # which waits for that chunk's copies
-                chunks.reverse()
-                used = 0
-            elif used == size or not chunks:
-                chunks.append(spare.pop())
-                used = 0
-            count = min(size - used, buf.nbytes - done)
-            source, target = flat[done : done + count], chunks[-1][used : used + count]
-            if done:
-                source.copy_to_async(target)
-            else:  # only a blocking copy waits for libraries that the buffer was exported to
-                source.copy_to(target)
-            done, used = done + count, used + count
-    if len(chunks) == 2:
-        yield chunks[0].numpy().data
-    yield chunks[-1][:used].numpy().data
+            count = min(len(chunk) - used, buf.nbytes - done)
+            flat[done : done + count].copy_to(chunk[used : used + count])
+            done, used = done + count, (used + count) % len(chunk)
+            if not used:
+                yield chunk.data
+    if used:
+        yield chunk[:used].data

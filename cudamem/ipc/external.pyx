@@ -61,7 +61,7 @@ def _destroy(DeviceState device not None, uintptr_t handle, CUdeviceptr address)
             if address:
                 freed = cu.cuMemFree(address)
             status = cu.cuDestroyExternalMemory(<CUexternalMemory>handle)
-    warn(status if freed == CUDA_SUCCESS else freed, "releasing external memory")
+    warn(freed or status, "releasing external memory")
 
 
 @cython.final

@@ -10,10 +10,11 @@ from libc.string cimport memcpy
 
 from cudamem.buffers.base cimport Buffer, is_pooled, require_open, root_of
 from cudamem.buffers.host cimport host_array
-from cudamem.buffers.interop.array_interface cimport address_in, import_gpu_array
+from cudamem.buffers.interop.array_interface cimport import_gpu_array
 from cudamem.buffers.interop.dlpack cimport import_dlpack
 from cudamem.memory.allocator.allocation cimport PAGES
 from cudamem.runtime.device cimport DeviceState
+from cudamem.runtime.handles cimport address_in
 from cudamem.runtime.stream cimport default_stream, reopened, stream_confirm
 
 import ctypes

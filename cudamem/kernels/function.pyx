@@ -191,8 +191,7 @@ cdef inline CUresult _queue(
                         and buf._nbytes >= LONG)
         with nogil:
             status = start_running(code, &op)
-            if status == CUDA_SUCCESS:
-                status = _launch(function._handle, config.raw, op.handle, packed.pointers)
+            status = status or _launch(function._handle, config.raw, op.handle, packed.pointers)
             if travels:
                 op.nbytes = LONG
             stop(&op)

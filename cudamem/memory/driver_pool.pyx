@@ -1,7 +1,7 @@
 """DriverMemPool."""
 
 cimport cython
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memset
 
 from cudamem.driver.cuda cimport (
@@ -15,6 +15,7 @@ from cudamem.driver.cuda cimport (
     CUmemAccessDesc,
     CUmemAllocationHandleType,
     CUmemLocationType,
+    CUmemoryPool,
     CUmemPool_attribute,
     CUmemPoolProps,
     CUresult,
@@ -44,7 +45,7 @@ from cudamem.memory.peers cimport is_peer_grant, wait_before_narrowing
 from cudamem.memory.pool cimport MemPool
 from cudamem.memory.pool_base cimport limit_or_none, lock_holding_gil, parse_limit, set_limit
 from cudamem.memory.reclaim cimport Shortage, allocate_or_reclaim, arena_shortage
-from cudamem.runtime.device cimport device_by_ordinal, find_device
+from cudamem.runtime.device cimport DeviceState, device_by_ordinal, find_device
 from cudamem.runtime.handles cimport cuda_python_type, parse_handle
 from cudamem.runtime.stream cimport Stream, private_stream
 from cudamem.runtime.sync.registry cimport SyncPoint, SyncSet, enter_relaxed
@@ -73,7 +74,7 @@ cdef int _require_version(int needed, str feature) except -1:
     return 0
 
 
-cdef DeviceState prepare_device(object device):
+cdef DeviceState _prepare_device(object device):
     cdef DeviceState state = device_by_ordinal(find_device(device).context.ordinal)
     if not state.wrap().attribute("memory_pools_supported"):
         raise NotSupportedError("this device has no stream-ordered pools; use a MemPool")
@@ -81,7 +82,7 @@ cdef DeviceState prepare_device(object device):
     return state
 
 
-cdef tuple place_pool(object device, object location):
+cdef tuple _place_pool(object device, object location):
     """The device whose buffers these will be, and where their memory is."""
     if location is None:
         location = Location.device(device)
@@ -93,7 +94,7 @@ cdef tuple place_pool(object device, object location):
             raise ValueError(f"the location is device {location.id}, but the device is "
                              f"{find_device(device).context.ordinal}")
         device = location.id
-    cdef DeviceState state = prepare_device(device)
+    cdef DeviceState state = _prepare_device(device)
     if location.kind != "device":
         _require_version(13000 if location.kind == "host" else 12020, f"a pool at {location}")
     return state, location
@@ -111,13 +112,13 @@ cdef CUmemoryPool _get(DeviceState device, CUmemPoolProps* properties) except NU
     return handle
 
 
-cdef uint64_t driver_limit(DeviceState device, object location, uint64_t limit) except? 0:
+cdef uint64_t _driver_limit(DeviceState device, object location, uint64_t limit) except? 0:
     """The limit to give the driver, which takes as much address space; 0 for none."""
     room = device.context.total_memory if location.kind == "device" else usable_memory()
     return round_up(limit, STEP) if version >= 12020 and limit < room else 0
 
 
-cdef CUmemoryPool create_handle(
+cdef CUmemoryPool _create_handle(
     DeviceState device, location, handle_type, usage, uint64_t limit
 ) except NULL:
     cdef CUmemPoolProps properties
@@ -138,7 +139,7 @@ cdef CUmemoryPool create_handle(
     return _get(device, &properties)
 
 
-cdef CUmemoryPool default_handle(DeviceState device) except NULL:
+cdef CUmemoryPool _default_handle(DeviceState device) except NULL:
     return _get(device, NULL)
 
 
@@ -265,10 +266,10 @@ cdef class DriverMemPool(MemPool):
         if debug:
             _refuse_feature("debug its memory")
         kind = parse_enum(HandleType, 0 if handle_type is None else handle_type)
-        state, location = place_pool(device, location)
-        cdef uint64_t ceiling = driver_limit(state, location, limit)
+        state, location = _place_pool(device, location)
+        cdef uint64_t ceiling = _driver_limit(state, location, limit)
         housekeeping(IF_IDLE)  # or a program that never synchronises would pile up closed pools
-        cdef CUmemoryPool handle = create_handle(state, location, kind, usage, ceiling)
+        cdef CUmemoryPool handle = _create_handle(state, location, kind, usage, ceiling)
         self.start(state, handle, owned=True, location=location, handle_type=kind)
         self._ceiling = ceiling
         self._arena.max_size = limit
@@ -321,11 +322,11 @@ cdef class DriverMemPool(MemPool):
 
         Its settings are shared with every library in the process, and are left as they are.
         """
-        cdef DeviceState state = prepare_device(device)
+        cdef DeviceState state = _prepare_device(device)
         cdef DriverMemPool pool = _defaults.get((cls, state.context.ordinal))
         if pool is None or not pool.in_service():
             pool = DriverMemPool.__new__(cls)
-            pool.start(state, default_handle(state), owned=False,
+            pool.start(state, _default_handle(state), owned=False,
                        location=Location.device(state.wrap()), handle_type=HandleType.NONE)
             _defaults[cls, state.context.ordinal] = pool
         return pool
@@ -342,7 +343,7 @@ cdef class DriverMemPool(MemPool):
         if address < 4096:
             raise ValueError(f"{address} is not a pool's handle")
         cdef DriverMemPool pool = DriverMemPool.__new__(cls)
-        pool.start(prepare_device(device), <CUmemoryPool>address, owned=False, location=None,
+        pool.start(_prepare_device(device), <CUmemoryPool>address, owned=False, location=None,
                    handle_type=None)
         housekeeping(IF_IDLE)  # as for a new pool
         pool._owner = owner

@@ -1,5 +1,4 @@
 foreach name : [
-  'debug',
   'driver_pool',
   'peers',
   'pinned',
@@ -16,7 +15,6 @@ endforeach
 py.install_sources(
   '__init__.py',
   'access.py',
-  'debug.pyi',
   'driver_pool.pyi',
   'enums.py',
   'pinned.pyi',

@@ -1,5 +1,5 @@
 from enum import Enum
-from typing import Literal, SupportsIndex, TypeAlias
+from typing import Literal, SupportsIndex, TypeAlias, final
 
 from typing_extensions import Self, disjoint_base
 
@@ -7,7 +7,7 @@ from cudamem.buffers.device import DeviceBuffer
 from cudamem.memory.access import Access, LocationLike
 from cudamem.memory.pool_base import Pool, _Size
 from cudamem.runtime.device import Device, _DeviceLike
-from cudamem.runtime.stream import _StreamLike
+from cudamem.runtime.stream import Stream, _StreamLike
 
 _Backing: TypeAlias = Literal["auto", "pages", "slabs"]
 
@@ -53,3 +53,7 @@ class MemPool(Pool):
 
 def get_pool(device: _DeviceLike = None) -> MemPool: ...
 def set_pool(pool: MemPool) -> None: ...
+
+@final
+class Debugger:
+    def __init__(self, stream: Stream) -> None: ...

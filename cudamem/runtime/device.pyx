@@ -12,25 +12,20 @@ from cudamem.driver.cuda cimport (
     CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
     CUDA_SUCCESS,
     CUdevice,
+    CUdevice_attribute,
+    CUuuid,
 )
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked, push_context
 from cudamem.driver.loader cimport check, cu, forked, require_driver
 from cudamem.runtime.handles cimport cuda_python_type, parse_handle
-from cudamem.runtime.queries cimport (
-    context_flags,
-    describe_device,
-    device_attribute,
-    device_memory,
-    device_name,
-    device_uuid,
-    set_context_flags,
-)
 from cudamem.runtime.sync.registry cimport (
     FOREIGN,
     OURS,
     check_for_reset,
     context_died,
     context_is_alive,
+    enter_context,
+    enter_relaxed,
     resetting,
     timeline_new,
     timelines_of,
@@ -60,8 +55,9 @@ from importlib import import_module
 
 from cudamem.driver.errors import CudaError
 from cudamem.driver.loader import device_count
-from cudamem.runtime.enums import DeviceAttribute
-from cudamem.runtime.options import parse_integer
+from cudamem.runtime.enums import DeviceAttribute, DeviceFlags, parse_device_flags
+from cudamem.runtime.host import numa_node
+from cudamem.runtime.options import enum_number, parse_enum, parse_integer
 
 
 cdef extern from "<atomic>" namespace "std" nogil:
@@ -174,8 +170,15 @@ cdef DeviceState _new_state(Context* like):
 
 
 cdef DeviceState _describe(int ordinal):
+    """A new state, with all that is known before its context is opened."""
     cdef DeviceState state = _new_state(NULL)
-    describe_device(state.context, ordinal)
+    cdef Context* context = state.context
+    cdef char[32] bus_id
+    context.ordinal = ordinal
+    check(cu.cuDeviceGet(&context.device, ordinal), "finding a device")
+    check(cu.cuDeviceTotalMem(&context.total_memory, context.device), "reading a device's size")
+    check(cu.cuDeviceGetPCIBusId(bus_id, sizeof(bus_id), context.device), "locating a device")
+    context.numa_node = numa_node((<char*>bus_id).decode())
     return state
 
 
@@ -316,6 +319,21 @@ cdef DeviceState device_of_context(CUcontext handle):
     return state if state.context.handle == handle else _borrowed.get(<uintptr_t>handle)
 
 
+cdef CUresult _read_flags(Context* context, unsigned* flags) noexcept nogil:
+    cdef int active
+    if context.primary == context:  # which need not be open for this
+        return cu.cuDevicePrimaryCtxGetState(context.device, flags, &active)
+    cdef ContextGuard entered = enter_context(context)
+    return entered.status or cu.cuCtxGetFlags(flags)
+
+
+cdef CUresult _write_flags(Context* context, unsigned flags) noexcept nogil:
+    if context.primary == context:
+        return cu.cuDevicePrimaryCtxSetFlags(context.device, flags)
+    cdef ContextGuard entered = enter_context(context)
+    return entered.status or cu.cuCtxSetFlags(flags)
+
+
 cdef class Device:
     """A GPU, used through its primary context, which CuPy, Numba and PyTorch share.
 
@@ -374,12 +392,18 @@ cdef class Device:
     @property
     def name(self):
         """The product name."""
-        return device_name(self.state().context)
+        cdef char[256] name
+        check(cu.cuDeviceGetName(name, sizeof(name), self.state().context.device),
+              "reading the device's name")
+        return (<char*>name).decode()
 
     @property
     def uuid(self):
         """The UUID, as nvidia-smi prints it after "GPU-"."""
-        return device_uuid(self.state().context)
+        cdef CUuuid uuid
+        check(cu.cuDeviceGetUuid(&uuid, self.state().context.device), "reading the device's UUID")
+        text = (<char*>uuid.bytes)[:16].hex()
+        return "-".join([text[:8], text[8:12], text[12:16], text[16:20], text[20:]])
 
     @property
     def compute_capability(self):
@@ -405,7 +429,15 @@ cdef class Device:
     def attribute(self, attribute):
         """Return an attribute, named by DeviceAttribute, its lower-case name, or cuda-python."""
         cdef DeviceState state = self.state()  # kept, in case the argument closes this object
-        return device_attribute(state.context, attribute)
+        cdef int value = 0
+        if isinstance(attribute, str):
+            attribute = parse_enum(DeviceAttribute, attribute)
+        number = enum_number(DeviceAttribute, attribute)  # which may be newer than our list
+        if not 0 < number < 2 ** 31:
+            raise ValueError(f"{number} is not a device attribute")
+        check(cu.cuDeviceGetAttribute(&value, <CUdevice_attribute><int>number,
+                                      state.context.device), "reading a device attribute")
+        return value
 
     def properties(self):
         """Return a DeviceProperties: the limits and features that programs usually ask about."""
@@ -415,17 +447,30 @@ cdef class Device:
     def flags(self):
         """The context's DeviceFlags."""
         cdef DeviceState state = self.state()
-        return context_flags(state.context)
+        cdef unsigned flags = 0
+        with nogil:
+            status = _read_flags(state.context, &flags)
+        check(status, "reading a context's flags")
+        return DeviceFlags(flags)
 
     def set_flags(self, flags):
         """Replace the context's DeviceFlags, for every library that shares it, at any time."""
         cdef DeviceState state = self.state()
-        set_context_flags(state.context, flags)
+        # Mapping host memory is always on, and not a flag that the driver lets anybody set.
+        cdef unsigned bits = int(parse_device_flags(flags)) & ~int(DeviceFlags.MAP_HOST)
+        with nogil:
+            status = _write_flags(state.context, bits)
+        check(status, "setting a context's flags")
 
     def memory_info(self):
         """Return the driver's count of (free, total) bytes. Cached pool memory is not free."""
         cdef DeviceState state = resolve_device(self)
-        return device_memory(state.context)
+        cdef size_t free = 0, total = 0
+        cdef ContextGuard entered = enter_relaxed(state.context)
+        with nogil:
+            status = entered.status or cu.cuMemGetInfo(&free, &total)
+        check(status, "reading free memory")
+        return free, total
 
     def synchronize(self):
         """Wait for all work on the device, and release whatever was waiting for it."""

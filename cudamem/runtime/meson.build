@@ -3,7 +3,6 @@ foreach name : [
   'event',
   'handles',
   'pinning',
-  'queries',
   'spare_streams',
   'stream',
   'threads',

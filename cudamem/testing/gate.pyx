@@ -79,14 +79,10 @@ def shut(stream):
     stream_acquire(held)
     with nogil:
         entered = enter_context(timeline.context)
-        status = entered.status
-        if status == CUDA_SUCCESS:
-            status = fence(timeline)  # what came before is not held
-        if status == CUDA_SUCCESS:
-            status = _locate(timeline.context, key, &address)
-        if status == CUDA_SUCCESS:
-            status = cu.cuStreamWaitValue32(held._handle, address, _words[key] + 1,
-                                            CU_STREAM_WAIT_VALUE_GEQ)
+        status = entered.status or fence(timeline)  # what came before is not held
+        status = status or _locate(timeline.context, key, &address)
+        status = status or cu.cuStreamWaitValue32(held._handle, address, _words[key] + 1,
+                                                  CU_STREAM_WAIT_VALUE_GEQ)
         release(timeline)
     stream_release(held)
     if status != CUDA_SUCCESS:

@@ -123,7 +123,7 @@ cdef CUresult _stage_unpinned(Copy* copy, Feed* feed) noexcept nogil:
     cdef CUresult status = run_pipelined(copy, feed, ring, UNPINNED_RING)
     cdef CUresult drained = stream_synchronize(copy.timeline, copy.stream)
     free(ring)
-    return status if drained == CUDA_SUCCESS else drained
+    return drained or status
 
 
 cdef CUresult stage(Copy* copy, Feed* feed) noexcept nogil:

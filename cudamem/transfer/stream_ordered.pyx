@@ -104,9 +104,8 @@ cdef CUresult _queue_chunks(Copy* copy, StreamOrderedCopy* ordered) noexcept nog
         if copy.upload:
             status = cu.cuLaunchHostFunc(copy.stream, _host_step, ordered)
             handed += status == CUDA_SUCCESS
-        if status == CUDA_SUCCESS:
-            status = queue_dma(copy, chunk * ordered.chunk, _half(ordered, chunk),
-                               _length(ordered, chunk))
+        status = status or queue_dma(copy, chunk * ordered.chunk, _half(ordered, chunk),
+                                     _length(ordered, chunk))
         if status == CUDA_SUCCESS and not copy.upload:
             status = cu.cuLaunchHostFunc(copy.stream, _host_step, ordered)
             handed += status == CUDA_SUCCESS

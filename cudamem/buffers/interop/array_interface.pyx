@@ -20,20 +20,13 @@ from cudamem.buffers.interop.dlpack cimport (
 from cudamem.buffers.items cimport is_c_order, item_type
 from cudamem.buffers.operation cimport order_stream_after
 from cudamem.driver.capturing cimport NOT_CAPTURING, capture_state
-from cudamem.driver.cuda cimport (
-    CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
-    CUDA_SUCCESS,
-    CUpointer_attribute,
-    CUresult,
-)
+from cudamem.driver.cuda cimport CUDA_SUCCESS
 from cudamem.driver.guards cimport ContextGuard
-from cudamem.driver.loader cimport check, cu
 from cudamem.runtime.device cimport DeviceState
-from cudamem.runtime.handles cimport parse_handle
-from cudamem.runtime.queries cimport device_of_range
+from cudamem.runtime.handles cimport device_of_range, parse_handle
 from cudamem.runtime.stream cimport resolve_stream
 from cudamem.runtime.sync.hazards cimport WRITE, find_conflicts
-from cudamem.runtime.sync.registry cimport SyncSet, enter_context
+from cudamem.runtime.sync.registry cimport Context, SyncSet, enter_context
 from cudamem.runtime.sync.timeline cimport add_point, poll_all
 
 import sys
@@ -107,17 +100,6 @@ cdef dict export_interface(Buffer buf, Stream stream, uint64_t address):
         # NumPy's own answer, which has a fallback for fields that are out of order.
         interface["descr"] = np.empty(0, buf._item.dtype).__array_interface__["descr"]
     return interface
-
-
-cdef uint64_t address_in(Context* context, uint64_t address) except? 0:
-    """Where a context's kernels find the memory at `address`; 0 if they cannot reach it."""
-    cdef CUpointer_attribute asked = CU_POINTER_ATTRIBUTE_DEVICE_POINTER
-    cdef uint64_t found = 0
-    cdef void* answer = &found
-    cdef ContextGuard entered = enter_context(context)
-    cdef CUresult status = entered.status or cu.cuPointerGetAttributes(1, &asked, &answer, address)
-    check(status, "looking up an address")
-    return found
 
 
 cdef object _dtype(object source, object interface):

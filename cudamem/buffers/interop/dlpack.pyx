@@ -34,7 +34,7 @@ from cudamem.driver.loader cimport check, forked
 from cudamem.memory.resource cimport Resource
 from cudamem.memory.unpooled cimport borrowed_memory
 from cudamem.runtime.device cimport DeviceState, resolve_device
-from cudamem.runtime.queries cimport device_of_range
+from cudamem.runtime.handles cimport device_of_range
 from cudamem.runtime.stream cimport default_stream, resolve_stream
 from cudamem.runtime.sync.registry cimport OURS, Timeline, enter_context
 from cudamem.runtime.sync.timeline cimport fence, fence_without_handle, point_now

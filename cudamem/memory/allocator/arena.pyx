@@ -144,8 +144,7 @@ cdef CUresult _grow(Arena* arena, Request* request, Block** found) noexcept nogi
         else:
             status = grow_slabs(arena, request.context, _list_to_grow(arena, request),
                                 request.backing, size)
-        if status == CUDA_SUCCESS:
-            status = _place(arena, request, found)
+        status = status or _place(arena, request, found)
     return status
 
 

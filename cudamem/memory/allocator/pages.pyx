@@ -80,16 +80,14 @@ cdef CUresult _ask_about_pages(Arena* arena) noexcept nogil:
     cdef size_t granularity = 0
     cdef CUresult status = cu.cuDeviceGetAttribute(
         &rdma, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, arena.context.device)
-    if status == CUDA_SUCCESS:
-        status = cu.cuDeviceGetAttribute(
-            &shareable, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
-            arena.context.device)
+    status = status or cu.cuDeviceGetAttribute(
+        &shareable, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+        arena.context.device)
     arena.rdma = rdma != 0
     arena.shareable = shareable != 0
     cdef CUmemAllocationProp properties = _properties(arena)
-    if status == CUDA_SUCCESS:
-        status = cu.cuMemGetAllocationGranularity(
-            &granularity, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED)
+    status = status or cu.cuMemGetAllocationGranularity(&granularity, &properties,
+                                                        CU_MEM_ALLOC_GRANULARITY_RECOMMENDED)
     if status == CUDA_SUCCESS:
         arena.granularity = granularity
     return status
@@ -207,8 +205,7 @@ cdef CUresult _fill_gap(
         arena.pages[start + filled] = _unmade_page(size)
         status = _open_page(arena, start + filled, &arena.pages[start + filled])
         filled += size
-    if status == CUDA_SUCCESS:
-        status = cu.cuMemSetAccess(start, filled, arena.access.data(), arena.access.size())
+    status = status or cu.cuMemSetAccess(start, filled, arena.access.data(), arena.access.size())
     if status != CUDA_SUCCESS:
         cursor = arena.pages.find(start)
         while cursor != arena.pages.end() and dereference(cursor).first < start + filled:
@@ -235,8 +232,7 @@ cdef bint _device_lacks(Arena* arena, uint64_t nbytes) noexcept nogil:
 
 cdef CUresult _grow(Arena* arena, FreeList* free_list, uint64_t size) noexcept nogil:
     cdef CUresult status = CUDA_SUCCESS if arena.page_segment != NULL else _reserve_range(arena)
-    if status == CUDA_SUCCESS:
-        status = _close_discarded(arena)
+    status = status or _close_discarded(arena)
     if status != CUDA_SUCCESS:
         return status
     cdef uint64_t need = size - stitchable_bytes(arena, free_list, size)
@@ -303,10 +299,9 @@ cdef CUresult trim_pages(Arena* arena, uint64_t target, bint overshoot) noexcept
         entered = enter_context(arena.context)
     cdef CUresult status = entered.status
     for block in blocks:
-        if status == CUDA_SUCCESS:
-            status = _trim_block(arena, block, target, overshoot)
+        status = status or _trim_block(arena, block, target, overshoot)
     closed = _close_discarded(arena)
-    status = closed if status == CUDA_SUCCESS else status
+    status = status or closed
     if status == CUDA_SUCCESS and arena.pages.empty():
         status = cu.cuMemAddressFree(arena.page_segment.head.address, arena.page_segment.size)
         if status == CUDA_SUCCESS:
@@ -331,8 +326,7 @@ cdef CUresult _set_access(Arena* arena, CUmemAccessDesc* grants, size_t count) n
     cdef CUresult status = CUDA_SUCCESS
     mapped_runs(arena, &runs)
     for run in range(0, runs.size(), 2):
-        if status == CUDA_SUCCESS:
-            status = cu.cuMemSetAccess(runs[run], runs[run + 1] - runs[run], grants, count)
+        status = status or cu.cuMemSetAccess(runs[run], runs[run + 1] - runs[run], grants, count)
     return status
 
 
@@ -362,6 +356,5 @@ cdef CUresult wake_pages(Arena* arena) noexcept nogil:
     while status == CUDA_SUCCESS and cursor != arena.pages.end():
         status = _open_page(arena, dereference(cursor).first, &dereference(cursor).second)
         preincrement(cursor)
-    if status == CUDA_SUCCESS:
-        status = _set_access(arena, arena.access.data(), arena.access.size())
-    return remap_stitches(arena) if status == CUDA_SUCCESS else status
+    status = status or _set_access(arena, arena.access.data(), arena.access.size())
+    return status or remap_stitches(arena)

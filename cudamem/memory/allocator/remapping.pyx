@@ -259,9 +259,7 @@ cdef CUresult _stitch_for(Arena* arena, vector[Piece]* pieces, Stitch** found) n
     cdef CUresult status = entered.status
     if status == CUDA_SUCCESS and found[0] != NULL:
         status = _drop_stitch(arena, found[0])
-    if status == CUDA_SUCCESS:
-        status = _new_stitch(arena, &runs, found)
-    return status
+    return status or _new_stitch(arena, &runs, found)
 
 
 cdef CUresult stitch(
@@ -314,16 +312,14 @@ cdef CUresult drop_stitches_over(Arena* arena, uint64_t start, uint64_t end) noe
                 doomed.push_back(entry.second)
                 break
     for item in doomed:
-        if status == CUDA_SUCCESS:
-            status = _drop_stitch(arena, item)
+        status = status or _drop_stitch(arena, item)
     return status
 
 
 cdef CUresult unmap_stitches(Arena* arena) noexcept nogil:
     cdef CUresult status = CUDA_SUCCESS
     for entry in arena.stitches:
-        if status == CUDA_SUCCESS:
-            status = _unmap_stitch(entry.second)
+        status = status or _unmap_stitch(entry.second)
     return status
 
 

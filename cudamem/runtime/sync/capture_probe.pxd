@@ -15,10 +15,8 @@ cdef void retract_capture() noexcept nogil
 cdef ScopeGuard allow_context_wait() noexcept nogil
 
 
-cdef void expect_capture() noexcept nogil
 cdef void expect_instantiation() noexcept nogil
 cdef bint is_capture_expected() noexcept nogil
-cdef void end_expected_capture() noexcept nogil
 cdef ScopeGuard allow_context_event(Context*) noexcept nogil
 cdef uint64_t possible_captures() noexcept nogil
 cdef void rule_out_captures(Context*, uint64_t count) noexcept nogil

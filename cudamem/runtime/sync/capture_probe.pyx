@@ -141,7 +141,7 @@ cdef void announce_capture() noexcept nogil:
     """Count a capture as running until `retract_capture`. On return it is safe to begin it."""
     cdef int pauses = 0
     _all.announced.fetch_add(1)
-    expect_capture()
+    _expect_capture()
     # A wait does its harm as it starts, and may not end before this thread has gone on.
     while _all.waiting.load() != 0 and pauses < MOST_PAUSES:
         usleep(PAUSE_US)
@@ -149,7 +149,7 @@ cdef void announce_capture() noexcept nogil:
 
 
 cdef void retract_capture() noexcept nogil:
-    end_expected_capture()
+    _end_expected_capture()
     _all.announced.fetch_sub(1)
 
 
@@ -210,8 +210,8 @@ cdef void _look_for_gap() noexcept nogil:
     _graphs.last_graph = number
 
 
-cdef void expect_capture() noexcept nogil:
-    """Make no context event until `end_expected_capture`. On return the capture may begin."""
+cdef void _expect_capture() noexcept nogil:
+    """Make no context event until `_end_expected_capture`. On return the capture may begin."""
     cdef ScopeGuard _lock = locked(_graphs.lock)
     _look_for_gap()
     _graphs.expected += 1
@@ -224,7 +224,7 @@ cdef void expect_instantiation() noexcept nogil:
     _look_for_gap()
 
 
-cdef void end_expected_capture() noexcept nogil:
+cdef void _end_expected_capture() noexcept nogil:
     cdef ScopeGuard _lock = locked(_graphs.lock)
     _graphs.expected -= 1
     _graphs.owed = min(_graphs.owed, <uint64_t>_graphs.expected)
@@ -265,7 +265,7 @@ def before_capture():
     """Say that another library is about to begin a capture."""
     if not forked:
         with nogil:
-            expect_capture()
+            _expect_capture()
 
 
 def before_end():
@@ -279,4 +279,4 @@ def after_capture():
     """Say that the capture has ended, or did not begin."""
     if not forked:
         with nogil:
-            end_expected_capture()
+            _end_expected_capture()

@@ -351,9 +351,7 @@ cdef CUresult _wait_beside_captures() noexcept nogil:
     cdef CUresult status = cu.cuMemAlloc(&address, 1)
     if status == CUDA_ERROR_OUT_OF_MEMORY:  # this kind takes none until it is touched
         status = cu.cuMemAllocManaged(&address, 1, CU_MEM_ATTACH_GLOBAL)
-    if status == CUDA_SUCCESS:
-        status = cu.cuMemFree(address)
-    return status
+    return status or cu.cuMemFree(address)
 
 
 cdef CUresult _wait_for_context(Context* context, CUresult (*wait)() noexcept nogil) noexcept nogil:
