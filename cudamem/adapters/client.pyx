@@ -146,7 +146,7 @@ cdef class Client:
         return 0 if status == CUDA_SUCCESS else (<MemPool>self.pools[device]).fail(status)
 
     def allocate(self, nbytes, stream=0, int device=-1):
-        """Return an ClientMemory, usable in the order of the stream with this handle."""
+        """Return a ClientMemory, usable in the order of the stream with this handle."""
         cdef ClientMemory allocation = ClientMemory.__new__(ClientMemory)
         if type(nbytes) is not int or not 0 <= nbytes < 1 << 40:
             nbytes = parse_size(nbytes, "nbytes")
@@ -170,7 +170,7 @@ def client(owner, unsigned flags=0):
     if found is None:
         found = Client.__new__(Client)
         found.native = new NativeClient()
-        found.native.owner = number
+        found.native.owner_id = number
         found.native.flags = flags
         found.chosen = {}
         _clients[owner] = found

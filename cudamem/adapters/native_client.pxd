@@ -23,14 +23,14 @@ cdef struct DeviceUsage:  # what one client has on one device
 cdef cppclass ClientAllocation:
     Allocation allocation
     Arena* arena  # holds a reference
-    bint streams_last  # the client's handles stay valid
+    bint lasting_streams  # the client's handles stay valid
     uint64_t latest_capture  # when it was allocated
     ClientAllocation* former  # one that had this address before a reset, and is not yet freed
 
 
 cdef cppclass NativeClient:  # what cudamem.h calls a client; never destroyed
     LightLock lock
-    int owner
+    int owner_id
     unsigned flags
     vector[DeviceUsage] devices
     unordered_map[uint64_t, ClientAllocation] live  # by address

@@ -19,7 +19,7 @@ from cudamem.driver.loader cimport cu, forked
 from cudamem.memory.allocator.allocation cimport (
     WHOLE_SLABS,
     add_recorded_stream,
-    add_users,
+    add_stream_work,
     forget_users,
     has_other_users,
 )
@@ -36,7 +36,14 @@ from cudamem.memory.reclaim cimport arena_shortage
 from cudamem.runtime.device cimport open_context
 from cudamem.runtime.sync.capture cimport add_running_captures, latest_capture, timeline_of_handle
 from cudamem.runtime.sync.capture_probe cimport any_capture_running
-from cudamem.runtime.sync.registry cimport FOREIGN, Context, SyncSet, Timeline, release, retain
+from cudamem.runtime.sync.registry cimport (
+    FOREIGN,
+    Context,
+    SyncSet,
+    Timeline,
+    release_timeline,
+    retain_timeline,
+)
 from cudamem.runtime.sync.timeline cimport is_captured, point_now
 
 
@@ -118,7 +125,7 @@ cdef inline void _add_entry(
     cdef SyncSet captures
     cdef ClientAllocation* former
     if timeline == NULL:  # any running capture may be on its stream
-        timeline = retain(arena.context.unknown_streams)
+        timeline = retain_timeline(arena.context.unknown_streams)
         add_running_captures(arena.context, NULL, 0, &captures)
     cdef ScopeGuard _lock = locked(native.lock)
     cdef ClientAllocation* entry = &native.live[block.address]
@@ -127,7 +134,7 @@ cdef inline void _add_entry(
         former[0] = move(entry[0])
         entry.former = former
     entry.arena, entry.latest_capture = arena, latest_capture()
-    entry.streams_last = native.flags & CUDAMEM_LASTING_STREAMS
+    entry.lasting_streams = native.flags & CUDAMEM_LASTING_STREAMS
     entry.allocation.block, entry.allocation.nbytes = block, block.requested
     entry.allocation.timeline, entry.allocation.on_allocation_stream = timeline, True
     entry.allocation.recorded.swap(captures)
@@ -140,7 +147,7 @@ cdef inline void _add_entry(
 cdef inline bint _remove_entry(
     NativeClient* native, uint64_t address, ClientAllocation* removed
 ) noexcept nogil:
-    """A free cannot say which block at an address it means, so the living one goes last."""
+    """After a reset, old and new allocations can share an address. The old ones go first."""
     cdef ScopeGuard _lock = locked(native.lock)
     found = native.live.find(address)
     if found == native.live.end():
@@ -171,14 +178,15 @@ cdef inline CUresult _allocate(ClientRequest* wanted, Shortage* shortage) noexce
     cdef Arena* arena = _reserve(wanted, device, &backing)
     if arena == NULL:
         return CUDA_ERROR_OUT_OF_MEMORY
-    cdef Request request = Request(wanted.nbytes, NULL, arena.context, backing, wanted.client.owner)
+    cdef Request request = Request(wanted.nbytes, NULL, arena.context, backing,
+                                   wanted.client.owner_id)
     status = _take_block(wanted, arena, &request, shortage, &block)
     if status == CUDA_SUCCESS:
         wanted.address[0] = block.address
         _add_entry(wanted.client, arena, block, request.timeline)
     else:
         _cancel_reservation(wanted, device)
-        release(request.timeline)
+        release_timeline(request.timeline)
         arena_release(arena)
     return status
 
@@ -197,15 +205,16 @@ cdef CUresult client_attempt(void* wanted, Shortage* shortage) noexcept nogil:
 cdef Timeline* _follow_stream(void* holder, Timeline* known) noexcept nogil:
     """The clients' `FollowStream`. A fence on the allocation stream would cost every free."""
     cdef ClientAllocation* entry = <ClientAllocation*>holder
-    if (entry.streams_last and known != entry.allocation.timeline and known.kind.load() == FOREIGN
-            and known.handle.load() != NULL and known.handle.load() != CU_STREAM_PER_THREAD):
-        return retain(known)
+    if (entry.lasting_streams and known != entry.allocation.timeline
+            and known.kind.load() == FOREIGN and known.handle.load() != NULL
+            and known.handle.load() != CU_STREAM_PER_THREAD):
+        return retain_timeline(known)
     return NULL
 
 
 cdef void _free_after_users(ClientAllocation* entry) noexcept nogil:
     cdef SyncSet users
-    add_users(&entry.allocation, _follow_stream, entry, &users)
+    add_stream_work(&entry.allocation, _follow_stream, entry, &users)
     # A graph begun since may have taken its address.
     add_running_captures(entry.arena.context, NULL, entry.latest_capture, &users)
     free_after_all(entry.arena, <Block*>entry.allocation.block, &users)
@@ -250,7 +259,7 @@ cdef CUresult client_record(NativeClient* native, uint64_t address, CUstream str
     cdef CUresult status = timeline_of_handle(context, stream, &timeline)
     if status == CUDA_SUCCESS:
         _record(native, address, timeline)
-        release(timeline)
+        release_timeline(timeline)
     return status
 
 

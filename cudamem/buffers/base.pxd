@@ -38,8 +38,8 @@ cdef class Buffer:
     cdef Resource _resource  # None if there is nothing to free
     cdef Resource _pool  # the MemPool, if it is from one
     cdef object _owner
-    cdef tuple _recorded_streams  # the latest few; the collector would empty a list
-    cdef bint _ready_wrote  # the work up to its ready point wrote it, unknown to the hazard tracker
+    cdef tuple _recorded_streams  # the latest few; the garbage collector could clear a list early
+    cdef bint _ready_wrote  # only `ready_epoch` records its first write, until `publish` tracks it
     cdef bint _tracked  # it may be in the hazard tracker
     cdef bint _ptr_was_read
     cdef bint _imported  # from another library, which may go on using it on any stream
@@ -50,7 +50,7 @@ cdef class Buffer:
 cdef int set_layout(Buffer buf, object shape, ItemType item) except -1
 cdef int open_on_stream(Buffer buf, Stream stream) except -1
 cdef int allocate_from(Buffer buf, Resource resource) except -1
-cdef int allocate_pooled(Buffer buf, Resource pool, Stream stream, Backing, int owner) except -1
+cdef int allocate_pooled(Buffer buf, Resource pool, Stream stream, Backing, int owner_id) except -1
 cdef int allocate_beside(Buffer buf, Buffer other, Stream stream) except -1
 cdef Buffer new_view(Buffer buf, uint64_t offset, tuple shape, uint64_t nbytes, ItemType item)
 cdef tuple shape_of(Buffer buf)
@@ -65,8 +65,8 @@ cdef int note_export(Buffer root) except -1
 cdef void find_library_work(Buffer root, SyncSet* points) noexcept
 cdef void find_recorded_work(Buffer root, SyncSet* points) noexcept
 cdef void find_stream_work(Buffer root, SyncSet* points) noexcept
-cdef void find_users(Buffer root, SyncSet* points, bint freeing) noexcept
-cdef void release_memory(Buffer root) noexcept
+cdef void find_all_work(Buffer root, SyncSet* points, bint freeing) noexcept
+cdef void free_root(Buffer root) noexcept
 cdef void close_buffer(Buffer buf) noexcept
 
 
@@ -109,4 +109,4 @@ cdef inline void open_root(Buffer buf) noexcept:
 cdef inline void drop_hold(Buffer root) noexcept:
     root._holds -= 1
     if root._holds == 0:
-        release_memory(root)
+        free_root(root)

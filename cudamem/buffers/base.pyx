@@ -21,7 +21,7 @@ from cudamem.driver.loader cimport fail, forked
 from cudamem.memory.allocator.allocation cimport (
     add_recorded_stream,
     add_recorded_work,
-    add_users,
+    add_stream_work,
     forget_users,
     has_other_users,
 )
@@ -37,8 +37,13 @@ from cudamem.runtime.stream cimport (
     stream_timeline,
 )
 from cudamem.runtime.sync.hazards cimport WRITE, find_conflicts, forget_range, note_use
-from cudamem.runtime.sync.registry cimport Timeline, release
-from cudamem.runtime.sync.release_queue cimport Release, defer, keep_until, limit_unfenced_releases
+from cudamem.runtime.sync.registry cimport Timeline, release_timeline
+from cudamem.runtime.sync.release_queue cimport (
+    Release,
+    defer,
+    keep_until,
+    limit_unfenceable_releases,
+)
 from cudamem.runtime.sync.timeline cimport add_point, fence, is_captured, point_now
 from cudamem.runtime.upcalls cimport notice_libraries
 
@@ -69,7 +74,7 @@ cdef int set_layout(Buffer buf, object shape, ItemType item) except -1:
 
 cdef int open_on_stream(Buffer buf, Stream stream) except -1:
     """Open a new root with `stream` as its own. Closing it undoes everything, at any point."""
-    limit_unfenced_releases()
+    limit_unfenceable_releases()
     buf._allocation.timeline = stream_timeline(stream)
     buf._stream = stream
     stream_acquire(stream)
@@ -93,13 +98,13 @@ cdef int allocate_from(Buffer buf, Resource resource) except -1:
 
 
 cdef int allocate_pooled(
-    Buffer buf, Resource pool, Stream stream, Backing backing, int owner
+    Buffer buf, Resource pool, Stream stream, Backing backing, int owner_id
 ) except -1:
     if not (<MemPool>pool)._open or (<MemPool>pool)._arena.asleep:
         (<MemPool>pool).refuse()
     open_on_stream(buf, stream)
     buf._pool = pool
-    buf._allocation.backing, buf._allocation.owner = backing, owner
+    buf._allocation.backing, buf._allocation.owner_id = backing, owner_id
     allocate_from(buf, pool)
     if buf._allocation.ready_epoch and is_captured(buf._allocation.timeline):
         fence(buf._allocation.timeline)
@@ -208,7 +213,7 @@ cdef int record_stream(Buffer root, Stream stream) except -1:
     cdef Timeline* timeline = stream_timeline(stream)
     cdef uint64_t serial = timeline.serial
     add_recorded_stream(&root._allocation, timeline)
-    release(timeline)
+    release_timeline(timeline)
     if _recorded_stream(root, serial) is not None:
         return 0
     cdef RecordedStream recorded = RecordedStream.__new__(RecordedStream)
@@ -263,12 +268,12 @@ cdef void find_recorded_work(Buffer root, SyncSet* points) noexcept:
 
 cdef void find_stream_work(Buffer root, SyncSet* points) noexcept:
     """Add the work on every stream where the user may have launched kernels on the memory."""
-    add_users(&root._allocation, _follow_stream, <void*>root, points)
+    add_stream_work(&root._allocation, _follow_stream, <void*>root, points)
     if root._allocation.on_unknown_streams:
         add_work_of_all_devices(points)
 
 
-cdef void find_users(Buffer root, SyncSet* points, bint freeing) noexcept:
+cdef void find_all_work(Buffer root, SyncSet* points, bint freeing) noexcept:
     """Add all work that may use the root's memory. If `freeing`, forget that work."""
     # Its address lives on: under other names, in the graph in whose capture it was made, or after
     # a reset, in whatever the driver has allocated since.
@@ -285,7 +290,7 @@ cdef void _free_after_users(Buffer root) noexcept:
     cdef SyncSet users
     cdef Release item = None
     if root._resource is not None:
-        find_users(root, &users, freeing=True)
+        find_all_work(root, &users, freeing=True)
         item = root._resource.do_free(&root._allocation, root._stream, &users)
     if root._owner is not None:
         if item is None:
@@ -305,7 +310,7 @@ cdef inline bint _free_at_once(Buffer root) noexcept:
         return root._resource.free_at_once(allocation, SyncPoint(NULL, 0))
     if root._stream._ownership != LEGACY:
         timeline = reachable_timeline(root._stream) if root._stream._ownership == OWNED else NULL
-        release(timeline)  # only compared
+        release_timeline(timeline)  # only compared
         if timeline != allocation.timeline:
             return False
     return root._resource.free_at_once(allocation, point_now(allocation.timeline))
@@ -324,7 +329,7 @@ cdef inline void _leave_stream(Buffer buf) noexcept:
         stream_release(stream)
 
 
-cdef void release_memory(Buffer root) noexcept:
+cdef void free_root(Buffer root) noexcept:
     if forked:
         return
     if not _free_at_once(root):

@@ -15,14 +15,14 @@ from cudamem.buffers.interop.array_interface cimport import_gpu_array
 from cudamem.buffers.items cimport BYTE, ItemType
 from cudamem.buffers.operation cimport (
     Operation,
+    after_queueing,
+    before_queueing,
     begin,
     choose_stream,
     end,
     host_access,
     refuse_capture,
     refuse_write,
-    start,
-    stop,
     use,
     use_range,
 )
@@ -39,12 +39,12 @@ from cudamem.runtime.upcalls cimport housekeeping
 from cudamem.transfer.pipelined cimport Copy, queue_dma
 from cudamem.transfer.route cimport (
     DIRECT,
-    STAGED_NOW,
+    STAGED_BLOCKING,
     Pinning,
     Route,
     choose_route,
-    copy_later,
-    copy_now,
+    copy_async,
+    copy_blocking,
 )
 from cudamem.transfer.strided cimport is_plain
 
@@ -71,7 +71,7 @@ cdef int _check_match(Buffer buf, ItemType item, object shape, size_t nbytes) ex
 
 cdef inline CUresult _finish(Operation* op, CUresult status, bint wait) noexcept nogil:
     cdef ContextGuard _entered = move(op.entered)
-    stop(op)
+    after_queueing(op)
     if wait and status == CUDA_SUCCESS:
         return stream_synchronize(op.timeline, op.handle)
     return status
@@ -88,7 +88,7 @@ cdef int _prepare_blocking(Operation* op, Buffer buf, object stream) except -1:
 cdef inline CUresult _run_pinned(Operation* op, Copy* copy, char* host, bint wait) noexcept:
     cdef CUresult status
     with nogil:
-        status = start(op) or queue_dma(copy, 0, host, op.nbytes)
+        status = before_queueing(op) or queue_dma(copy, 0, host, op.nbytes)
         status = _finish(op, status, wait)
     return status
 
@@ -114,18 +114,18 @@ cdef int _copy_pinned(Buffer buf, Buffer pin, bint upload, object stream, bint b
     return check(status, "copying between host and device")
 
 
-cdef inline int _stage_now(
+cdef inline int _run_blocking(
     Operation* op, Copy* copy, HostSide host, Pinning pinning, CUresult* status
 ) except -1:
     """The calling thread moves the array's bytes, so it is the host that waits for their users."""
     host_access(host.range(not copy.upload))
     with nogil:
-        status[0] = start(op)
+        status[0] = before_queueing(op)
         if status[0] == CUDA_SUCCESS:
-            status[0] = copy_now(copy, pinning)
+            status[0] = copy_blocking(copy, pinning)
         if status[0] == CUDA_SUCCESS and not copy.upload:
             op.done.timeline = NULL  # it is over, so nothing need wait for it
-        stop(op)
+        after_queueing(op)
     return 0
 
 
@@ -139,7 +139,7 @@ cdef bint _host_is_ready(Range wanted) noexcept:
     return ready
 
 
-cdef bint _stage_later(
+cdef bint _run_async(
     Operation* op, Copy* copy, HostSide host, Pinning pinning, CUresult* status
 ) except -1:
     """The stream decides when the array's bytes move. Returns whether it has yet to use them."""
@@ -150,11 +150,11 @@ cdef bint _stage_later(
     cdef bint ready = _host_is_ready(used)
     use_range(op, used)
     with nogil:
-        status[0] = start(op)
+        status[0] = before_queueing(op)
         if status[0] == CUDA_SUCCESS:
-            status[0] = copy_later(copy, pinning, &host.ordered, ready, &in_use)
+            status[0] = copy_async(copy, pinning, &host.ordered, ready, &in_use)
         op.count -= not in_use
-        stop(op)
+        after_queueing(op)
     return in_use or status[0] != CUDA_SUCCESS
 
 
@@ -179,10 +179,10 @@ cdef int copy_host(Buffer buf, HostSide host, object stream, CopyRequest request
             use_range(&op, host.range(not request.upload))
             status = _run_pinned(&op, &copy, host.layout.base, request.blocking)
             keep_host = not request.blocking or status != CUDA_SUCCESS
-        elif route == STAGED_NOW:
-            _stage_now(&op, &copy, host, pinning, &status)
+        elif route == STAGED_BLOCKING:
+            _run_blocking(&op, &copy, host, pinning, &status)
         else:
-            keep_host = _stage_later(&op, &copy, host, pinning, &status)
+            keep_host = _run_async(&op, &copy, host, pinning, &status)
         if keep_host and op.done.timeline != NULL:
             add_point(&done, op.done)
     finally:
@@ -199,7 +199,7 @@ cdef inline bint _overlaps(Buffer buf, Range other) noexcept:
 
 
 cdef Buffer _spare_for(Buffer buf, Stream stream):
-    """Room on the way, since the driver leaves overlapping copies undefined."""
+    """A temporary buffer, since the driver leaves overlapping copies undefined."""
     cdef Buffer spare = Buffer.__new__(Buffer)
     spare._item, spare._shape, spare._nbytes = buf._item, buf._shape, buf._nbytes
     allocate_beside(spare, buf, stream)
@@ -257,7 +257,7 @@ cdef int _copy_on(
         to, origin = target._stream._device.context, source._stream._device.context
         if target._nbytes and target._ptr != source._ptr:
             with nogil:
-                status = start(&op)
+                status = before_queueing(&op)
                 if status == CUDA_SUCCESS and to.ordinal == origin.ordinal:
                     status = copy_across(target._ptr, source._ptr, op.nbytes, op.handle)
                 elif status == CUDA_SUCCESS:

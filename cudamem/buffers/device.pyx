@@ -12,7 +12,7 @@ from cudamem.buffers.base cimport (
     blank,
     close_buffer,
     drop_hold,
-    find_users,
+    find_all_work,
     open_on_stream,
     record_stream,
     require_open,
@@ -124,12 +124,12 @@ def _construct(shape, dtype="uint8", *, stream=None, pool=None, device=None):
 cdef object _general_call = _construct
 
 
-cdef object _new_in_pool(object pool, object nbytes, object stream, int backing, int owner):
+cdef object _new_in_pool(object pool, object nbytes, object stream, int backing, int owner_id):
     cdef DeviceBuffer buf = DeviceBuffer.__new__(DeviceBuffer)
     set_layout(buf, nbytes, BYTE)
     cdef Stream chosen = (default_stream((<MemPool>pool)._device) if stream is None
                           else place_buffer(stream, pool, None))
-    allocate_pooled(buf, <MemPool>pool, chosen, <Backing>backing, owner)
+    allocate_pooled(buf, <MemPool>pool, chosen, <Backing>backing, owner_id)
     return buf
 
 
@@ -200,7 +200,7 @@ cdef object _detach(Buffer buf):
         raise ValueError("this buffer cannot be detached while a view or export may be using it")
     buf._open = False
     buf._holds += 1  # against a close on another thread
-    find_users(buf, &points, freeing=False)
+    find_all_work(buf, &points, freeing=False)
     with nogil:
         status = wait_all(&points)
     if status == CUDA_SUCCESS:

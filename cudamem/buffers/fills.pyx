@@ -3,7 +3,15 @@
 from libc.stdint cimport uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from cudamem.buffers.operation cimport Operation, begin, choose_stream, end, start, stop, use
+from cudamem.buffers.operation cimport (
+    Operation,
+    after_queueing,
+    before_queueing,
+    begin,
+    choose_stream,
+    end,
+    use,
+)
 from cudamem.driver.copying cimport copy_across
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult, CUstream
 from cudamem.driver.loader cimport check, cu
@@ -67,8 +75,8 @@ cdef int _queue_fill(
         use(&op, buf, WRITE, first_contents)
         if buf._nbytes:
             with nogil:
-                status = start(&op) or _fill(buf._ptr, buf._nbytes, item, size, op.handle)
-                stop(&op)
+                status = before_queueing(&op) or _fill(buf._ptr, buf._nbytes, item, size, op.handle)
+                after_queueing(&op)
     finally:
         end(&op)
     return check(status, "filling a buffer")

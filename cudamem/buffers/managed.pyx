@@ -26,11 +26,11 @@ from cudamem.buffers.host cimport require_host_array
 from cudamem.buffers.items cimport BYTE, ItemType, item_bytes, item_type
 from cudamem.buffers.operation cimport (
     Operation,
+    after_queueing,
+    before_queueing,
     begin,
     choose_stream,
     end,
-    start,
-    stop,
     use,
     use_range,
 )
@@ -150,7 +150,7 @@ cdef int _queue(Buffer buf, Stream stream, CUmemLocation* target, unsigned attac
         if target == NULL:  # readers on other streams lose their right to it
             use_range(&op, range_of(buf, WRITE))
         with nogil:
-            status = start(&op)
+            status = before_queueing(&op)
             op.entered.capture_mode = relax_capture_mode()
             if status != CUDA_SUCCESS:
                 pass
@@ -161,7 +161,7 @@ cdef int _queue(Buffer buf, Stream stream, CUmemLocation* target, unsigned attac
                     buf._ptr, buf._nbytes, _ordinal(target[0]), op.handle)
             else:
                 status = cu.cuMemPrefetchAsync(buf._ptr, buf._nbytes, target[0], 0, op.handle)
-            stop(&op)
+            after_queueing(&op)
     finally:
         end(&op)
     return check(status, "attaching managed memory" if target == NULL else "prefetching")

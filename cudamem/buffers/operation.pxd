@@ -4,7 +4,9 @@
 # its own, and enters it in the hazard tracker. On one stream this adds no driver call. The steps
 # are inline because a small fill or copy spends as long in them as in the driver:
 #
-#     begin; try: use ...; with nogil: start, the driver calls, stop; finally: end
+#     begin
+#     try: use ...; with nogil: before_queueing, the driver calls, after_queueing
+#     finally: end
 
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
@@ -31,8 +33,8 @@ from cudamem.runtime.sync.registry cimport (
     SyncSet,
     Timeline,
     enter_context,
-    release,
-    retain,
+    release_timeline,
+    retain_timeline,
 )
 from cudamem.runtime.sync.timeline cimport add_point, fence, is_captured, point_now, stream_wait
 
@@ -57,7 +59,7 @@ cdef cppclass Operation:
     Timeline* timeline
     SyncSet awaited
     SyncPoint done  # no timeline unless work may have been queued
-    ContextGuard entered  # from `start` to `stop`
+    ContextGuard entered  # from `before_queueing` to `after_queueing`
 
 
 cdef Stream other_stream(Buffer buf, object stream)
@@ -77,7 +79,7 @@ cdef inline Stream choose_stream(Buffer buf, object stream):
 
 cdef inline int begin(Operation* op, Stream stream, uint64_t nbytes) except -1:
     if stream._ownership == LEGACY and loaded:
-        op.timeline = retain(stream._timeline)
+        op.timeline = retain_timeline(stream._timeline)
     else:
         op.timeline = stream_timeline(stream)
     stream_acquire(stream)
@@ -129,13 +131,13 @@ cdef inline CUresult _queue_waits(Operation* op) noexcept nogil:
 
 
 cdef inline CUresult wait_for_conflicts(Operation* op) noexcept nogil:
-    """In place of `start` and `stop`, for an operation that queues no work of its own."""
+    """For an operation that queues no work of its own."""
     cdef ContextGuard entered = enter_context(op.timeline.context)
     return entered.status or _queue_waits(op)
 
 
-cdef inline CUresult start(Operation* op) noexcept nogil:
-    """Enter the context, and wait for the conflicts. `stop` must follow whatever the status."""
+cdef inline CUresult before_queueing(Operation* op) noexcept nogil:
+    """Enter the context, and wait for the conflicts. `after_queueing` must always follow."""
     op.entered = enter_context(op.timeline.context)
     cdef CUresult status = op.entered.status or _queue_waits(op)
     if status == CUDA_SUCCESS:
@@ -145,7 +147,7 @@ cdef inline CUresult start(Operation* op) noexcept nogil:
     return status
 
 
-cdef inline void stop(Operation* op) noexcept nogil:
+cdef inline void after_queueing(Operation* op) noexcept nogil:
     cdef Timeline* timeline = op.done.timeline
     if timeline != NULL:
         op.done = point_now(timeline)
@@ -197,5 +199,5 @@ cdef inline void end(Operation* op) noexcept:
             if root._resource is borrowed_memory and op.done.timeline != NULL:
                 guard_owner(root, op.done)
             drop_hold(root)
-    release(op.timeline)
+    release_timeline(op.timeline)
     stream_release(<Stream>op.stream)

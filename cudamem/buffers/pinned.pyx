@@ -48,7 +48,7 @@ from cudamem.memory.unpooled cimport registered_memory, write_combined_memory
 from cudamem.runtime.device cimport DeviceState, any_device, resolve_device
 from cudamem.runtime.stream cimport default_stream, resolve_stream
 from cudamem.runtime.sync.hazards cimport READ, WRITE
-from cudamem.runtime.sync.registry cimport enter_context, retain
+from cudamem.runtime.sync.registry cimport enter_context, retain_timeline
 from cudamem.runtime.sync.release_queue cimport IF_IDLE, release_due
 
 import numpy as np
@@ -71,7 +71,7 @@ cdef int _map(Buffer pin) except -1:
         status = status or cu.cuMemHostGetDevicePointer(&address, <void*>pin._ptr, 0)
     check(status, "mapping pinned memory")
     pin._device_ptr = address
-    pin._allocation.timeline = retain(device.context.legacy)
+    pin._allocation.timeline = retain_timeline(device.context.legacy)
     # Kernels may use it from now on, on the default stream unless the user records another.
     return record_stream(pin, default_stream(device))
 

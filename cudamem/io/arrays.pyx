@@ -8,13 +8,13 @@ from cudamem.buffers.host cimport HostSide, host_array, host_side, is_gpu_array
 from cudamem.buffers.items cimport is_padded, item_type, parse_shape
 from cudamem.buffers.operation cimport (
     Operation,
+    after_queueing,
+    before_queueing,
     begin,
     choose_stream,
     end,
     host_access,
     order_stream_after,
-    start,
-    stop,
     use,
 )
 from cudamem.driver.copying cimport copy_across
@@ -91,8 +91,9 @@ def copy_out(DeviceBuffer buf not None, uint64_t address, Stream stream not None
         use(&op, buf, READ, first_contents=False)
         if buf._nbytes:
             with nogil:
-                status = start(&op) or copy_across(address, buf._ptr, buf._nbytes, op.handle)
-                stop(&op)
+                status = (before_queueing(&op)
+                          or copy_across(address, buf._ptr, buf._nbytes, op.handle))
+                after_queueing(&op)
     finally:
         end(&op)
     check(status, "copying a batch into the library's array")

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 from libcpp.atomic cimport atomic
 
-from cudamem.buffers.operation cimport LONG, Operation, start
+from cudamem.buffers.operation cimport LONG, Operation, before_queueing
 from cudamem.driver.cuda cimport CUresult
 from cudamem.runtime.device cimport DeviceState
 from cudamem.runtime.stream cimport Stream
@@ -33,22 +33,22 @@ cdef Code new_code(void* handle, CodeKind, DeviceState device, object owner)
 cdef void* parse_borrowed(object handle, str kind) except NULL
 
 
-cdef inline CUresult start_running(Code code, Operation* op) noexcept nogil:
-    """`start`, for work whose length nobody knows.
+cdef inline CUresult before_running(Code code, Operation* op) noexcept nogil:
+    """`before_queueing`, for work whose length nobody knows.
 
     An event after each launch would slow a program that has one stream. But what has just had to
     wait for another stream is a stage of a pipeline, and the next stage will wait for it in turn.
     """
     if op.awaited.empty():
-        return start(op)
+        return before_queueing(op)
     # Work that is long over would be looked at for ever, unless somebody asks.
     if code.waits.fetch_add(1) % 64 == 63 and not is_captured(op.timeline):
         poll_all(&op.awaited)
     cdef uint64_t serial = op.timeline.awaited_serial.load()
     cdef uint64_t epoch = op.timeline.awaited_epoch.load()
-    cdef CUresult status = start(op)
+    cdef CUresult status = before_queueing(op)
     if serial != op.timeline.awaited_serial.load() or epoch != op.timeline.awaited_epoch.load():
-        op.nbytes = LONG  # so that `stop` fences it
+        op.nbytes = LONG  # so that `after_queueing` fences it
     return status
 
 

@@ -4,7 +4,7 @@ from cpython.mem cimport PyMem_Free
 from libc.stdint cimport uintptr_t
 
 from cudamem.buffers.base cimport Buffer, root_of
-from cudamem.buffers.operation cimport LONG, Operation, begin, end, stop, use
+from cudamem.buffers.operation cimport LONG, Operation, after_queueing, begin, end, use
 from cudamem.driver.cuda cimport (
     CUDA_ERROR_INVALID_VALUE,
     CUDA_ERROR_NOT_SUPPORTED,
@@ -29,7 +29,7 @@ from cudamem.kernels.arguments cimport (
     choose_launch_stream,
     pack,
 )
-from cudamem.kernels.code cimport BORROWED_CODE, new_code, note_run, parse_borrowed, start_running
+from cudamem.kernels.code cimport BORROWED_CODE, before_running, new_code, note_run, parse_borrowed
 from cudamem.kernels.config cimport MAX_THREADS, LaunchConfig, block_threads, shared_bytes
 from cudamem.runtime.device cimport resolve_device
 from cudamem.runtime.stream cimport Stream
@@ -190,11 +190,11 @@ cdef inline CUresult _queue(
             travels |= (not root._tracked and root._allocation.timeline != op.timeline
                         and buf._nbytes >= LONG)
         with nogil:
-            status = start_running(code, &op)
+            status = before_running(code, &op)
             status = status or _launch(function._handle, config.raw, op.handle, packed.pointers)
             if travels:
                 op.nbytes = LONG
-            stop(&op)
+            after_queueing(&op)
         note_run(code, op.done)
     finally:
         end(&op)

@@ -3,7 +3,7 @@
 cimport cython
 from libc.stdint cimport uintptr_t
 
-from cudamem.buffers.operation cimport Operation, begin, end, stop
+from cudamem.buffers.operation cimport Operation, after_queueing, begin, end
 from cudamem.driver.cuda cimport (
     CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
     CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
@@ -16,7 +16,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked, relax_capture_mode
 from cudamem.driver.loader cimport check, cu, fail, forked
-from cudamem.kernels.code cimport GRAPH, new_code, note_run, start_running
+from cudamem.kernels.code cimport GRAPH, before_running, new_code, note_run
 from cudamem.runtime.stream cimport (
     LEGACY,
     reopened,
@@ -32,7 +32,7 @@ from cudamem.runtime.sync.capture_probe cimport (
     expect_instantiation,
     retract_capture,
 )
-from cudamem.runtime.sync.registry cimport Context, Timeline, enter_context, release
+from cudamem.runtime.sync.registry cimport Context, Timeline, enter_context, release_timeline
 from cudamem.runtime.sync.release_queue cimport NO_WAIT, release_due
 from cudamem.runtime.sync.timeline cimport add_point, fence, is_captured, point_now
 
@@ -79,7 +79,7 @@ cdef int _begin_capture(Stream stream, CUstreamCaptureMode mode, GraphAccessSet 
     add_point(&accesses.prior, point_now(timeline))
     with nogil:
         status = _fence_and_begin(timeline, stream._handle, mode)
-        release(timeline)
+        release_timeline(timeline)
     return check(status, "beginning a capture")
 
 
@@ -109,7 +109,7 @@ cdef int _record(Stream stream, GraphAccessSet accesses) except -1:
         status = timeline_of_handle(stream._device.context, stream._handle, &timeline)
     check(status, "beginning a capture")
     capture_id = timeline.driver_id if is_captured(timeline) else 0
-    release(timeline)
+    release_timeline(timeline)
     return accesses.start(capture_id)
 
 
@@ -248,9 +248,9 @@ cdef class Graph:
                      "launching a graph inside a capture (queue its work again instead)")
             accesses.begin_replay(op.timeline, &op.awaited)
             with nogil:
-                status = (start_running(code, &op)
+                status = (before_running(code, &op)
                           or _launch(code.handle, op.handle, &self._launching))
-                stop(&op)
+                after_queueing(&op)
             accesses.end_replay(op.done, &op.awaited)
             note_run(code, op.done)
         finally:

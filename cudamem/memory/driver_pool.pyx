@@ -391,7 +391,7 @@ cdef class DriverMemPool(MemPool):
         wanted.pool = self.driver_pool()
         cdef Stream spare = private_stream(self._device)
         wanted.request = Request(allocation.nbytes, allocation.timeline, self._arena.context,
-                                 allocation.backing, allocation.owner)
+                                 allocation.backing, allocation.owner_id)
         wanted.queue = QueueingStream(timeline=allocation.timeline, handle=stream._handle,
                                       may_wait=True)
         wanted.spare = QueueingStream(timeline=spare._timeline, handle=spare._handle,

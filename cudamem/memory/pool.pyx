@@ -94,7 +94,7 @@ cdef class MemPool(Pool):
 
     cdef int do_allocate(self, Allocation* allocation, Stream stream) except -1:
         cdef Request request = Request(allocation.nbytes, allocation.timeline, self._arena.context,
-                                       allocation.backing, allocation.owner)
+                                       allocation.backing, allocation.owner_id)
         cdef Block* block = allocate_cached(self._arena, &request)
         if block == NULL:
             block = self.take_block(&request)

@@ -15,7 +15,7 @@ from cudamem.memory.allocator.arena cimport allocate
 from cudamem.memory.allocator.blocks cimport MAX_OWNERS, UNLIMITED
 from cudamem.memory.allocator.observers cimport begin_trace, find_fault, flush_trace, owner_names
 from cudamem.memory.allocator.trimming cimport (
-    accept_returned,
+    accept_contended_frees,
     arena_abandon,
     kept_bytes,
     lock_and_trim,
@@ -67,7 +67,7 @@ cdef ScopeGuard lock_holding_gil(Arena* arena) noexcept:
             spin_time = min(2 * spin_time + 1e-3, 0.1)
             deadline = seconds() + spin_time
         lock = try_locked(arena.lock)
-    accept_returned(arena)
+    accept_contended_frees(arena)
     return move(lock)
 
 

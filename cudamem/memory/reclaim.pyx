@@ -9,12 +9,12 @@ from cudamem.driver.guards cimport ScopeGuard, relax_capture_mode
 from cudamem.driver.loader cimport warn
 from cudamem.memory.allocator.driver_pools cimport (
     any_driver_pool,
-    release_driver_pool_caches,
+    empty_driver_pool_caches,
     trim_driver_pools,
 )
 from cudamem.memory.allocator.trimming cimport (
     any_arena_needs_trimming,
-    release_arena_caches,
+    empty_arena_caches,
     trim_arenas,
 )
 from cudamem.runtime.sync.capture_probe cimport any_capture_running
@@ -121,8 +121,8 @@ cdef int _free_more(Step step, Caller caller, Shortage* shortage) except -1 nogi
     elif step != RELEASE_QUEUE or not _free_on_a_helper():
         return False
     if shortage.device != NULL:  # what each step frees lands in some pool's cache
-        release_arena_caches(shortage.device, shortage.arena)
-        release_driver_pool_caches(shortage.device, shortage.arena)
+        empty_arena_caches(shortage.device, shortage.arena)
+        empty_driver_pool_caches(shortage.device, shortage.arena)
     return True
 
 

@@ -11,13 +11,13 @@ cdef class Resource:
         self.owns_memory = True
 
     cdef int do_allocate(self, Allocation* allocation, Stream stream) except -1:
-        """Fill in the answer to a request for at least one byte, or raise."""
+        """Set the `address` of an allocation of `nbytes`, at least 1, or raise."""
         return 0
 
     cdef Release do_free(self, Allocation* allocation, Stream stream, SyncSet* users):
         """Take back memory that is in use until `users` finish, without waiting.
 
-        A pool takes over `users`, and returns None. Other resources return what is left to do, for
+        Either take over `users` and return None, as a pool does, or return what is left to do, for
         the caller to defer.
         """
         return None

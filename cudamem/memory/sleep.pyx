@@ -18,7 +18,7 @@ from cudamem.runtime.sync.release_queue cimport SYNCHRONIZED
 from cudamem.runtime.sync.timeline cimport synchronize_all
 from cudamem.runtime.upcalls cimport housekeeping
 from cudamem.transfer.pipelined cimport DOWNLOAD, UPLOAD, Copy
-from cudamem.transfer.route cimport PAGEABLE, copy_now
+from cudamem.transfer.route cimport PAGEABLE, copy_blocking
 from cudamem.transfer.strided cimport Layout, describe
 
 import time
@@ -53,7 +53,7 @@ cdef int _copy(Stream stream, uint64_t address, object array, bint upload) excep
     describe(&host, <char*><uint64_t>array.ctypes.data, 1, 1, &nbytes, &stride)
     with nogil:
         entered = enter_context(copy.timeline.context)
-        status = entered.status or copy_now(&copy, PAGEABLE)
+        status = entered.status or copy_blocking(&copy, PAGEABLE)
     return check(status, "copying a pool's contents")
 
 

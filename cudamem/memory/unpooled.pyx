@@ -75,6 +75,10 @@ cdef class DriverFree(Release):
         with nogil:
             return entered.status or self.call()
 
+
+@cython.final
+@cython.internal
+cdef class ManagedFree(DriverFree):
     cdef bint run(self) except -1:
         warn(self.free(), "freeing managed memory")
         return True
@@ -199,7 +203,7 @@ cdef class ManagedMemory(Resource):
         return check(status, f"allocating {allocation.nbytes} managed bytes".encode())
 
     cdef Release do_free(self, Allocation* allocation, Stream stream, SyncSet* users):
-        return DriverFree().of(allocation, stream).when_idle(LEAST_MANAGED_WEIGHT)
+        return ManagedFree().of(allocation, stream).when_idle(LEAST_MANAGED_WEIGHT)
 
 
 @cython.final
@@ -240,7 +244,7 @@ cdef class RegisteredMemory(Resource):
 @cython.final
 @cython.internal
 cdef class BorrowedMemory(Resource):
-    """It came by its address, and so may be a pool's under another name."""
+    """Memory that was wrapped from an address, which may be in a pool's block."""
 
     cdef int begin_call(self, uint64_t address) except -1:
         return begin_alias_call(address)

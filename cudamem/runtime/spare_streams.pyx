@@ -15,7 +15,7 @@ from cudamem.driver.cuda cimport CUDA_SUCCESS, CUstream
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked, relax_capture_mode
 from cudamem.driver.loader cimport check, cu, require_driver, warn
 from cudamem.runtime.sync.capture_probe cimport drop_spare_probes
-from cudamem.runtime.sync.registry cimport OURS, enter_context, release, timeline_new
+from cudamem.runtime.sync.registry cimport OURS, enter_context, release_timeline, timeline_new
 from cudamem.runtime.sync.release_queue cimport NEXT_HOUSEKEEPING, Release, defer
 from cudamem.runtime.sync.timeline cimport timeline_retire
 from cudamem.runtime.threads cimport destroy_stream, in_host_function
@@ -125,7 +125,7 @@ cdef bint _try_to_close(Timeline* timeline, StreamOptions options) noexcept:
         return False
     with nogil:
         timeline_retire(timeline)
-        release(timeline)
+        release_timeline(timeline)
         # A borrowed context's owner may destroy it as soon as we have let go.
         if spare.context.primary == spare.context and not spare.context.dead:
             status = _keep(spare)

@@ -28,7 +28,7 @@ from cudamem.runtime.stream_calls cimport (
     call_on_stream,
 )
 from cudamem.runtime.sync.capture cimport timeline_of_handle
-from cudamem.runtime.sync.registry cimport context_is_alive, release, retain
+from cudamem.runtime.sync.registry cimport context_is_alive, release_timeline, retain_timeline
 from cudamem.runtime.sync.release_queue cimport IF_IDLE
 from cudamem.runtime.sync.timeline cimport is_captured
 from cudamem.runtime.upcalls cimport housekeeping
@@ -48,7 +48,7 @@ cdef Stream default_stream(DeviceState device):
         stream._handle = CU_STREAM_LEGACY
         stream._ownership = LEGACY
         stream._device = device
-        stream._timeline = retain(device.context.legacy)
+        stream._timeline = retain_timeline(device.context.legacy)
         if device.context.legacy.immortal:  # for a borrowed context this would be a cycle
             device.default_stream = stream
     return stream
@@ -132,12 +132,12 @@ cdef CUresult _timeline_now(Stream stream, Timeline** found) noexcept:
         return CUDA_ERROR_CONTEXT_IS_DESTROYED
     if (stream._ownership != RAW_HANDLE and former != NULL
             and capture_state(stream._handle) == NOT_CAPTURING):
-        found[0] = retain(former)
+        found[0] = retain_timeline(former)
         return CUDA_SUCCESS
     cdef CUresult status = timeline_of_handle(stream._device.context, stream._handle, found)
     if status == CUDA_SUCCESS and not is_captured(found[0]) and found[0] != former:
-        stream._timeline = retain(found[0])
-        release(former)
+        stream._timeline = retain_timeline(found[0])
+        release_timeline(former)
     return status
 
 
@@ -146,7 +146,7 @@ cdef Timeline* stream_timeline(Stream stream) except NULL:
     cdef Timeline* timeline = NULL
     require_driver()
     if stream._ownership == LEGACY:
-        return retain(stream._timeline)
+        return retain_timeline(stream._timeline)
     if stream._ownership == UNSET:
         _require_open(stream)
     check(_timeline_now(stream, &timeline), "using a stream")
@@ -182,7 +182,7 @@ cdef Timeline* reachable_timeline(Stream stream) noexcept:
     """Like `stream_timeline` for a call that did not bring the stream: NULL unless that is safe."""
     cdef Timeline* timeline = NULL
     if stream._ownership == LEGACY:
-        return retain(stream._timeline)
+        return retain_timeline(stream._timeline)
     if (stream._ownership == OWNED
             or (stream._ownership == BORROWED_WITH_OWNER and _owner_agrees(stream))):
         _timeline_now(stream, &timeline)
@@ -197,7 +197,7 @@ cdef void stream_finish(Stream stream) noexcept:
     if owned and not forked:
         close_stream(timeline, stream._options)
     else:
-        release(timeline)
+        release_timeline(timeline)
     stream._owner = stream._creator = None
 
 
@@ -209,7 +209,7 @@ cdef CUresult _call(Stream stream, StreamCall call, void* argument) except *:
     stream_acquire(stream)
     with nogil:
         status = call_on_stream(timeline, stream._handle, call, argument)
-        release(timeline)
+        release_timeline(timeline)
     stream_release(stream)
     return status
 
@@ -225,7 +225,7 @@ cdef object _capture_status(Stream stream):
         return CaptureStatus.INVALIDATED
     check(status, "asking whether a stream is capturing")
     cdef bint capturing = is_captured(timeline)
-    release(timeline)
+    release_timeline(timeline)
     return CaptureStatus.ACTIVE if capturing else CaptureStatus.NONE
 
 

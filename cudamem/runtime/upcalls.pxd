@@ -8,7 +8,7 @@ cdef struct Upcalls:
     void (*join_copy_helpers)() noexcept nogil  # transfer/stream_ordered
     void (*trim_pools)(WaitPolicy) noexcept  # memory/reclaim
     int (*stop_pools)(Context* dead) except -1  # memory/pool
-    object (*new_buffer)(object, object, object, int backing, int owner)  # buffers/device
+    object (*new_buffer)(object, object, object, int backing, int owner_id)  # buffers/device
     int (*rebind_clients)() except -1  # adapters/client
 
 cdef Upcalls upcalls

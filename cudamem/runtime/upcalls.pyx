@@ -30,7 +30,7 @@ cdef int empty_library_caches() except -1:
 cdef int notice_libraries() except -1:
     """Adapt to the GPU libraries that the program has imported by now."""
     global check_for_reset, _module_count
-    # Numba's users call cuda.close(), and a allocation from the cache would not notice.
+    # Numba's users call cuda.close(), and an allocation from the cache would not notice.
     check_for_reset = check_for_reset or "numba.cuda" in _modules  # no-cython-lint
     if len(_modules) != _module_count:
         _module_count = len(_modules)

@@ -20,7 +20,7 @@ from cudamem.runtime.stream cimport (
     stream_release,
     stream_timeline,
 )
-from cudamem.runtime.sync.registry cimport Context, Timeline, enter_context, release
+from cudamem.runtime.sync.registry cimport Context, Timeline, enter_context, release_timeline
 from cudamem.runtime.sync.timeline cimport fence, is_captured
 
 
@@ -70,10 +70,10 @@ def shut(stream):
         _pin_words()
     cdef Timeline* timeline = stream_timeline(held)
     if is_captured(timeline):
-        release(timeline)
+        release_timeline(timeline)
         raise ValueError("a capturing stream cannot be held")
     if not _unused:
-        release(timeline)
+        release_timeline(timeline)
         raise RuntimeError(f"at most {WORDS} holds can be active at once")
     cdef int key = _unused.pop()
     stream_acquire(held)
@@ -83,7 +83,7 @@ def shut(stream):
         status = status or _locate(timeline.context, key, &address)
         status = status or cu.cuStreamWaitValue32(held._handle, address, _words[key] + 1,
                                                   CU_STREAM_WAIT_VALUE_GEQ)
-        release(timeline)
+        release_timeline(timeline)
     stream_release(held)
     if status != CUDA_SUCCESS:
         _unused.append(key)

@@ -7,7 +7,7 @@ from libc.errno cimport EINTR, errno
 from cudamem.driver.copying cimport copy_up
 from cudamem.driver.cuda cimport CUDA_SUCCESS
 from cudamem.transfer.pipelined cimport Feed
-from cudamem.transfer.route cimport stage
+from cudamem.transfer.route cimport copy_pipelined
 from cudamem.transfer.strided cimport Layout, gather, swap_bytes
 
 import os
@@ -131,7 +131,7 @@ cdef CUresult _send(void* state, uint64_t offset, uint64_t nbytes, char* packed)
 cdef CUresult upload_next_part(FileUpload* upload) noexcept nogil:
     """Go on from `done` for about a tenth of a second, and wait for that much to land."""
     cdef Feed feed = Feed(_fill, _send, upload, upload.extents.back().end - upload.done, 0.1)
-    cdef CUresult status = stage(&upload.copy, &feed)
+    cdef CUresult status = copy_pipelined(&upload.copy, &feed)
     if status == CUDA_SUCCESS and upload.outcome.load() == 0:
         upload.done += feed.nbytes
     return status

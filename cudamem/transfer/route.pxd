@@ -7,14 +7,14 @@ from cudamem.transfer.strided cimport Layout
 cdef enum Pinning:
     PINNED  # the device can reach it as it is
     PAGEABLE  # the driver can stage it
-    AWKWARD  # strided, in another byte order, or partly pinned
-    UNASKED  # a small upload is staged whichever it is, which takes the caller least time
+    NEEDS_STAGING  # strided, in another byte order, or partly pinned
+    NOT_QUERIED  # a small first upload skips the driver's query, which costs more than staging
 
 
 cdef enum Route:
     DIRECT  # one transfer, by `queue_dma`
-    STAGED_NOW  # by `copy_now`
-    STAGED_LATER  # by `copy_later`
+    STAGED_BLOCKING  # by `copy_blocking`
+    STAGED_ASYNC  # by `copy_async`
 
 
 cdef struct CopyRequest:
@@ -23,7 +23,7 @@ cdef struct CopyRequest:
     bint first_contents  # of a buffer that was made for this copy
 
 cdef Route choose_route(Layout*, CopyRequest, Pinning* pinning) noexcept nogil
-cdef CUresult stage(Copy*, Feed*) noexcept nogil
-cdef CUresult copy_now(Copy*, Pinning) noexcept nogil
-cdef CUresult copy_later(
+cdef CUresult copy_pipelined(Copy*, Feed*) noexcept nogil
+cdef CUresult copy_blocking(Copy*, Pinning) noexcept nogil
+cdef CUresult copy_async(
     Copy*, Pinning, StreamOrderedCopy*, bint host_ready, bint* host_in_use) noexcept nogil

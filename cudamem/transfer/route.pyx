@@ -40,21 +40,21 @@ cdef Pinning _pinning_of(Layout* host) noexcept nogil:
     cdef void* answers[3]
     answers[0], answers[1], answers[2] = &kind, &start, &size
     if not is_plain(host) or cu.cuPointerGetAttributes(1, asked, answers, host.low) != CUDA_SUCCESS:
-        return AWKWARD
+        return NEEDS_STAGING
     if kind == 0:
         return PAGEABLE
     cu.cuPointerGetAttributes(3, asked, answers, host.low)
-    return PINNED if kind == CU_MEMORYTYPE_HOST and host.high <= start + size else AWKWARD
+    return PINNED if kind == CU_MEMORYTYPE_HOST and host.high <= start + size else NEEDS_STAGING
 
 
 cdef Route choose_route(Layout* host, CopyRequest request, Pinning* pinning) noexcept nogil:
     if request.first_contents and request.blocking and host.nbytes <= SMALL:
-        pinning[0] = UNASKED
+        pinning[0] = NOT_QUERIED
     else:
         pinning[0] = _pinning_of(host)
     if pinning[0] == PINNED:
         return DIRECT
-    return STAGED_NOW if request.blocking else STAGED_LATER
+    return STAGED_BLOCKING if request.blocking else STAGED_ASYNC
 
 
 cdef bint _copy_directly(Copy* copy, CUresult* status) noexcept nogil:
@@ -70,7 +70,7 @@ cdef bint _upload_from_side_buffer(Copy* copy, Pinning pinning, CUresult* status
         nbytes if copy.host.itemsize == 1 else 2 * nbytes + MAX_SWAPPED_ITEM, ALIGNMENT)
     cdef StagingBuffer* staging = try_side_staging(copy.timeline.context, room, copy.timeline)
     if staging == NULL:
-        if pinning == UNASKED:
+        if pinning == NOT_QUERIED:
             pinning = _pinning_of(copy.host)
         return pinning == PAGEABLE and nbytes <= SMALL and _copy_directly(copy, status)
     # The ring is large enough never to wrap.
@@ -102,7 +102,7 @@ cdef bint _download_whole(Copy* copy, CUresult* status) noexcept nogil:
     return True
 
 
-cdef CUresult copy_now(Copy* copy, Pinning pinning) noexcept nogil:
+cdef CUresult copy_blocking(Copy* copy, Pinning pinning) noexcept nogil:
     """Copy, and be done with the host array on return."""
     cdef CUresult status = CUDA_SUCCESS
     cdef bint done
@@ -112,10 +112,10 @@ cdef CUresult copy_now(Copy* copy, Pinning pinning) noexcept nogil:
                 or _upload_from_side_buffer(copy, pinning, &status))
     else:
         done = copy.host.nbytes <= ONE_PIECE and _download_whole(copy, &status)
-    return status if done else stage(copy, NULL)
+    return status if done else copy_pipelined(copy, NULL)
 
 
-cdef CUresult _stage_unpinned(Copy* copy, Feed* feed) noexcept nogil:
+cdef CUresult _pipelined_unpinned(Copy* copy, Feed* feed) noexcept nogil:
     """Use a pageable ring, which the driver stages itself, and is done with as calls return."""
     cdef char* ring = <char*>malloc(UNPINNED_RING)
     if ring == NULL:
@@ -126,7 +126,7 @@ cdef CUresult _stage_unpinned(Copy* copy, Feed* feed) noexcept nogil:
     return drained or status
 
 
-cdef CUresult stage(Copy* copy, Feed* feed) noexcept nogil:
+cdef CUresult copy_pipelined(Copy* copy, Feed* feed) noexcept nogil:
     """Run a copy, or a feed if there is one, through a staging buffer until the data has landed."""
     # A staging buffer and its helpers are taken only once the stream is ready to use them.
     cdef CUresult drained, status = stream_synchronize(copy.timeline, copy.stream)
@@ -138,7 +138,7 @@ cdef CUresult stage(Copy* copy, Feed* feed) noexcept nogil:
     if staging == NULL:
         staging = main_staging(copy.timeline.context)
     if staging == NULL:
-        return _stage_unpinned(copy, feed)
+        return _pipelined_unpinned(copy, feed)
     status = run_pipelined(copy, feed, staging.memory, staging.size)
     if copy.upload or status != CUDA_SUCCESS:
         drained = stream_synchronize(copy.timeline, copy.stream)
@@ -149,7 +149,7 @@ cdef CUresult stage(Copy* copy, Feed* feed) noexcept nogil:
     return status
 
 
-cdef CUresult copy_later(
+cdef CUresult copy_async(
     Copy* copy, Pinning pinning, StreamOrderedCopy* ordered, bint host_ready, bint* host_in_use
 ) noexcept nogil:
     """Queue a copy. Unless `host_ready`, the array may be touched only in stream order."""
@@ -157,5 +157,5 @@ cdef CUresult copy_later(
     host_in_use[0] = not (
         copy.upload and host_ready and _upload_from_side_buffer(copy, pinning, &status))
     if host_in_use[0] and not queue_stream_ordered(copy, ordered, &status):
-        return stage(copy, NULL)  # it waits, as the driver's own copy would
+        return copy_pipelined(copy, NULL)  # it waits, as the driver's own copy would
     return status

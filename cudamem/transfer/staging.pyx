@@ -10,7 +10,12 @@ from libcpp.atomic cimport atomic
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
 from cudamem.driver.guards cimport ScopeGuard, locked, try_locked
 from cudamem.runtime.pinning cimport pin_memory, register_memory
-from cudamem.runtime.sync.registry cimport FOREIGN, context_is_alive, release, retain
+from cudamem.runtime.sync.registry cimport (
+    FOREIGN,
+    context_is_alive,
+    release_timeline,
+    retain_timeline,
+)
 from cudamem.runtime.sync.timeline cimport fence, point_now, poll
 from cudamem.runtime.units cimport MIB
 
@@ -121,8 +126,8 @@ cdef StagingBuffer* stream_ordered_staging(Timeline* timeline, int* number) noex
 cdef void return_staging(StagingBuffer* staging, Timeline* user, bint fence_now) noexcept nogil:
     """Give a buffer back, in use by the work queued so far on `user` unless that is NULL."""
     if user != NULL:
-        release(staging.last_use.timeline)
-        staging.last_use = point_now(retain(user))
+        release_timeline(staging.last_use.timeline)
+        staging.last_use = point_now(retain_timeline(user))
         if fence_now or user.kind.load() == FOREIGN:
             fence(user)
     staging.lock.unlock()

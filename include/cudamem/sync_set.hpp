@@ -7,7 +7,7 @@
 namespace cudamem {
 
 template <class Timeline>
-void release(Timeline* timeline) {
+void release_timeline(Timeline* timeline) {
   if (timeline && !timeline->immortal && timeline->references.fetch_sub(1) == 1)
     timeline->destroy(timeline);
 }
@@ -35,12 +35,12 @@ class SyncList {
   void adopt(Point point) { points_.push_back(point); }
 
   void erase(size_t index) {
-    release(points_[index].timeline);
+    release_timeline(points_[index].timeline);
     points_.erase(points_.begin() + index);
   }
 
   void clear() {
-    for (Point& point : points_) release(point.timeline);
+    for (Point& point : points_) release_timeline(point.timeline);
     points_.clear();
   }
 

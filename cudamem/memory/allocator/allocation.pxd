@@ -1,6 +1,6 @@
 from libc.stdint cimport uint64_t
 
-from cudamem.runtime.sync.registry cimport Context, SyncSet, Timeline, release
+from cudamem.runtime.sync.registry cimport Context, SyncSet, Timeline, release_timeline
 
 
 cdef enum Backing:
@@ -14,7 +14,7 @@ cdef cppclass Allocation:
     # What the caller asks for.
     uint64_t nbytes
     Backing backing  # which a pool changes to the one that it used
-    int owner  # its number, for statistics
+    int owner_id  # its number, for statistics
     unsigned flags  # the driver's, for memory from no pool
     Timeline* timeline  # of the allocation stream, with a reference; NULL for most host memory
 
@@ -35,7 +35,7 @@ ctypedef Timeline* (*FollowStream)(void* holder, Timeline* known) noexcept nogil
 
 cdef void add_recorded_stream(Allocation*, Timeline*) noexcept nogil
 cdef void add_recorded_work(Allocation*, FollowStream, void* holder, SyncSet* work) noexcept nogil
-cdef void add_users(Allocation*, FollowStream, void* holder, SyncSet* work) noexcept nogil
+cdef void add_stream_work(Allocation*, FollowStream, void* holder, SyncSet* work) noexcept nogil
 
 
 cdef inline bint has_other_users(Allocation* allocation) noexcept nogil:
@@ -43,6 +43,6 @@ cdef inline bint has_other_users(Allocation* allocation) noexcept nogil:
 
 
 cdef inline void forget_users(Allocation* allocation) noexcept nogil:
-    release(allocation.timeline)
+    release_timeline(allocation.timeline)
     allocation.timeline = NULL
     allocation.recorded.clear()

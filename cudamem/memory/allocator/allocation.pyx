@@ -5,7 +5,7 @@ from libc.stdint cimport UINT64_MAX
 from cudamem.driver.capturing cimport CAPTURING
 from cudamem.runtime.sync.capture cimport add_running_captures, notice_capture
 from cudamem.runtime.sync.capture_probe cimport capture_is_running
-from cudamem.runtime.sync.registry cimport OURS, SyncPoint, retain
+from cudamem.runtime.sync.registry cimport OURS, SyncPoint, retain_timeline
 from cudamem.runtime.sync.timeline cimport (
     add_point,
     fence_foreign,
@@ -36,7 +36,7 @@ cdef void _merge_oldest(Allocation* allocation) noexcept nogil:
             continue
         allocation.recorded.erase(index)
         if not _is_recorded(allocation, everything):
-            allocation.recorded.adopt(SyncPoint(retain(everything), 0))
+            allocation.recorded.adopt(SyncPoint(retain_timeline(everything), 0))
         return
 
 
@@ -45,10 +45,10 @@ cdef void add_recorded_stream(Allocation* allocation, Timeline* timeline) noexce
     if not _is_recorded(allocation, timeline):
         if allocation.recorded.size() >= MOST_RECORDED:
             _merge_oldest(allocation)
-        allocation.recorded.adopt(SyncPoint(retain(timeline), 0))
+        allocation.recorded.adopt(SyncPoint(retain_timeline(timeline), 0))
 
 
-cdef void _add_stream_work(Timeline* known, Timeline* current, SyncSet* work) noexcept nogil:
+cdef void _add_one_stream(Timeline* known, Timeline* current, SyncSet* work) noexcept nogil:
     """Add everything queued so far on one stream. It takes over the reference to `current`."""
     add_point(work, point_now(known))
     if current == NULL:
@@ -61,7 +61,7 @@ cdef void _add_stream_work(Timeline* known, Timeline* current, SyncSet* work) no
     # Somebody else's stream can be fenced only now, while it is known to be alive.
     if current.kind.load() != OURS and fence_foreign(current) == CAPTURING:
         notice_capture(current.context, current.handle.load())
-    release(current)
+    release_timeline(current)
 
 
 cdef void add_recorded_work(
@@ -70,17 +70,17 @@ cdef void add_recorded_work(
     """Add the work on the streams that the memory was recorded on."""
     cdef SyncSet streams  # a copy, since `follow` may run code that records more
     for point in allocation.recorded:
-        streams.adopt(SyncPoint(retain(point.timeline), 0))
+        streams.adopt(SyncPoint(retain_timeline(point.timeline), 0))
     for point in streams:
-        _add_stream_work(point.timeline, follow(holder, point.timeline), work)
+        _add_one_stream(point.timeline, follow(holder, point.timeline), work)
 
 
-cdef void add_users(
+cdef void add_stream_work(
     Allocation* allocation, FollowStream follow, void* holder, SyncSet* work
 ) noexcept nogil:
     """Add the work on every stream that may be using the memory."""
     if allocation.on_allocation_stream:
-        _add_stream_work(allocation.timeline, follow(holder, allocation.timeline), work)
+        _add_one_stream(allocation.timeline, follow(holder, allocation.timeline), work)
     add_recorded_work(allocation, follow, holder, work)
     if allocation.on_unknown_streams:
-        _add_stream_work(allocation.timeline.context.unknown_streams, NULL, work)
+        _add_one_stream(allocation.timeline.context.unknown_streams, NULL, work)

@@ -11,7 +11,7 @@ cdef struct Request:
     Timeline* timeline  # of the caller's stream; NULL for memory that must be usable at once
     Context* context  # where new pinned memory is registered
     Backing backing
-    int owner
+    int owner_id
 
 # A block's `epoch` says which earlier work on the request's timeline may still be using it.
 cdef Block* allocate_cached(Arena*, Request*) noexcept nogil

@@ -28,7 +28,7 @@ from cudamem.memory.allocator.pages cimport grow_pages
 from cudamem.memory.allocator.remapping cimport stitch
 from cudamem.memory.allocator.slabs cimport grow_slabs, trim_slabs
 from cudamem.memory.allocator.trimming cimport (
-    accept_returned,
+    accept_contended_frees,
     collect,
     collect_within,
     count_free,
@@ -39,7 +39,7 @@ from cudamem.memory.allocator.trimming cimport (
     trim_arenas,
     trim_without_waiting,
     wait_for_frees,
-    wait_for_unfenced_frees,
+    wait_for_unfenceable_frees,
 )
 from cudamem.runtime.sync.capture_probe cimport any_capture_running
 from cudamem.runtime.sync.registry cimport OURS, enter_context
@@ -59,7 +59,9 @@ from cudamem.runtime.units cimport MIB
 
 # A fence on an idle stream still takes a few microseconds to pass. Growing takes far longer.
 cdef double _GRACE = 40e-6
-cdef uint64_t _LITTLE = 64 * MIB, _MUCH = 1024 * MIB
+# Bounds on the freed bytes that may wait for other streams before the pool stops growing.
+cdef uint64_t _LEAST_BUSY = 64 * MIB, _MOST_BUSY = 1024 * MIB
+cdef uint64_t _LARGEST_BATCH = 32 * MIB
 
 
 cdef inline Block* _fit(
@@ -75,13 +77,13 @@ cdef inline Block* _fit(
 
 cdef inline void _count(Arena* arena, Block* block, Request* request) noexcept nogil:
     block.requested = request.nbytes
-    block.owner = request.owner
+    block.owner_id = request.owner_id
     arena.total_allocations += 1
     block.serial = arena.total_allocations
     arena.allocations += 1
     arena.used += request.nbytes
     arena.handed_out += block.size
-    arena.used_by_owner[request.owner] += request.nbytes
+    arena.used_by_owner[request.owner_id] += request.nbytes
     arena.used_high = max(arena.used_high, arena.used)
     arena.demand_high = max(arena.demand_high, arena.used)
     if arena.observed:
@@ -98,8 +100,8 @@ cdef Block* allocate_cached(Arena* arena, Request* request) noexcept nogil:
     cdef ScopeGuard lock = try_locked(arena.lock)
     if not lock.active():
         return NULL
-    if arena.returned.load() != NULL:
-        accept_returned(arena)
+    if arena.contended_frees.load() != NULL:
+        accept_contended_frees(arena)
     if arena.spare == NULL or arena.used + request.nbytes > arena.max_size or arena.asleep:
         return NULL
     cdef Block* block = _fit(arena, free_list_of(arena, request.timeline), request.backing,
@@ -149,12 +151,13 @@ cdef CUresult _grow(Arena* arena, Request* request, Block** found) noexcept nogi
 
 
 cdef bint _queue_behind(Request* request, SyncPoint point) noexcept nogil:
-    if is_captured(point.timeline) or needs_host_wait(point):  # not with the lock
+    # Either would make the host wait while it holds the arena's lock.
+    if is_captured(point.timeline) or needs_host_wait(point):
         return known_finished(point)
     return stream_wait(request.timeline, request.timeline.handle.load(), point) == CUDA_SUCCESS
 
 
-cdef bint _borrow_pending(Arena* arena, Request* request, Block* block) noexcept nogil:
+cdef bint _take_over_pending(Arena* arena, Request* request, Block* block) noexcept nogil:
     if block.backing != request.backing:
         return False
     for point in block.points[0]:
@@ -166,7 +169,7 @@ cdef bint _borrow_pending(Arena* arena, Request* request, Block* block) noexcept
     return True
 
 
-cdef bint _borrow_list(Arena* arena, Request* request, FreeList* free_list) noexcept nogil:
+cdef bint _take_over_list(Arena* arena, Request* request, FreeList* free_list) noexcept nogil:
     cdef vector[BlockPointer] blocks
     cdef uint64_t epoch = 0
     list_blocks(free_list, request.backing, 0, &blocks)
@@ -179,14 +182,15 @@ cdef bint _borrow_list(Arena* arena, Request* request, FreeList* free_list) noex
     return True
 
 
-cdef CUresult _borrow(Arena* arena, Request* request, Block** found) noexcept nogil:
+cdef CUresult _take_over(Arena* arena, Request* request, Block** found) noexcept nogil:
     """Take blocks that other streams still use, making the requester's stream wait for them."""
     cdef vector[FreeListPointer] free_lists
     cdef size_t kept = 0
     cdef ContextGuard entered = enter_context(request.timeline.context)
     cdef CUresult status = entered.status
     for block in arena.pending:  # oldest first
-        if status == CUDA_SUCCESS and found[0] == NULL and _borrow_pending(arena, request, block):
+        if (status == CUDA_SUCCESS and found[0] == NULL
+                and _take_over_pending(arena, request, block)):
             status = _place(arena, request, found)
         else:
             arena.pending[kept] = block
@@ -196,7 +200,8 @@ cdef CUresult _borrow(Arena* arena, Request* request, Block** found) noexcept no
         if entry.first != request.timeline:
             free_lists.push_back(entry.second)
     for free_list in free_lists:
-        if status == CUDA_SUCCESS and found[0] == NULL and _borrow_list(arena, request, free_list):
+        if (status == CUDA_SUCCESS and found[0] == NULL
+                and _take_over_list(arena, request, free_list)):
             status = _place(arena, request, found)
     return status
 
@@ -226,28 +231,29 @@ cdef inline FreeList* _unknown_streams_list(Arena* arena) noexcept nogil:
     return free_list_of(arena, arena.context.unknown_streams)
 
 
-cdef bint _worth_borrowing(Arena* arena, Request* request, uint64_t busy) noexcept nogil:
-    # Borrowing ties streams together, so it waits until much is at stake. What a stream frees for
-    # itself is bounded by its own peak, and it will want that again. Blocks that passed between
-    # streams pile up as far as the host runs ahead, so they get room for double buffering only.
-    cdef uint64_t piling = free_bytes(_unknown_streams_list(arena)), allowance = _MUCH
+cdef bint _worth_taking_over(Arena* arena, Request* request, uint64_t busy) noexcept nogil:
+    # Taking blocks over ties streams together, so it waits until much is at stake. What a stream
+    # frees for itself is bounded by its own peak, and it will want that again. Blocks that passed
+    # between streams pile up as far as the host runs ahead, so they get room for double buffering
+    # only.
+    cdef uint64_t cross_stream = free_bytes(_unknown_streams_list(arena)), allowance = _MOST_BUSY
     cdef uint64_t demand = max(arena.demand_high, arena.used + request.nbytes)
     for block in arena.pending:
-        piling += block.size
-    if busy <= _MUCH:
-        busy = min(busy, piling)
-        allowance = max(_LITTLE, min(2 * request.nbytes, _MUCH))
+        cross_stream += block.size
+    if busy <= _MOST_BUSY:
+        busy = min(busy, cross_stream)
+        allowance = max(_LEAST_BUSY, min(2 * request.nbytes, _MOST_BUSY))
     return busy > allowance and arena.reserved + request.nbytes > demand + allowance
 
 
 cdef bint _batch_is_filling(Arena* arena, Request* request, int batches) noexcept nogil:
-    """Whether quarantined blocks have yet to make up so many batches.
+    """Whether the whole slabs freed on unknown streams still total less than `batches` batches.
 
     One fence over the whole context serves a batch, and passes while the next one gathers.
     """
-    return (request.backing == WHOLE_SLABS and request.nbytes < _LITTLE
+    return (request.backing == WHOLE_SLABS and request.nbytes < 2 * _LARGEST_BATCH
             and _unknown_streams_list(arena).nbytes[<int>WHOLE_SLABS]
-            < batches * min(32 * request.nbytes, _LITTLE // 2))
+            < batches * min(32 * request.nbytes, _LARGEST_BATCH))
 
 
 cdef CUresult _trim_and_grow(Arena* arena, Request* request, Block** found) noexcept nogil:
@@ -260,13 +266,13 @@ cdef CUresult _trim_and_grow(Arena* arena, Request* request, Block** found) noex
 cdef CUresult _take_busy(Arena* arena, Request* request, Block** found) noexcept nogil:
     """Serve the request from memory that other streams still use, by waiting for them."""
     cdef CUresult status
-    # Where no stream can be held back, a host that runs ahead would fill the device.
+    # With no stream to hold back, the host waits, or it would run ahead and fill the device.
     if _can_queue(request):
-        status = _borrow(arena, request, found)
+        status = _take_over(arena, request, found)
         if status != CUDA_SUCCESS or found[0] != NULL or not collect(
                 arena, free_list_of(arena, request.timeline)):
             return status
-        wait_for_unfenced_frees(arena)
+        wait_for_unfenceable_frees(arena)
     elif request.timeline == NULL:
         wait_for_frees(arena)
     else:
@@ -287,12 +293,12 @@ cdef void _shed_slabs(Arena* arena, Backing wanted) noexcept nogil:
                    overshoot=True)
 
 
-cdef CUresult _grow_or_borrow(
+cdef CUresult _grow_or_take_over(
     Arena* arena, Request* request, bint any_busy, Block** found
 ) noexcept nogil:
     cdef CUresult status = _grow(arena, request, found)
     if status == CUDA_ERROR_OUT_OF_MEMORY and any_busy and _can_queue(request):
-        status = _borrow(arena, request, found)
+        status = _take_over(arena, request, found)
         if status == CUDA_SUCCESS and found[0] == NULL:
             status = _grow(arena, request, found)
     elif status == CUDA_ERROR_OUT_OF_MEMORY and request.timeline != NULL:
@@ -302,6 +308,10 @@ cdef CUresult _grow_or_borrow(
 
 
 cdef CUresult _reuse_or_grow(Arena* arena, Request* request, Block** found) noexcept nogil:
+    """Collect finished blocks and try again; take over busy ones if many have piled up; else grow.
+
+    A request for a whole slab grows first, while a batch of them is filling.
+    """
     if _batch_is_filling(arena, request, 1) and _grow(arena, request, found) == CUDA_SUCCESS:
         return CUDA_SUCCESS
     cdef FreeList* own = free_list_of(arena, request.timeline)
@@ -313,17 +323,17 @@ cdef CUresult _reuse_or_grow(Arena* arena, Request* request, Block** found) noex
         busy = collect_within(arena, own, _GRACE)
         status = _place(arena, request, found)
     if (status == CUDA_SUCCESS and found[0] == NULL and busy and arena.context != NULL
-            and _worth_borrowing(arena, request, busy)):
+            and _worth_taking_over(arena, request, busy)):
         status = _take_busy(arena, request, found)
     elif (status == CUDA_SUCCESS and found[0] == NULL and arena.context == NULL
-          and busy >= max(2 * request.nbytes, 64 * MIB)):  # pinned memory, which is never borrowed
-        wait_for_unfenced_frees(arena)
+          and busy >= max(2 * request.nbytes, 64 * MIB)):  # pinned memory is never taken over
+        wait_for_unfenceable_frees(arena)
         collect(arena, NULL)
         status = _place(arena, request, found)
     if status != CUDA_SUCCESS or found[0] != NULL:
         return status
     _shed_slabs(arena, request.backing)
-    return _grow_or_borrow(arena, request, busy != 0, found)
+    return _grow_or_take_over(arena, request, busy != 0, found)
 
 
 cdef inline bint _range_is_short(Arena* arena) noexcept nogil:
@@ -391,8 +401,8 @@ cdef void free_after_all(Arena* arena, Block* block, SyncSet* points) noexcept n
     # The lock's holder may be waiting for the GPU, so leave the block for the next one.
     block.points = new SyncSet()
     block.points.swap(points[0])
-    block.next = arena.returned.load()
-    while not arena.returned.compare_exchange_weak(block.next, block):
+    block.next = arena.contended_frees.load()
+    while not arena.contended_frees.compare_exchange_weak(block.next, block):
         pass
 
 

@@ -12,7 +12,7 @@ from libcpp.vector cimport vector
 from cudamem.driver.cuda cimport CUmemAccessDesc, CUmemGenericAllocationHandle
 from cudamem.driver.guards cimport LightLock
 from cudamem.memory.allocator.allocation cimport Backing
-from cudamem.runtime.sync.registry cimport Context, SyncSet, Timeline, retain
+from cudamem.runtime.sync.registry cimport Context, SyncSet, Timeline, retain_timeline
 from cudamem.runtime.units cimport ALIGNMENT, round_up
 
 
@@ -44,7 +44,7 @@ cdef struct Block:
     Block* right
     Block* parent
     Backing backing
-    int owner
+    int owner_id
     uint64_t requested
     uint64_t serial
     Block* next  # among spare nodes, returned blocks, or the pieces of a stitched block
@@ -93,7 +93,7 @@ ctypedef Timeline* TimelinePointer
 
 cdef cppclass Arena:
     LightLock lock
-    atomic[BlockPointer] returned  # freed while another thread held the lock
+    atomic[BlockPointer] contended_frees  # freed while another thread held the lock
     Block* spare
     FreeList* recent_list
     uint64_t used
@@ -123,7 +123,7 @@ cdef cppclass Arena:
     uint64_t used_by_owner[MAX_OWNERS]
 
     Segment* page_segment
-    FreeList gaps  # the parts of page_span without pages
+    FreeList gaps  # the parts of page_segment without pages
     map[uint64_t, Page] pages
     map[uint64_t, Page] discarded  # in gaps, until the driver has taken them back
     uint64_t page_bytes
@@ -176,7 +176,7 @@ cdef inline FreeList* free_list_of(Arena* arena, Timeline* timeline) noexcept no
     free_list = arena.free_lists[timeline]
     if free_list == NULL:
         free_list = new FreeList()
-        free_list.timeline = retain(timeline)
+        free_list.timeline = retain_timeline(timeline)
         arena.free_lists[timeline] = free_list
     arena.recent_list = free_list
     return free_list

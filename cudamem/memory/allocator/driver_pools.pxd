@@ -51,4 +51,4 @@ cdef CUresult driver_pool_free(DriverPool*, Block*, SyncSet*) noexcept nogil
 cdef CUresult driver_pool_trim(DriverPool*, uint64_t target) noexcept nogil
 cdef CUresult trim_driver_pools(WaitPolicy) noexcept nogil
 cdef bint any_driver_pool() noexcept nogil
-cdef void release_driver_pool_caches(Context*, Arena* needy) noexcept nogil
+cdef void empty_driver_pool_caches(Context*, Arena* needy) noexcept nogil

@@ -35,7 +35,7 @@ from cudamem.runtime.sync.timeline cimport (
     stream_synchronize,
     stream_wait,
     wait_all,
-    wait_unfenced,
+    wait_unfenceable,
 )
 from cudamem.runtime.threads cimport in_host_function
 from cudamem.runtime.units cimport MIB, seconds
@@ -378,7 +378,7 @@ cdef CUresult driver_pool_trim(DriverPool* pool, uint64_t target) noexcept nogil
     cdef double deadline = seconds() + 0.25 * patient
     _outstanding(pool, &points)
     if patient:
-        wait_unfenced(&points)
+        wait_unfenceable(&points)
     while not poll_all(&points) and seconds() < deadline:
         nanosleep(&pause, NULL)
     return _trim_now(pool, target)
@@ -391,7 +391,7 @@ cdef void _give_up_cache(DriverPool* pool) noexcept nogil:
     _trim_now(pool, 0)
 
 
-cdef void release_driver_pool_caches(Context* context, Arena* needy) noexcept nogil:
+cdef void empty_driver_pool_caches(Context* context, Arena* needy) noexcept nogil:
     """Have the device's other driver pools give up their caches."""
     cdef vector[DriverPoolPointer] pools
     _list_pools(&pools)

@@ -119,7 +119,7 @@ cdef void _add_row(Arena* arena, Block* block, bint allocated) noexcept nogil:
         op = "free"
     snprintf(row, sizeof(row), "%s,%lu,%lu,%s,%lu.%06lu,%lu,%d\n", op,
              <unsigned long>(block.serial - arena.trace_after - 1), <unsigned long>block.requested,
-             _names[block.owner], micros // 1000000, micros % 1000000,
+             _names[block.owner_id], micros // 1000000, micros % 1000000,
              <unsigned long>arena.reserved, arena.trace_version)
     arena.trace_rows.append(<const char*>row)
     if _claim_write(<long>(now * 1e6)) or arena.trace_rows.size() + MAX_ROW > MAX_STORED:

@@ -1,7 +1,7 @@
-"""Getting memory back: from streams that have finished with it, and for the driver.
+"""Where freed blocks go: into their arena's lists, to the clean list, and back to the driver.
 
-It also keeps the list of all arenas, so that one can ask the others, and so that an arena whose
-pool is gone can outlive it until its last work is done. Nothing here needs the GIL.
+It also makes and lists the arenas, so that one can ask the others for memory, and so that an arena
+outlives its pool until its last work is done. Nothing here needs the GIL.
 """
 
 from posix.time cimport nanosleep, timespec
@@ -34,7 +34,7 @@ from cudamem.memory.allocator.blocks cimport (
 from cudamem.memory.allocator.pages cimport sleep_pages, trim_pages
 from cudamem.memory.allocator.slabs cimport trim_slabs
 from cudamem.runtime.sync.capture_probe cimport any_capture_running
-from cudamem.runtime.sync.registry cimport OURS, SyncPoint, Timeline, release
+from cudamem.runtime.sync.registry cimport OURS, SyncPoint, Timeline, release_timeline
 from cudamem.runtime.sync.release_queue cimport IF_IDLE, NO_WAIT, SYNCHRONIZED
 from cudamem.runtime.sync.timeline cimport (
     BUSY,
@@ -45,7 +45,7 @@ from cudamem.runtime.sync.timeline cimport (
     poll,
     poll_all,
     wait_all,
-    wait_unfenced,
+    wait_unfenceable,
 )
 from cudamem.runtime.units cimport seconds
 
@@ -80,7 +80,7 @@ cdef void arena_release(Arena* arena) noexcept nogil:
     if arena.references.fetch_sub(1) != 1:
         return
     for free_list in arena.free_lists:
-        release(free_list.first)
+        release_timeline(free_list.first)
         del free_list.second
     for chunk in arena.node_chunks:
         free(chunk)
@@ -119,8 +119,8 @@ cdef void put_away(Arena* arena, Block* block, SyncSet* points) noexcept nogil:
         arena.pending.push_back(block)
 
 
-cdef void accept_returned(Arena* arena) noexcept nogil:
-    cdef Block* block = arena.returned.exchange(NULL)
+cdef void accept_contended_frees(Arena* arena) noexcept nogil:
+    cdef Block* block = arena.contended_frees.exchange(NULL)
     cdef Block* following
     cdef SyncSet* points
     while block != NULL:
@@ -134,13 +134,13 @@ cdef void accept_returned(Arena* arena) noexcept nogil:
 cdef ScopeGuard lock_arena(Arena* arena) noexcept nogil:
     """Take the lock, which may mean waiting: not for callers that hold the GIL."""
     cdef ScopeGuard lock = locked(arena.lock)
-    accept_returned(arena)
+    accept_contended_frees(arena)
     return move(lock)
 
 
 cdef void _lock_again(void* arena) noexcept nogil:
     (<Arena*>arena).lock.lock()
-    accept_returned(<Arena*>arena)
+    accept_contended_frees(<Arena*>arena)
 
 
 cdef ScopeGuard unlock_arena(Arena* arena) noexcept nogil:
@@ -224,7 +224,7 @@ cdef uint64_t collect(Arena* arena, FreeList* skip) noexcept nogil:
         if free_bytes(free_list) == 0 and _only_free_lists_know(arena, free_list.timeline):
             arena.recent_list = &arena.clean
             arena.free_lists.erase(free_list.timeline)
-            release(free_list.timeline)
+            release_timeline(free_list.timeline)
             del free_list
     return busy
 
@@ -268,13 +268,13 @@ cdef CUresult wait_for_frees(Arena* arena) noexcept nogil:
     return wait_all(&work)
 
 
-cdef void wait_for_unfenced_frees(Arena* arena) noexcept nogil:
+cdef void wait_for_unfenceable_frees(Arena* arena) noexcept nogil:
     """Like `wait_for_frees`, for just the work that no event can follow."""
     cdef ScopeGuard _unlocked
     cdef SyncSet work
     _list_frees(arena, &work)
     _unlocked = unlock_arena(arena)
-    wait_unfenced(&work)
+    wait_unfenceable(&work)
 
 
 cdef CUresult trim(Arena* arena, uint64_t target, bint overshoot) noexcept nogil:
@@ -298,7 +298,7 @@ cdef CUresult trim_on_request(Arena* arena, uint64_t target, bint overshoot) noe
     """Trim on request. Work that is about to finish gets to, but a stuck stream hangs nobody."""
     cdef bint patient = not any_capture_running()
     if patient and collect(arena, NULL):
-        wait_for_unfenced_frees(arena)
+        wait_for_unfenceable_frees(arena)
     collect_within(arena, NULL, 0.25 * patient)
     return trim(arena, target, overshoot)
 
@@ -331,7 +331,7 @@ cdef CUresult _trim_excess(Arena* arena, WaitPolicy policy) noexcept nogil:
     cdef ScopeGuard lock = try_locked(arena.lock)
     if not lock.active():
         return CUDA_SUCCESS
-    accept_returned(arena)
+    accept_contended_frees(arena)
     if arena.abandoned.load():
         arena.release_threshold = 0
     cdef CUresult status = _shed_excess(arena, policy)
@@ -362,7 +362,7 @@ cdef void list_arenas(vector[ArenaPointer]* found) noexcept nogil:
 cdef bint _needs_trimming(Arena* arena) noexcept nogil:
     cdef ScopeGuard lock = try_locked(arena.lock)
     return lock.active() and (
-        arena.returned.load() != NULL or arena.abandoned.load() or _has_excess(arena))
+        arena.contended_frees.load() != NULL or arena.abandoned.load() or _has_excess(arena))
 
 
 cdef bint any_arena_needs_trimming() noexcept nogil:
@@ -414,18 +414,18 @@ cdef void stop_arenas_after_reset(Context* dead) noexcept nogil:
         arena_release(arena)
 
 
-cdef void _release_cache(Arena* arena) noexcept nogil:
+cdef void _empty_cache(Arena* arena) noexcept nogil:
     cdef ScopeGuard _lock = lock_arena(arena)
     wait_for_frees(arena)
     collect(arena, NULL)
     trim(arena, 0, overshoot=True)
 
 
-cdef void release_arena_caches(Context* context, Arena* needy) noexcept nogil:
+cdef void empty_arena_caches(Context* context, Arena* needy) noexcept nogil:
     """Have the device's other arenas give up their caches. No arena's lock may be held."""
     cdef vector[ArenaPointer] arenas
     list_arenas(&arenas)
     for arena in arenas:
         if arena != needy and arena.context == context:
-            _release_cache(arena)
+            _empty_cache(arena)
         arena_release(arena)

@@ -46,7 +46,7 @@ from cudamem.runtime.sync.registry cimport (
     Timeline,
     enter_context,
     enter_relaxed,
-    release,
+    release_timeline,
     resetting,
 )
 from cudamem.runtime.sync.release_queue cimport IF_IDLE
@@ -208,7 +208,7 @@ cdef Timeline* _running_timeline(Stream stream) except NULL:
         if error.code != CUDA_ERROR_STREAM_CAPTURE_INVALIDATED:
             raise
     if timeline == NULL or is_captured(timeline):
-        release(timeline)
+        release_timeline(timeline)
         _refuse_capture("a capturing stream cannot call back or be awaited")
     return timeline
 
@@ -222,7 +222,7 @@ cdef class Mark:
     cdef readonly uint64_t queue_key
 
     def __dealloc__(self):
-        release(self.point.timeline)
+        release_timeline(self.point.timeline)
 
     def watch(self, stream, uint64_t token, bint host_call=False, bint spin=False):
         """Have `wait` report `token`; with `host_call`, after `host_functions.serve` has had it."""

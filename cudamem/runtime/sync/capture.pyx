@@ -35,8 +35,8 @@ from cudamem.runtime.sync.registry cimport (
     SyncPoint,
     context_of_stream,
     enter_context,
-    release,
-    retain,
+    release_timeline,
+    retain_timeline,
     timeline_new,
     timeline_of_stream,
 )
@@ -84,7 +84,7 @@ cdef Timeline* _find(CUstream handle, uint64_t capture_id) noexcept nogil:
         graph = _captures.graphs[index]
         if (graph.timeline.driver_id == capture_id and graph.timeline.handle.load() == handle
                 and not known_finished(graph)):
-            return retain(graph.timeline)
+            return retain_timeline(graph.timeline)
     return NULL
 
 
@@ -106,7 +106,7 @@ cdef CUresult _add_capture(
     _captures.graphs.adopt(SyncPoint(timeline, UINT64_MAX))
     cdef CUresult status = _follow_graph(timeline, graph)
     if status == CUDA_SUCCESS:
-        found[0] = retain(timeline)
+        found[0] = retain_timeline(timeline)
     return status
 
 
@@ -141,7 +141,7 @@ cdef CUresult timeline_of_handle(
     """
     cdef unsigned long long stream_id = 0
     if handle == NULL or handle == CU_STREAM_LEGACY:
-        found[0] = retain(context.legacy)
+        found[0] = retain_timeline(context.legacy)
         return CUDA_SUCCESS
     cdef ContextGuard entered = enter_context(context)
     cdef CUresult status = entered.status or capture_state(handle)
@@ -159,7 +159,7 @@ cdef CUresult notice_capture(Context* context, CUstream handle) noexcept nogil:
     """Start following the capture on a stream, so that no later call ruins it."""
     cdef Timeline* timeline = NULL
     cdef CUresult status = timeline_of_handle(context, handle, &timeline)
-    release(timeline)
+    release_timeline(timeline)
     return status
 
 

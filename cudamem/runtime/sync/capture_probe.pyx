@@ -7,7 +7,8 @@ begins are also announced beforehand, so no thread can miss their start.
 Unseen captures matter for an event over a whole context, which ruins them. The driver numbers the
 process's graphs in sequence, and each capture makes one. So a gap between two graphs of ours shows
 that somebody may have begun a capture, and only a synchronised context shows that it has ended. An
-expected capture, whose start and end we are told of, accounts for its own graphs.
+expected capture accounts for its own graphs: that is an announced one, or one that is begun through
+the methods that library_captures.py wraps.
 """
 
 from posix.unistd cimport close, read, usleep
@@ -142,7 +143,8 @@ cdef void announce_capture() noexcept nogil:
     cdef int pauses = 0
     _all.announced.fetch_add(1)
     _expect_capture()
-    # A wait does its harm as it starts, and may not end before this thread has gone on.
+    # A context synchronisation ruins a capture only as it starts, and may itself be waiting for
+    # this thread. So wait for a tenth of a second at most.
     while _all.waiting.load() != 0 and pauses < MOST_PAUSES:
         usleep(PAUSE_US)
         pauses += 1
@@ -268,7 +270,7 @@ def before_capture():
             _expect_capture()
 
 
-def before_end():
+def before_capture_end():
     """Say that it is about to end the capture."""
     if not forked:
         with nogil:

@@ -15,9 +15,9 @@ cdef struct Range:
 cdef struct RangeUse:
     SyncPoint point
     bint write
-    uint64_t inherited  # the last epoch at which it took the place of another timeline's use
+    uint64_t inherited  # the latest epoch at which it replaced an unfinished use on another stream
 
-# Changes whenever anything but the epoch of a sole use does.
+# It rises when the table changes, which invalidates every remembered `RangeUse*`.
 cdef uint64_t generation
 
 cdef void find_conflicts(Range, Timeline* ignored, SyncSet* found) noexcept

@@ -8,7 +8,7 @@ from cython.operator cimport dereference, predecrement, preincrement
 from libcpp.map cimport map
 from libcpp.vector cimport vector
 
-from cudamem.runtime.sync.registry cimport release, retain
+from cudamem.runtime.sync.registry cimport release_timeline, retain_timeline
 from cudamem.runtime.sync.timeline cimport add_point, is_captured, known_finished, poll
 
 cdef enum:
@@ -48,13 +48,13 @@ cdef void _split(uint64_t address) noexcept:
         _intervals[0][address] = interval[0]
         interval.high = address
         for use in interval.uses:
-            retain(use.point.timeline)
+            retain_timeline(use.point.timeline)
 
 
 cdef Cursor _erase(Cursor cursor) noexcept:
     interval = _at(cursor)
     for use in interval.uses:
-        release(use.point.timeline)
+        release_timeline(use.point.timeline)
     return _intervals.erase(cursor)
 
 
@@ -101,7 +101,7 @@ cdef void _add_use(Interval* interval, RangeUse use, SyncSet* awaited) noexcept:
     cdef size_t kept = 0, count = interval.uses.size()
     # Streams that only ever read, and are gone, would otherwise pile up.
     cdef bint crowded = count >= 16 and count & (count - 1) == 0
-    retain(use.point.timeline)
+    retain_timeline(use.point.timeline)
     for old in interval.uses:
         if not (_superseded(old, use, awaited) or (crowded and poll(old.point))):
             interval.uses[kept] = old
@@ -112,7 +112,7 @@ cdef void _add_use(Interval* interval, RangeUse use, SyncSet* awaited) noexcept:
             use.inherited = max(use.inherited, old.inherited)
         elif not known_finished(old.point):
             use.inherited = use.point.epoch
-        release(old.point.timeline)
+        release_timeline(old.point.timeline)
     interval.uses.resize(kept)
     interval.uses.push_back(use)
 
@@ -125,7 +125,7 @@ cdef inline bint _same_single_use(Interval* a, Interval* b) noexcept:
 
 
 cdef inline RangeUse* _sole_use(Interval* interval, Timeline* timeline) noexcept:
-    """The use on `timeline`, if the segment has no other that work there could have to follow."""
+    """The use on `timeline`, if the interval has no other that work there could have to follow."""
     cdef RangeUse* sole = NULL
     cdef size_t index
     for index in range(interval.uses.size()):
@@ -197,7 +197,7 @@ cdef void _sweep(bint ask_driver) noexcept:
         interval = _at(cursor)
         for use in interval.uses:
             if known_finished(use.point) or (ask_driver and poll(use.point)):
-                release(use.point.timeline)
+                release_timeline(use.point.timeline)
             else:
                 interval.uses[kept] = use
                 kept += 1

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import wraps
 from typing import Any
 
-from cudamem.runtime.sync.capture_probe import after_capture, before_capture, before_end
+from cudamem.runtime.sync.capture_probe import after_capture, before_capture, before_capture_end
 
 # By module: the class, and its methods that begin and end a capture.
 _unwrapped = {
@@ -37,7 +37,7 @@ def _wrap(kind: type, begin_name: str, end_name: str) -> None:
     @wraps(end)
     def end_capture(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            before_end()
+            before_capture_end()
             return end(self, *args, **kwargs)
         finally:
             if ending := vars(self).pop(_ENDING, None):

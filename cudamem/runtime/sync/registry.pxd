@@ -29,7 +29,7 @@ cdef cppclass Timeline:
     uint64_t serial  # never reused, unlike addresses and handles
     uint64_t driver_id  # of the stream, or of the capture
     atomic[long] references
-    void (*destroy)(Timeline*) noexcept nogil  # for `release`, which is C++
+    void (*destroy)(Timeline*) noexcept nogil  # for `release_timeline`, which is C++
     atomic[uint64_t] epoch  # the open one
     atomic[uint64_t] completed  # every epoch up to this one is known to have finished
     atomic[bint] unfenced  # the open epoch has sync points
@@ -42,7 +42,7 @@ cdef cppclass Timeline:
     # A capture may take memory that earlier work still uses. Then it is over only when that is too.
     Timeline* earlier
     uint64_t earlier_epoch
-    atomic[uint64_t] retired  # what `completed` will be then
+    atomic[uint64_t] graph_ended_at  # becomes `completed` once `earlier` has finished
 
 
 cdef struct Context:
@@ -67,7 +67,7 @@ cdef struct SyncPoint:
 
 
 cdef extern from "cudamem/sync_set.hpp" namespace "cudamem" nogil:
-    void release(Timeline*)
+    void release_timeline(Timeline*)
 
     cdef cppclass SyncList[Point]:
         bint empty()
@@ -102,7 +102,7 @@ cdef void destroy_events(Timeline*) noexcept nogil
 cdef void timelines_of(Context*, SyncSet* found) noexcept nogil
 
 
-cdef inline Timeline* retain(Timeline* timeline) noexcept nogil:
+cdef inline Timeline* retain_timeline(Timeline* timeline) noexcept nogil:
     if not timeline.immortal:
         timeline.references.fetch_add(1)
     return timeline

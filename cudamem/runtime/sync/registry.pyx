@@ -158,5 +158,5 @@ cdef void _destroy(Timeline* timeline) noexcept nogil:
     timeline_unlist(timeline)
     timeline_remove(timeline)
     destroy_events(timeline)
-    release(timeline.earlier)
+    release_timeline(timeline.earlier)
     del timeline

@@ -15,7 +15,7 @@ cdef enum ReleaseCondition:  # what a release needs, besides its work having fin
     NOTHING_MORE
     NO_CAPTURE  # it could ruin one
     DEVICE_IDLE  # the driver waits for the whole device
-    NEXT_HOUSEKEEPING  # only its `run` can tell, so that is tried at each
+    NEXT_HOUSEKEEPING  # it is tried again at each housekeeping, until `run` returns True
 
 
 cdef class Release:
@@ -24,7 +24,7 @@ cdef class Release:
     cdef uint64_t weight  # the bytes that it counts for in the backlog
     cdef object keep
     cdef size_t _unfinished  # points of `work`
-    cdef uint64_t _unfenced_round
+    cdef uint64_t _unfenceable_round
 
     cdef bint run(self) except -1
 
@@ -34,6 +34,6 @@ cdef int keep_until(object keep, SyncSet* work) except -1
 cdef void release_due(WaitPolicy) noexcept
 cdef void retry_releases() noexcept
 cdef void limit_backlog() noexcept
-cdef void limit_unfenced_releases() noexcept
+cdef void limit_unfenceable_releases() noexcept
 cdef bint any_release_queued() noexcept nogil
 cdef void wait_for_queued_work() noexcept nogil

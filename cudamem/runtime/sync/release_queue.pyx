@@ -3,7 +3,7 @@
 No thread watches the queue. Later calls release what is due: synchronisations, allocations that run
 short, and `defer` itself. That costs one question for each busy stream, plus what is released.
 
-Pool blocks do not come here. They go straight back to their arena, with their sync points.
+A pool's blocks come here only in debug mode. Otherwise they go straight back to their arena.
 """
 
 from posix.unistd cimport usleep
@@ -21,7 +21,7 @@ from libcpp.pair cimport pair
 from cudamem.driver.guards cimport ScopeGuard, locked, relax_capture_mode
 from cudamem.driver.loader cimport forked
 from cudamem.runtime.sync.capture_probe cimport any_capture_running
-from cudamem.runtime.sync.registry cimport SyncPoint, Timeline, release, retain
+from cudamem.runtime.sync.registry cimport SyncPoint, Timeline, release_timeline, retain_timeline
 from cudamem.runtime.sync.timeline cimport (
     BUSY,
     IDLE,
@@ -31,7 +31,7 @@ from cudamem.runtime.sync.timeline cimport (
     poll_all,
     poll_all_briefly,
     wait_all,
-    wait_unfenced,
+    wait_unfenceable,
 )
 from cudamem.runtime.threads cimport in_host_function, release_gil_for_host_functions
 from cudamem.runtime.units cimport MIB
@@ -46,7 +46,7 @@ cdef extern from * nogil:
 cdef enum:
     BACKLOG_TO_RELEASE = 32 * MIB  # from here on even a destructor releases, if the device is idle
     BACKLOG_TO_WAIT = 256 * MIB  # and from here on, an allocation waits for the device
-    MOST_UNFENCED = 8
+    MOST_UNFENCEABLE = 8
     STREAMS_PER_DEFER = 8
     PAUSE_US = 200
     MOST_PAUSES = 5000
@@ -62,12 +62,12 @@ cdef cppclass ReleaseQueue:
     mutex lock  # never held over Python code or a driver call
     multimap[Position, Waiter] waiting  # each release, once for each of its unfinished points
     deque[ReleasePointer] ready[4]  # by condition
-    atomic[size_t] count  # of releases, those for the next housekeeping aside
-    atomic[size_t] retries  # of those
+    atomic[size_t] count  # of queued releases, except NEXT_HOUSEKEEPING ones
+    atomic[size_t] retries  # of NEXT_HOUSEKEEPING releases
     atomic[uint64_t] backlog  # the sum of the weights
     atomic[uint64_t] stuck  # the part of it that waiting did not release, as graphs hold it
-    atomic[size_t] unfenced  # releases of this round whose work no event can follow
-    atomic[uint64_t] rounds
+    atomic[size_t] unfenceable  # of releases whose work no event can follow, in this round
+    atomic[uint64_t] rounds  # one ends each time that `limit_unfenceable_releases` waits
     atomic[uint64_t] next_serial  # where the next `defer` goes on looking
     atomic[int] releasing_threads
 
@@ -108,7 +108,7 @@ cdef void _enqueue(Release item) noexcept:
     Py_INCREF(item)
     _counter(item.condition).fetch_add(1)
     _queue.backlog.fetch_add(item.weight)
-    _queue.unfenced.fetch_add(item._unfenced_round == _queue.rounds.load())
+    _queue.unfenceable.fetch_add(item._unfenceable_round == _queue.rounds.load())
     item._unfinished = item.work.size()
     for point in item.work:
         _queue.waiting.insert(pair[Position, Waiter](
@@ -132,8 +132,8 @@ cdef Release _take(ReleaseCondition condition):
     _counter(item.condition).fetch_sub(1)
     _queue.backlog.fetch_sub(item.weight)
     _queue.stuck.store(min(_queue.stuck.load(), _queue.backlog.load()))
-    _queue.unfenced.fetch_sub(item._unfenced_round == _queue.rounds.load())
-    item._unfenced_round = 0
+    _queue.unfenceable.fetch_sub(item._unfenceable_round == _queue.rounds.load())
+    item._unfenceable_round = 0
     return item
 
 
@@ -143,7 +143,8 @@ cdef SyncPoint _oldest_point(uint64_t serial) noexcept nogil:
     cursor = _queue.waiting.lower_bound(Position(serial, 0))
     if cursor == _queue.waiting.end():
         return SyncPoint(NULL, 0)
-    return SyncPoint(retain(dereference(cursor).second.timeline), dereference(cursor).first.second)
+    return SyncPoint(retain_timeline(dereference(cursor).second.timeline),
+                     dereference(cursor).first.second)
 
 
 cdef void _mark_finished(SyncPoint point) noexcept nogil:
@@ -169,7 +170,7 @@ cdef uint64_t _poll_streams(uint64_t serial, size_t most_busy) noexcept nogil:
             _mark_finished(point)
         else:
             serial, most_busy = point.timeline.serial + 1, most_busy - 1
-        release(point.timeline)
+        release_timeline(point.timeline)
     return serial
 
 
@@ -216,13 +217,14 @@ cdef void _run_all_due(WaitPolicy policy) noexcept:
 
 cdef void _poll_new(Release item) noexcept:
     """Polling also fences the work, which would otherwise come to cover later work."""
-    cdef bint has_effect = type(item) is not Release  # which should not be late on an idle GPU
+    # A subclass's `run` has a visible effect, which should not be late on an idle GPU.
+    cdef bint has_effect = type(item) is not Release
     cdef ScopeGuard _gil = release_gil_for_host_functions()
     if poll_all_briefly(&item.work) if has_effect else poll_all(&item.work):
         return
     for point in item.work:
         if needs_host_wait(point):
-            item._unfenced_round = _queue.rounds.load()
+            item._unfenceable_round = _queue.rounds.load()
 
 
 cdef void _run_or_enqueue(Release item) noexcept:
@@ -276,7 +278,7 @@ cdef void _list_work(SyncSet* work) noexcept nogil:
     cursor = _queue.waiting.end()
     while cursor != _queue.waiting.begin():
         last = dereference(predecrement(cursor))
-        work.adopt(SyncPoint(retain(last.second.timeline), last.first.second))
+        work.adopt(SyncPoint(retain_timeline(last.second.timeline), last.first.second))
         cursor = _queue.waiting.lower_bound(Position(last.first.first, 0))
 
 
@@ -309,7 +311,7 @@ cdef void release_due(WaitPolicy policy) noexcept:
             _wait_for_other_threads()
             wait_for_queued_work()
             _wait_for_other_threads()
-    elif release_depth != 0 or _queue.count.load() == 0:  # the outer call will see to it
+    elif _queue.count.load() == 0 or release_depth != 0:  # an outer call will see to it
         return
     cdef ScopeGuard _releasing = _begin_releasing()
     _poll_streams(0, SIZE_MAX)
@@ -318,7 +320,7 @@ cdef void release_due(WaitPolicy policy) noexcept:
 
 cdef void retry_releases() noexcept:
     """Try each release that waits for the next housekeeping, once."""
-    if forked or release_depth != 0 or _queue.retries.load() == 0:
+    if _queue.retries.load() == 0 or forked or release_depth != 0:
         return
     cdef ScopeGuard _releasing = _begin_releasing()
     for _ in range(_queue.retries.load()):
@@ -333,24 +335,24 @@ cdef void limit_backlog() noexcept:
         _queue.stuck.store(_queue.backlog.load())
 
 
-cdef void _wait_for_unfenced() noexcept nogil:
+cdef void _wait_for_unfenceable() noexcept nogil:
     cdef SyncSet work
     _list_work(&work)
-    wait_unfenced(&work)
+    wait_unfenceable(&work)
 
 
 cdef void _begin_round() noexcept:
     cdef ScopeGuard _lock = locked(_queue.lock)
     _queue.rounds.fetch_add(1)
-    _queue.unfenced.store(0)
+    _queue.unfenceable.store(0)
 
 
-cdef void limit_unfenced_releases() noexcept:
+cdef void limit_unfenceable_releases() noexcept:
     """Before making a buffer: wait for the work that no poll can find finished, if it piles up."""
-    if (_queue.unfenced.load() <= MOST_UNFENCED or forked or in_host_function()
+    if (_queue.unfenceable.load() <= MOST_UNFENCEABLE or forked or in_host_function()
             or release_depth != 0 or any_capture_running()):
         return
     _begin_round()
     with nogil:
-        _wait_for_unfenced()
+        _wait_for_unfenceable()
     release_due(NO_WAIT)

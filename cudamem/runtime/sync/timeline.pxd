@@ -33,7 +33,7 @@ cdef void add_point(SyncSet*, SyncPoint) noexcept nogil
 cdef bint poll_all(SyncSet*) noexcept nogil
 cdef bint poll_all_briefly(SyncSet*) noexcept nogil
 cdef CUresult wait_all(SyncSet*) noexcept nogil
-cdef void wait_unfenced(SyncSet*) noexcept nogil
+cdef void wait_unfenceable(SyncSet*) noexcept nogil
 
 
 cdef inline bint is_captured(Timeline* timeline) noexcept nogil:

@@ -41,8 +41,8 @@ from cudamem.runtime.sync.registry cimport (
     context_is_alive,
     destroy_events,
     enter_context,
-    release,
-    retain,
+    release_timeline,
+    retain_timeline,
     timeline_remove,
     timeline_unlist,
     timelines_of,
@@ -86,13 +86,13 @@ cdef void outlast(Timeline* captured, SyncPoint earlier) noexcept nogil:
     """Have a running capture finish no sooner than work that its own stream was given before."""
     cdef ScopeGuard _lock = locked(captured.lock)
     if captured.earlier == NULL:
-        captured.earlier = retain(earlier.timeline)
+        captured.earlier = retain_timeline(earlier.timeline)
     captured.earlier_epoch = max(captured.earlier_epoch, earlier.epoch)
 
 
 cdef void end_captured(Timeline* timeline, uint64_t epoch) noexcept nogil:
     """`advance`, for a graph that will not run again. It makes no driver call."""
-    _raise_to(&timeline.completed if timeline.earlier == NULL else &timeline.retired, epoch)
+    _raise_to(&timeline.completed if timeline.earlier == NULL else &timeline.graph_ended_at, epoch)
 
 
 cdef inline SyncPoint _earlier(Timeline* captured) noexcept nogil:
@@ -235,9 +235,9 @@ cdef bint poll(SyncPoint point) noexcept nogil:
     if known_finished(point):
         return True
     if is_captured(point.timeline):
-        if point.epoch > point.timeline.retired.load() or not poll(_earlier(point.timeline)):
+        if point.epoch > point.timeline.graph_ended_at.load() or not poll(_earlier(point.timeline)):
             return False
-        advance(point.timeline, point.timeline.retired.load())
+        advance(point.timeline, point.timeline.graph_ended_at.load())
         return True
     if must_not_block():
         return False
@@ -264,7 +264,7 @@ cdef CUresult host_wait(SyncPoint point) noexcept nogil:
     if known_finished(point):
         return CUDA_SUCCESS
     if is_captured(point.timeline):
-        return (CUDA_SUCCESS if point.epoch > point.timeline.retired.load()
+        return (CUDA_SUCCESS if point.epoch > point.timeline.graph_ended_at.load()
                 else host_wait(_earlier(point.timeline)))
     if in_host_function():
         return CUDA_ERROR_NOT_PERMITTED
@@ -396,7 +396,7 @@ cdef CUresult synchronize_all() noexcept nogil:
 cdef void _forget(Timeline* timeline) noexcept nogil:
     cdef ScopeGuard _lock = locked(timeline.lock)
     if is_captured(timeline) and timeline.context.dead:
-        retain(timeline)  # for good: the driver may yet report its graph's end
+        retain_timeline(timeline)  # for good: the driver may yet report its graph's end
     if not is_captured(timeline) or timeline.context.dead:
         advance(timeline, <uint64_t>-1)
     destroy_events(timeline)
@@ -408,7 +408,7 @@ cdef void context_forget(Context* context) noexcept nogil:
     timelines_of(context, &found)
     for point in found:
         _forget(point.timeline)
-    release(context.legacy)
+    release_timeline(context.legacy)
     # Like the Context, this stays: any timeline that outlives the context leads to it.
     timeline_remove(context.unknown_streams)
 
@@ -480,7 +480,7 @@ cdef void add_point(SyncSet* points, SyncPoint point) noexcept nogil:
         if points[0][index].timeline == point.timeline:
             points[0][index].epoch = max(points[0][index].epoch, point.epoch)
             return
-    points.adopt(SyncPoint(retain(point.timeline), point.epoch))
+    points.adopt(SyncPoint(retain_timeline(point.timeline), point.epoch))
 
 
 cdef bint poll_all(SyncSet* points) noexcept nogil:
@@ -511,7 +511,7 @@ cdef CUresult wait_all(SyncSet* points) noexcept nogil:
     return result
 
 
-cdef void wait_unfenced(SyncSet* points) noexcept nogil:
+cdef void wait_unfenceable(SyncSet* points) noexcept nogil:
     """Wait for just the sync points that polling would never show to have finished."""
     for point in points[0]:
         if needs_host_wait(point):
