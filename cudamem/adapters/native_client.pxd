@@ -6,8 +6,8 @@ from cudamem.capi cimport cudamem_stats
 from cudamem.driver.cuda cimport CUresult, CUstream
 from cudamem.driver.guards cimport LightLock
 from cudamem.memory.allocator.allocation cimport Allocation, Backing
+from cudamem.memory.allocator.arena cimport Shortage
 from cudamem.memory.allocator.blocks cimport Arena
-from cudamem.memory.reclaim cimport Shortage
 
 
 cdef struct DeviceUsage:  # what one client has on one device

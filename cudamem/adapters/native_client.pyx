@@ -32,7 +32,6 @@ from cudamem.memory.allocator.arena cimport (
 )
 from cudamem.memory.allocator.blocks cimport UNLIMITED, Block
 from cudamem.memory.allocator.trimming cimport arena_release, lock_and_trim, lock_arena
-from cudamem.memory.reclaim cimport arena_shortage
 from cudamem.runtime.device cimport open_context
 from cudamem.runtime.sync.capture cimport add_running_captures, latest_capture, timeline_of_handle
 from cudamem.runtime.sync.capture_probe cimport any_capture_running
@@ -113,9 +112,7 @@ cdef inline CUresult _take_block(
         return CUDA_SUCCESS
     if shortage == NULL:
         return CUDA_ERROR_NOT_READY
-    status = allocate(arena, request, block)
-    shortage[0] = arena_shortage(arena, request.nbytes)
-    return status
+    return allocate(arena, request, block, shortage)
 
 
 cdef inline void _add_entry(

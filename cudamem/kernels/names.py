@@ -24,14 +24,14 @@ def source_name(symbol: str) -> str:
 
 
 def _demangled(symbol: str) -> str:
-    runtime = ctypes.CDLL("libstdc++.so.6")
-    demangle = runtime["__cxa_demangle"]
+    demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
     demangle.restype = ctypes.c_void_p
     text = demangle(symbol.encode(), None, None, None)
     try:
         return ctypes.string_at(text).decode() if text else ""
     finally:
-        runtime.free(ctypes.c_void_p(text))
+        # The process's own free, since a preloaded allocator such as jemalloc replaces libc's.
+        ctypes.CDLL(None).free(ctypes.c_void_p(text))
 
 
 def parameter_kinds(symbol: str, count: int) -> list[str]:

@@ -32,6 +32,7 @@ from cudamem.memory.allocator.driver_pools cimport (
     CU_MEMPOOL_ATTR_USED_MEM_HIGH,
     STEP,
     DriverPool,
+    PoolRequest,
     QueueingStream,
     driver_pool_allocate,
     driver_pool_free,
@@ -44,7 +45,7 @@ from cudamem.memory.allocator.trimming cimport arena_new, lock_arena
 from cudamem.memory.peers cimport is_peer_grant, wait_before_narrowing
 from cudamem.memory.pool cimport MemPool
 from cudamem.memory.pool_base cimport limit_or_none, lock_holding_gil, parse_limit, set_limit
-from cudamem.memory.reclaim cimport Shortage, allocate_or_reclaim, arena_shortage
+from cudamem.memory.reclaim cimport allocate_or_reclaim
 from cudamem.runtime.device cimport DeviceState, device_by_ordinal, find_device
 from cudamem.runtime.handles cimport cuda_python_type, parse_handle
 from cudamem.runtime.stream cimport Stream, private_stream
@@ -175,26 +176,6 @@ cdef int _keep_until_finished(DriverPool* pool, object owner) except -1:
         item.pool, item.keep, item.condition = pool, owner, NEXT_HOUSEKEEPING
         defer(item, NULL)
     return 0
-
-
-cdef struct PoolRequest:
-    DriverPool* pool
-    Request request
-    QueueingStream queue
-    QueueingStream spare
-    Block* block
-
-
-cdef CUresult _attempt(void* state, Shortage* shortage) noexcept nogil:
-    cdef PoolRequest* wanted = <PoolRequest*>state
-    cdef Arena* arena = wanted.pool.arena
-    cdef CUresult status = driver_pool_allocate(
-        wanted.pool, &wanted.request, &wanted.queue, &wanted.spare, &wanted.block)
-    if wanted.pool.on_host:
-        shortage.hopeless = wanted.request.nbytes > arena.max_size
-    else:
-        shortage[0] = arena_shortage(arena, wanted.request.nbytes)
-    return status
 
 
 cdef CUresult _call(
@@ -398,7 +379,7 @@ cdef class DriverMemPool(MemPool):
                                       may_wait=False)
         self._calls += 1
         try:
-            status = <CUresult>allocate_or_reclaim(_attempt, &wanted)
+            status = <CUresult>allocate_or_reclaim(driver_pool_allocate, &wanted)
         finally:
             self._calls -= 1
         if status == CUDA_ERROR_OUT_OF_MEMORY:

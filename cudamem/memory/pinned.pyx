@@ -4,11 +4,18 @@ from cudamem.driver.cuda cimport CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS, CUresul
 from cudamem.driver.guards cimport ScopeGuard
 from cudamem.driver.loader cimport require_driver
 from cudamem.memory.allocator.allocation cimport SLABS, Allocation
-from cudamem.memory.allocator.arena cimport Request, allocate_cached, free_after, free_after_all
+from cudamem.memory.allocator.arena cimport (
+    Request,
+    Shortage,
+    allocate_cached,
+    arena_shortage,
+    free_after,
+    free_after_all,
+)
 from cudamem.memory.allocator.blocks cimport Arena, Block
 from cudamem.memory.allocator.trimming cimport arena_new, lock_arena, trim_on_request
 from cudamem.memory.pool_base cimport lock_holding_gil
-from cudamem.memory.reclaim cimport Shortage, allocate_or_reclaim, arena_shortage
+from cudamem.memory.reclaim cimport allocate_or_reclaim
 from cudamem.runtime.device cimport any_device, notice_resets
 from cudamem.runtime.stream cimport Stream
 from cudamem.runtime.sync.registry cimport SyncPoint, SyncSet, check_for_reset

@@ -11,7 +11,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport locked, try_locked
 from cudamem.driver.loader cimport check, forked, require_driver
-from cudamem.memory.allocator.arena cimport allocate
+from cudamem.memory.allocator.arena cimport Shortage, allocate
 from cudamem.memory.allocator.blocks cimport MAX_OWNERS, UNLIMITED
 from cudamem.memory.allocator.observers cimport begin_trace, find_fault, flush_trace, owner_names
 from cudamem.memory.allocator.trimming cimport (
@@ -20,7 +20,7 @@ from cudamem.memory.allocator.trimming cimport (
     kept_bytes,
     lock_and_trim,
 )
-from cudamem.memory.reclaim cimport Shortage, allocate_or_reclaim, arena_shortage
+from cudamem.memory.reclaim cimport allocate_or_reclaim
 from cudamem.runtime.sync.release_queue cimport IF_IDLE, NO_WAIT, release_due
 from cudamem.runtime.threads cimport sched_yield
 from cudamem.runtime.units cimport seconds
@@ -41,9 +41,7 @@ cdef struct BlockRequest:
 
 cdef CUresult _attempt(void* state, Shortage* shortage) noexcept nogil:
     cdef BlockRequest* wanted = <BlockRequest*>state
-    cdef CUresult status = allocate(wanted.arena, wanted.request, &wanted.block)
-    shortage[0] = arena_shortage(wanted.arena, wanted.request.nbytes)
-    return status
+    return allocate(wanted.arena, wanted.request, &wanted.block, shortage)
 
 
 cdef void _wait_for_turn(Arena* arena) noexcept nogil:

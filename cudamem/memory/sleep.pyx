@@ -6,12 +6,13 @@ from libcpp.vector cimport vector
 from cudamem.driver.cuda cimport CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS, CUresult
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard
 from cudamem.driver.loader cimport check
+from cudamem.memory.allocator.arena cimport Shortage
 from cudamem.memory.allocator.blocks cimport Arena
 from cudamem.memory.allocator.pages cimport mapped_runs, sleep_pages, wake_pages
 from cudamem.memory.allocator.trimming cimport lock_arena, trim_on_request
 from cudamem.memory.pool cimport MemPool, has_running_calls, sleeping_pools
 from cudamem.memory.pool_base cimport lock_holding_gil
-from cudamem.memory.reclaim cimport Shortage, allocate_or_reclaim
+from cudamem.memory.reclaim cimport allocate_or_reclaim
 from cudamem.runtime.stream cimport Stream, default_stream
 from cudamem.runtime.sync.registry cimport enter_context
 from cudamem.runtime.sync.release_queue cimport SYNCHRONIZED

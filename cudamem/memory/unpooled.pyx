@@ -17,10 +17,11 @@ from cudamem.driver.cuda cimport (
 from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, cu, warn
 from cudamem.memory.allocator.allocation cimport Allocation
+from cudamem.memory.allocator.arena cimport Shortage
 from cudamem.memory.allocator.slabs cimport allocate_slab
 from cudamem.memory.pinned cimport the_pinned_pool
 from cudamem.memory.pool cimport begin_alias_call, end_alias_call
-from cudamem.memory.reclaim cimport Shortage, allocate_or_reclaim
+from cudamem.memory.reclaim cimport allocate_or_reclaim
 from cudamem.runtime.device cimport DeviceState, any_device
 from cudamem.runtime.stream cimport Stream, private_stream
 from cudamem.runtime.sync.hazards cimport WRITE, Range, find_conflicts

@@ -365,21 +365,26 @@ cdef CUresult _last_resorts(Arena* arena, Request* request, Block** found) noexc
     return status
 
 
-cdef CUresult allocate(Arena* arena, Request* request, Block** found) noexcept nogil:
+cdef CUresult allocate(
+    Arena* arena, Request* request, Block** found, Shortage* shortage
+) noexcept nogil:
     """Find or make a block, waiting only when all else fails. ILLEGAL_STATE means asleep."""
+    cdef CUresult status = CUDA_ERROR_OUT_OF_MEMORY
     found[0] = NULL
     trim_arenas(NO_WAIT)
     cdef ScopeGuard _lock = lock_arena(arena)
-    arena.at_limit = arena.used + request.nbytes > arena.max_size
     if arena.asleep:
         return CUDA_ERROR_ILLEGAL_STATE
-    if arena.at_limit or (arena.context != NULL and request.nbytes > arena.context.total_memory):
-        return CUDA_ERROR_OUT_OF_MEMORY
-    cdef CUresult status = _reuse_or_grow(arena, request, found)
-    if status == CUDA_ERROR_OUT_OF_MEMORY:
-        status = _last_resorts(arena, request, found)
+    arena.at_limit = arena.used + request.nbytes > arena.max_size
+    if not arena.at_limit and (
+            arena.context == NULL or request.nbytes <= arena.context.total_memory):
+        status = _reuse_or_grow(arena, request, found)
+        if status == CUDA_ERROR_OUT_OF_MEMORY:
+            status = _last_resorts(arena, request, found)
     if status == CUDA_SUCCESS:
         _count(arena, found[0], request)
+    else:
+        shortage[0] = arena_shortage(arena, request.nbytes)
     return status
 
 

@@ -3,7 +3,7 @@ from libcpp.atomic cimport atomic
 from libcpp.vector cimport vector
 
 from cudamem.driver.cuda cimport CUmemoryPool, CUmemPool_attribute, CUresult, CUstream
-from cudamem.memory.allocator.arena cimport Request
+from cudamem.memory.allocator.arena cimport Request, Shortage
 from cudamem.memory.allocator.blocks cimport Arena, Block, BlockPointer
 from cudamem.runtime.sync.registry cimport Context, SyncSet, Timeline
 from cudamem.runtime.sync.release_queue cimport WaitPolicy
@@ -41,12 +41,19 @@ cdef struct QueueingStream:  # a caller's stream
     bint may_wait  # for other streams
 
 
+cdef struct PoolRequest:
+    DriverPool* pool
+    Request request
+    QueueingStream queue
+    QueueingStream spare  # for use during a capture
+    Block* block  # the answer
+
+
 cdef DriverPool* driver_pool_new(
     Arena*, CUmemoryPool, CUstream idle_stream, bint owned, bint on_host) noexcept nogil
 cdef CUresult driver_pool_retire(DriverPool*) noexcept nogil
 cdef void driver_pool_release(DriverPool*) noexcept nogil
-cdef CUresult driver_pool_allocate(
-    DriverPool*, Request*, QueueingStream*, QueueingStream* spare, Block** found) noexcept nogil
+cdef CUresult driver_pool_allocate(void* pool_request, Shortage*) noexcept nogil
 cdef CUresult driver_pool_free(DriverPool*, Block*, SyncSet*) noexcept nogil
 cdef CUresult driver_pool_trim(DriverPool*, uint64_t target) noexcept nogil
 cdef CUresult trim_driver_pools(WaitPolicy) noexcept nogil

@@ -19,7 +19,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked, relax_capture_mode
 from cudamem.driver.loader cimport cu
-from cudamem.memory.allocator.arena cimport count_allocation
+from cudamem.memory.allocator.arena cimport arena_shortage, count_allocation
 from cudamem.memory.allocator.blocks cimport UNLIMITED, drop_node, new_node, reserve_nodes
 from cudamem.memory.allocator.trimming cimport arena_release, count_free, lock_arena, unlock_arena
 from cudamem.runtime.sync.capture_probe cimport any_capture_running
@@ -264,83 +264,93 @@ cdef CUresult _ask_driver(
 
 
 cdef CUresult _try_to_allocate(
-    DriverPool* pool, Request* request, QueueingStream* queue, bint pressed, Block** found
+    PoolRequest* wanted, QueueingStream* queue, Shortage* shortage, bint pressed
 ) noexcept nogil:
+    cdef DriverPool* pool = wanted.pool
     cdef Arena* arena = pool.arena
+    cdef uint64_t nbytes = wanted.request.nbytes
     cdef CUdeviceptr address = 0
+    cdef CUresult status = CUDA_ERROR_OUT_OF_MEMORY
     cdef ScopeGuard _lock = lock_arena(arena)
     if pressed or arena.held_outside > MUCH:
-        _hand_back(pool, queue, <uint64_t>-1 if pressed else request.nbytes)
+        _hand_back(pool, queue, <uint64_t>-1 if pressed else nbytes)
     elif pool.pending_frees.size() > 2 * pool.survivors:
         _hand_back(pool, queue, 0)
-    arena.at_limit = arena.used + arena.held_outside + request.nbytes > arena.max_size
     if pool.retired:
         return CUDA_ERROR_INVALID_HANDLE
-    if arena.at_limit or not reserve_nodes(arena, 1):
-        return CUDA_ERROR_OUT_OF_MEMORY
-    cdef Block* block = new_node(arena)
-    arena.held_outside += request.nbytes  # now, so that threads cannot pass the limit together
-    cdef CUresult status = _ask_driver(pool, request.nbytes, queue.handle, &address)
-    arena.held_outside -= request.nbytes
-    if (arena.observed or status != CUDA_SUCCESS) and pool.handle != NULL:
-        cu.cuMemPoolGetAttribute(pool.handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &arena.reserved)
-    if status == CUDA_SUCCESS:
-        block.address, block.size = address, request.nbytes
-        count_allocation(arena, block, request)
-        found[0] = block
+    arena.at_limit = arena.used + arena.held_outside + nbytes > arena.max_size
+    if not arena.at_limit and reserve_nodes(arena, 1):
+        wanted.block = new_node(arena)
+        arena.held_outside += nbytes  # now, so that threads cannot pass the limit together
+        status = _ask_driver(pool, nbytes, queue.handle, &address)
+        arena.held_outside -= nbytes
+        if (arena.observed or status != CUDA_SUCCESS) and pool.handle != NULL:
+            cu.cuMemPoolGetAttribute(pool.handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
+                                     &arena.reserved)
+        if status == CUDA_SUCCESS:
+            wanted.block.address, wanted.block.size = address, nbytes
+            count_allocation(arena, wanted.block, &wanted.request)
+            return CUDA_SUCCESS
+        arena.at_limit = arena.reserved + nbytes > arena.max_size
+        drop_node(arena, wanted.block)
+    if pool.on_host:
+        shortage.hopeless = nbytes > arena.max_size
     else:
-        arena.at_limit = arena.reserved + request.nbytes > arena.max_size
-        drop_node(arena, block)
+        shortage[0] = arena_shortage(arena, nbytes)
     return status
 
 
+cdef bint _fits_the_limit(Arena* arena, uint64_t nbytes) noexcept nogil:
+    cdef ScopeGuard _lock = lock_arena(arena)
+    return arena.used + nbytes <= arena.max_size
+
+
 cdef CUresult _allocate_on(
-    DriverPool* pool, Request* request, QueueingStream* queue, Block** found
+    PoolRequest* wanted, QueueingStream* queue, Shortage* shortage
 ) noexcept nogil:
     """Allocate on a stream whose context is current, waiting only when all else fails."""
-    cdef Arena* arena = pool.arena
-    if not pool.on_host and request.nbytes > arena.context.total_memory:
+    cdef DriverPool* pool = wanted.pool
+    if not pool.on_host and wanted.request.nbytes > pool.arena.context.total_memory:
+        shortage.hopeless = True
         return CUDA_ERROR_OUT_OF_MEMORY
-    cdef CUresult status = _try_to_allocate(pool, request, queue, pressed=False, found=found)
-    if status == CUDA_ERROR_OUT_OF_MEMORY and arena.used + request.nbytes <= arena.max_size:
-        status = _try_to_allocate(pool, request, queue, pressed=True, found=found)
+    cdef CUresult status = _try_to_allocate(wanted, queue, shortage, pressed=False)
+    if status == CUDA_ERROR_OUT_OF_MEMORY and _fits_the_limit(pool.arena, wanted.request.nbytes):
+        status = _try_to_allocate(wanted, queue, shortage, pressed=True)
         if status == CUDA_ERROR_OUT_OF_MEMORY:
             _give_up_cache(pool)
-            status = _try_to_allocate(pool, request, queue, pressed=True, found=found)
+            status = _try_to_allocate(wanted, queue, shortage, pressed=True)
     if status == CUDA_SUCCESS:
         # Other streams must follow the allocation, but not the work that comes after it.
-        found[0].epoch = point_now(queue.timeline).epoch
+        wanted.block.epoch = point_now(queue.timeline).epoch
         fence(queue.timeline)
     return status
 
 
-cdef CUresult _allocate_and_wait(
-    DriverPool* pool, Request* request, QueueingStream* queue, Block** found
-) noexcept nogil:
+cdef CUresult _allocate_and_wait(PoolRequest* wanted, Shortage* shortage) noexcept nogil:
     cdef SyncSet work
+    cdef QueueingStream* queue = &wanted.spare
     cdef ContextGuard entered = enter_context(queue.timeline.context)
-    cdef CUresult status = entered.status or _allocate_on(pool, request, queue, found)
+    cdef CUresult status = entered.status or _allocate_on(wanted, queue, shortage)
     if status != CUDA_SUCCESS:
         return status
-    found[0].epoch = 0
+    wanted.block.epoch = 0
     status = stream_synchronize(queue.timeline, queue.handle)
     if status != CUDA_SUCCESS:
         add_point(&work, point_now(queue.timeline))
-        driver_pool_free(pool, found[0], &work)
+        driver_pool_free(wanted.pool, wanted.block, &work)
     return status
 
 
-cdef CUresult driver_pool_allocate(
-    DriverPool* pool, Request* request, QueueingStream* queue, QueueingStream* spare, Block** found
-) noexcept nogil:
-    """Allocate for `queue`. During a capture, that is done on `spare` and waited for.
+cdef CUresult driver_pool_allocate(void* pool_request, Shortage* shortage) noexcept nogil:
+    """An `Attempt` at a PoolRequest. During a capture, it is made on `spare` and waited for.
 
     A captured allocation would be the graph's, and would exist only from a replay to a free.
     """
-    cdef ContextGuard entered = enter_relaxed(queue.timeline.context)
-    if entered.status == CUDA_SUCCESS and capture_state(queue.handle) != NOT_CAPTURING:
-        return _allocate_and_wait(pool, request, spare, found)
-    return entered.status or _allocate_on(pool, request, queue, found)
+    cdef PoolRequest* wanted = <PoolRequest*>pool_request
+    cdef ContextGuard entered = enter_relaxed(wanted.queue.timeline.context)
+    if entered.status == CUDA_SUCCESS and capture_state(wanted.queue.handle) != NOT_CAPTURING:
+        return _allocate_and_wait(wanted, shortage)
+    return entered.status or _allocate_on(wanted, &wanted.queue, shortage)
 
 
 cdef void _outstanding(DriverPool* pool, SyncSet* points) noexcept nogil:
