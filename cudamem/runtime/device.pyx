@@ -37,6 +37,7 @@ from cudamem.runtime.sync.release_queue cimport (
     defer,
     release_due,
     retry_releases,
+    wait_for_borrowed_contexts,
 )
 from cudamem.runtime.sync.timeline cimport (
     add_point,
@@ -479,6 +480,8 @@ cdef class Device:
         require_driver()
         with nogil:
             status = context_synchronize(state.context)
+            if status == CUDA_SUCCESS:
+                wait_for_borrowed_contexts(state.context)
         check(status, "synchronising the device")
         housekeeping(SYNCHRONIZED)
 

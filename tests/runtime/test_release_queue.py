@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from concurrent.futures import wait
 
 import numpy as np
@@ -152,3 +153,15 @@ def test_an_owners_destructor_finishes_with_a_context_before_destroying_it(cuda)
     memory = cm.DeviceBuffer(256)
     cm.DeviceBuffer.from_ptr(memory.ptr, 256, owner=Engine())
     assert unloaded == [1]
+
+
+def test_a_dropped_context_is_let_go_after_another_librarys_capture(cuda, own):
+    with cuda.capture(own.stream()) as graph:  # from now on, an event could ruin a capture
+        pass
+    graph.destroy()
+    context = OtherContext(cuda)
+    cm.Stream(cm.Device.borrow(context.handle, context)).close()
+    alive = weakref.ref(context)
+    del context
+    cm.Device().synchronize()
+    assert alive() is None

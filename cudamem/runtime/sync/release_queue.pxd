@@ -1,6 +1,6 @@
 from libc.stdint cimport uint64_t
 
-from cudamem.runtime.sync.registry cimport SyncSet
+from cudamem.runtime.sync.registry cimport Context, SyncSet
 
 
 cdef enum WaitPolicy:  # what a caller allows of the driver calls that wait for the whole device
@@ -37,3 +37,4 @@ cdef void limit_backlog() noexcept
 cdef void limit_unfenceable_releases() noexcept
 cdef bint any_release_queued() noexcept nogil
 cdef void wait_for_queued_work() noexcept nogil
+cdef void wait_for_borrowed_contexts(Context* primary) noexcept nogil

@@ -26,6 +26,7 @@ from cudamem.runtime.sync.timeline cimport (
     BUSY,
     IDLE,
     device_activity,
+    host_wait,
     needs_host_wait,
     poll,
     poll_all,
@@ -291,6 +292,19 @@ cdef void wait_for_queued_work() noexcept nogil:
     cdef SyncSet work
     _list_work(&work)
     wait_all(&work)
+
+
+cdef void wait_for_borrowed_contexts(Context* primary) noexcept nogil:
+    """Wait for the work in a device's borrowed contexts that releases need and no poll can follow.
+
+    Nobody can synchronise a context that they have dropped, so its owners would stay for good.
+    """
+    cdef SyncSet work
+    _list_work(&work)
+    for point in work:
+        context = point.timeline.context
+        if context != primary and context.primary == primary and needs_host_wait(point):
+            host_wait(point)
 
 
 cdef void _wait_for_other_threads() noexcept nogil:
