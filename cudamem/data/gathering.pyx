@@ -15,7 +15,7 @@ from cudamem.data.storage cimport Field, Part, Storage, check_map, note_read, pa
 from cudamem.driver.loader cimport forked, require_driver
 from cudamem.io.descriptors cimport FilePointer
 from cudamem.runtime.threads cimport Task, pause, thread_limit, workers
-from cudamem.runtime.units cimport seconds
+from cudamem.runtime.units cimport KIB, seconds
 from cudamem.transfer.files cimport guard_freed_memory, guard_maps, read_guarded, reading_error
 
 import os
@@ -25,7 +25,6 @@ cdef extern from * nogil:
     void prefetch "__builtin_prefetch" (const void*)
 
 cdef enum:
-    KIB = 1 << 10
     SCATTERED_ROWS = 128  # at most in a piece, since each may be a trip to the disk
     AT_ONCE = 32 * KIB  # takes less time to gather than to wake a helper
 

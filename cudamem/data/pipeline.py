@@ -111,7 +111,7 @@ class Pipeline:
         self._stream.close()
         self._fields.close()
 
-    def _free_staging(self) -> _Staging | None:
+    def _take_staging(self) -> _Staging | None:
         count = len(self._idle) + len(self._gathering)
         if count < self._most_staging:
             try:
@@ -130,7 +130,7 @@ class Pipeline:
 
     def _start_more(self, schedule: Schedule) -> None:
         while (step := self._planned) and len(self._sent) + len(self._gathering) <= self.depth:
-            staging = self._free_staging()
+            staging = self._take_staging()
             if staging is None:
                 return
             gathering = Gathering(

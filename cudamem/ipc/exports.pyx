@@ -259,7 +259,7 @@ cdef class Lease:
         return Description(Kind.DRIVER_POOL, *place, (<char*>&data)[:sizeof(data)]), descriptors
 
     def export_pages(self, uint64_t start, uint64_t end, size_t limit):
-        """Export up to `limit` pages under the root's bytes from `before_queueing` to `end`.
+        """Export up to `limit` pages under the root's bytes from `start` to `end`.
 
         Returns each one's offset in the run and its size, and descriptors for the caller to close.
         """

@@ -58,7 +58,6 @@ cdef class KeepAlive:
     """A buffer's owner. It keeps `held`, and calls `release` when it dies.
 
     If it `waits_for_device`, the release is put off until a call finds the device idle.
-    idle.
     """
 
     cdef readonly object held

@@ -260,11 +260,9 @@ cdef class Stream:
 
     def __init__(self, device=None, *, blocking=False, priority=0):
         cdef DeviceState state = resolve_device(device)
-        cdef StreamOptions options = StreamOptions(CU_STREAM_DEFAULT if blocking
-                                                   else CU_STREAM_NON_BLOCKING,
-                                                   max(-1000,
-                                                       min(parse_integer(priority, "priority"),
-                                                           1000)))
+        cdef StreamOptions options = StreamOptions(
+            CU_STREAM_DEFAULT if blocking else CU_STREAM_NON_BLOCKING,
+            max(-1000, min(parse_integer(priority, "priority"), 1000)))
         cdef CUresult status
         if self._device is not None:
             raise TypeError("this Stream is already initialised")

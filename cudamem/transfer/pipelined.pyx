@@ -16,7 +16,7 @@ from cudamem.driver.cuda cimport CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_NOT_READY,
 from cudamem.runtime.sync.registry cimport SyncPoint
 from cudamem.runtime.sync.timeline cimport fence, host_wait, point_now, poll
 from cudamem.runtime.threads cimport Task, pause, thread_limit, workers
-from cudamem.runtime.units cimport HUGE_PAGE, KIB, MIB, seconds
+from cudamem.runtime.units cimport HUGE_PAGE, KIB, MIB, round_up, seconds
 from cudamem.transfer.strided cimport gather, is_plain, scatter
 
 
@@ -120,8 +120,8 @@ cdef void _help(void* argument) noexcept nogil:
 
 
 cdef CUresult _queue(Pipeline* pipeline, uint64_t until, bint tracked) noexcept nogil:
-    cdef uint64_t start = _offset(pipeline, pipeline.queued), nbytes = _offset(pipeline,
-                                                                               until) - start, epoch
+    cdef uint64_t start = _offset(pipeline, pipeline.queued)
+    cdef uint64_t nbytes = _offset(pipeline, until) - start, epoch
     cdef CUresult status
     if pipeline.feed != NULL:
         status = pipeline.feed.send(pipeline.feed.state, start, nbytes,
@@ -212,7 +212,7 @@ cdef void _plan(Pipeline* pipeline, uint64_t ring_size) noexcept nogil:
                          and 2 * MIB <= pipeline.nbytes < <uint64_t>thread_limit * MIB)
     pipeline.untouched.store(host.high)
     if not pipeline.copy.upload and host.nbytes >= 8 * MIB and _is_untouched(host):
-        pipeline.untouched.store((host.low + HUGE_PAGE - 1) // HUGE_PAGE * HUGE_PAGE)
+        pipeline.untouched.store(round_up(host.low, HUGE_PAGE))
     pipeline.piece -= pipeline.piece % host.itemsize
     pipeline.count = pipeline.goal = (pipeline.nbytes + pipeline.piece - 1) // pipeline.piece
     pipeline.places = min(ring_size // pipeline.piece, <uint64_t>MAX_PLACES)

@@ -62,7 +62,7 @@ cdef DriverPool* driver_pool_new(
     pool.arena, pool.handle, pool.owned, pool.on_host = arena, handle, owned, on_host
     pool.idle_stream = idle_stream
     pool.finished.store(False)
-    pool.references.store(2)  # the caller's and the registry's
+    pool.references.store(2)  # the caller's and the pool list's
     cdef ScopeGuard _lock = locked(_all.lock)
     _all.items.insert(pool)
     return pool

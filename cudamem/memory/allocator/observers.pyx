@@ -163,7 +163,7 @@ cdef const char* _walk_segment(
         address += block.size
         block = block.after
     if address != head.address + size:
-        return "a span's blocks do not add up to it"
+        return "a segment's blocks do not add up to it"
     return NULL
 
 
@@ -195,9 +195,9 @@ cdef const char* find_fault(Arena* arena) noexcept nogil:
         fault = _walk_segment(arena, &segment.head, segment.size, &seen)
         if fault != NULL:
             return fault
-    for free_list in arena.free_lists:
-        if not _list_is_sound(free_list.second, &indexed):
-            return "a lane's index is out of order or miscounted"
+    for entry in arena.free_lists:
+        if not _list_is_sound(entry.second, &indexed):
+            return "a free list's index is out of order or miscounted"
     if not (_list_is_sound(&arena.clean, &indexed) and _list_is_sound(&arena.gaps, &indexed)):
         return "the index of clean blocks or of gaps is out of order or miscounted"
     if indexed != seen.free_blocks:

@@ -79,9 +79,9 @@ cdef Arena* arena_new(Context* context) noexcept nogil:
 cdef void arena_release(Arena* arena) noexcept nogil:
     if arena.references.fetch_sub(1) != 1:
         return
-    for free_list in arena.free_lists:
-        release_timeline(free_list.first)
-        del free_list.second
+    for entry in arena.free_lists:
+        release_timeline(entry.first)
+        del entry.second
     for chunk in arena.node_chunks:
         free(chunk)
     del arena

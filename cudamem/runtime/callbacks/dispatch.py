@@ -34,20 +34,20 @@ closing = False  # only callbacks may still ask for callbacks
 
 
 @dataclass
-class _Lane:
+class _JobQueue:
     key: int
     jobs: deque[tuple[int, Callable[[], None]]] = field(default_factory=deque)
 
 
 class _Turn(threading.local):
-    queue_key: _Lane | None = None
+    queue: _JobQueue | None = None
 
 
 _lead = threading.Lock()
 # Guards the rest. Reentrant, because a finaliser may ask for a callback at any moment.
 _state = threading.RLock()
-_lanes: dict[int, _Lane] = {}  # those that are runnable or being run
-_runnable: deque[_Lane] = deque()
+_queues: dict[int, _JobQueue] = {}  # those that are runnable or being run
+_runnable: deque[_JobQueue] = deque()
 _threads: set[threading.Thread] = set()
 _idle: set[threading.Thread] = set()
 _turn = _Turn()
@@ -102,10 +102,10 @@ def prepare() -> None:
 def before_waiting() -> None:
     """Refuse a wait for a callback that would never end, or let later jobs overtake the caller."""
     _refuse_if_unable()
-    if _turn.queue_key is not None:
+    if _turn.queue is not None:
         _ensure_idle_worker()
-        _runnable.append(_turn.queue_key)
-        _turn.queue_key = None
+        _runnable.append(_turn.queue)
+        _turn.queue = None
         poller.poke(interrupt=True)
 
 
@@ -113,10 +113,10 @@ def submit(key: int, token: int, job: Callable[[], None]) -> None:
     """Run `job` after those submitted before with the same key. For handlers."""
     due.add(token)
     with _state:
-        if key not in _lanes:
-            _lanes[key] = _Lane(key)
-            _runnable.append(_lanes[key])
-        _lanes[key].jobs.append((token, job))
+        if key not in _queues:
+            _queues[key] = _JobQueue(key)
+            _runnable.append(_queues[key])
+        _queues[key].jobs.append((token, job))
 
 
 def _look() -> None:
@@ -140,14 +140,14 @@ def look_now() -> None:
 
 
 def _run_next_job() -> None:
-    queue_key = _turn.queue_key
-    assert queue_key is not None
+    queue = _turn.queue
+    assert queue is not None
     with _state:
-        if not queue_key.jobs:
-            del _lanes[queue_key.key]
-            _turn.queue_key = None
+        if not queue.jobs:
+            del _queues[queue.key]
+            _turn.queue = None
             return
-    token, job = queue_key.jobs.popleft()
+    token, job = queue.jobs.popleft()
     running[threading.get_ident()] = token
     try:
         job()
@@ -170,11 +170,11 @@ def _work() -> None:
                 _look()
             if _stopped:
                 break
-            _turn.queue_key = _runnable.popleft()
+            _turn.queue = _runnable.popleft()
             _idle.discard(me)
         with contextlib.suppress(RuntimeError):  # other queues then wait for this one
             _ensure_idle_worker()
-        while _turn.queue_key is not None:
+        while _turn.queue is not None:
             _run_next_job()
         with _state:
             if len(_idle) >= _MOST_IDLE:

@@ -5,8 +5,6 @@ and never come after a device error. So `wait` polls events: the oldest of each 
 pause just after something has happened, then ever more slowly, and not at all when there is none.
 """
 
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
-
 cimport cython
 from cython.operator cimport dereference
 from libc.stdint cimport uint64_t
@@ -58,6 +56,7 @@ from cudamem.runtime.sync.timeline cimport (
     is_captured,
 )
 from cudamem.runtime.threads cimport in_host_function, sched_yield
+from cudamem.runtime.units cimport seconds
 from cudamem.runtime.upcalls cimport housekeeping
 
 from cudamem.driver.errors import CudaError, NotSupportedError
@@ -132,12 +131,6 @@ cdef void _sweep(vector[Report]* found) noexcept nogil:
             key + (status == CUDA_ERROR_NOT_READY or found.size() % BATCH == 0))
 
 
-cdef long _now_us() noexcept nogil:
-    cdef timespec now
-    clock_gettime(CLOCK_MONOTONIC, &now)
-    return now.tv_sec * 1_000_000 + now.tv_nsec // 1000
-
-
 cdef void _pause(long quiet_us) noexcept nogil:
     cdef ScopeGuard _unlocked
     if quiet_us < SPIN_US:
@@ -151,7 +144,7 @@ cdef void _pause(long quiet_us) noexcept nogil:
 
 
 cdef void _wait(vector[Report]* found) noexcept nogil:
-    cdef long since = _now_us()
+    cdef double since = seconds()
     cdef bint interrupted
     cdef ScopeGuard _lock = locked(_poller.lock)
     cdef uint64_t seen = _poller.changes
@@ -161,9 +154,9 @@ cdef void _wait(vector[Report]* found) noexcept nogil:
         if interrupted or not found.empty():
             break
         if _poller.changes == seen:
-            _pause(_now_us() - since)
+            _pause(<long>((seconds() - since) * 1e6))
         if _poller.changes != seen:
-            seen, since = _poller.changes, _now_us()
+            seen, since = _poller.changes, seconds()
 
 
 cdef object _error(CUresult status):

@@ -75,7 +75,7 @@ def settle():
         for ordinal in (1, 0, 0):
             cm.Device(ordinal).synchronize()
         pools = cm.get_pool(0), cm.get_pool(1), cm.pinned_pool()
-        calling_back = dispatch.handlers or dispatch._lanes
+        calling_back = dispatch.handlers or dispatch._queues
         if not calling_back and not any(pool.stats().allocations for pool in pools):
             break
         time.sleep(0.001)  # for a thread that is about to let go
