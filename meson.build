@@ -25,3 +25,4 @@ if get_option('strip')
 endif
 
 subdir('cudamem')
+subdir('_cudamem_startup')

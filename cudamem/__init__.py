@@ -128,6 +128,7 @@ else:
     _ON_DEMAND = {
         "buffers.managed": ["ManagedBuffer"],
         "buffers.raw": ["PointerInfo", "memcpy", "memset", "pointer_info"],
+        "cli.notebook": ["load_ipython_extension", "unload_ipython_extension"],
         "ipc.external": ["ExternalMemory"],
         "ipc.handle": ["IpcHandle"],
         "io.checkpoints": ["load", "save"],

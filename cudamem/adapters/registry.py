@@ -1,6 +1,7 @@
 """Installing cudamem as other libraries' allocator.
 
 Each adapter is a module with `install(pool)` and `uninstall()`, both safe to repeat.
+`_cudamem_startup.libraries` lists them, and waits for their libraries to be imported.
 """
 
 import os
@@ -8,47 +9,62 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
-from types import ModuleType
 
-from cudamem.driver.errors import NotSupportedError
+from _cudamem_startup.libraries import BY_DEFAULT, LIBRARIES, Adapter, check_names
+from cudamem.driver.errors import CudaError, NotSupportedError
 from cudamem.memory.pool import MemPool
 
-# Each name, and the module whose import shows that a program uses that library.
-LIBRARIES = {
-    "cupy": "cupy",
-    "numba": "numba.cuda",
-    "torch": "torch",
-    "cuda.core": "cuda.core",
-    "rmm": "rmm",
-}
-_BY_DEFAULT = ("cupy", "numba")
-_installed: dict[str, ModuleType] = {}
+_installed: set[Adapter] = set()
+# For an adapter that is yet to be installed: the pool that it was given for each device.
+_chosen_pools: dict[Adapter, dict[int, MemPool]] = {}
 
 
-def check_names(names: tuple[str, ...]) -> None:
-    """Raise unless each of `names` is a library that cudamem knows."""
-    for name in names:
-        if not isinstance(name, str):
-            raise TypeError(f"a library's name must be a str, not {type(name).__name__}")
-        if name not in LIBRARIES:
-            raise ValueError(f"unknown library {name!r}; choose from {', '.join(LIBRARIES)}")
+def _is_imported(adapter: Adapter) -> bool:
+    return sys.modules.get(adapter.trigger) is not None
 
 
-def is_present(name: str) -> bool:
-    """Return whether a library is installed, without importing it."""
-    module = "numba" if name == "numba" else LIBRARIES[name]
+def _is_present(adapter: Adapter) -> bool:
     try:
-        return sys.modules.get(module) is not None or find_spec(module) is not None
+        return (
+            _is_imported(adapter)
+            or sys.modules.get(adapter.package) is not None
+            or find_spec(adapter.package) is not None
+        )
     except ModuleNotFoundError:
         return False
+
+
+def check_present(name: str) -> None:
+    """Raise unless a library is installed. It is not imported."""
+    if not any(map(_is_present, LIBRARIES[name])):
+        raise ModuleNotFoundError(f"{name} is not installed", name=name)
+
+
+def _in_service(pool: MemPool) -> bool:
+    try:
+        pool.stats()
+    except (ValueError, CudaError):
+        return False
+    return True
+
+
+def install_adapter(adapter: Adapter) -> None:
+    """Install one adapter now, with the pools that were chosen for it and are still open."""
+    adapter.stop_waiting()
+    pools = list(filter(_in_service, _chosen_pools.pop(adapter, {}).values()))
+    module = import_module(adapter.module)
+    for pool in pools or (None,):
+        module.install(pool)
+    _installed.add(adapter)
 
 
 def install(*names: str, pool: MemPool | None = None) -> tuple[str, ...]:
     """Make libraries allocate from cudamem, and return their names.
 
-    `names` are of "cupy", "numba", "torch", "cuda.core" and "rmm"; with none, CuPy and Numba where
-    they are installed. They use `pool` on its device, and else each device's default pool. Arrays
-    that exist already stay valid. PyTorch must not have used the GPU yet.
+    `names` are of "cupy", "numba", "torch", "cuda.core" and "rmm", which are imported now. With
+    none, it takes CuPy, Numba and PyTorch, each as it is imported, and prints a line for one that
+    must keep its allocator. They use `pool` on its device, and else each device's default pool.
+    Arrays that exist already stay valid.
     """
     check_names(names)
     if pool is not None:
@@ -58,31 +74,39 @@ def install(*names: str, pool: MemPool | None = None) -> tuple[str, ...]:
         if pool.backing == "driver":
             raise NotSupportedError("libraries cannot allocate from a DriverMemPool; use a MemPool")
     for name in names:
-        if not is_present(name):
-            raise ModuleNotFoundError(f"{name} is not installed", name=name)
-    chosen = tuple(dict.fromkeys(names or filter(is_present, _BY_DEFAULT)))
-    for name in chosen:
-        adapter = import_module(f"cudamem.adapters.{name.replace('.', '_')}")
-        adapter.install(pool)
-        _installed[name] = adapter
-    return chosen
+        check_present(name)
+    covered = []
+    for name in dict.fromkeys(names or BY_DEFAULT):
+        adapters = LIBRARIES[name]
+        present = list(filter(_is_present, adapters))
+        at_once = (list(filter(_is_imported, present)) or present[:1]) if names else []
+        for adapter in adapters:
+            if pool is None:
+                _chosen_pools.pop(adapter, None)
+            else:
+                _chosen_pools.setdefault(adapter, {})[pool.device.ordinal] = pool
+            if adapter in at_once:
+                install_adapter(adapter)
+            else:
+                adapter.install_on_import()
+        if any(adapter in _installed or not _is_imported(adapter) for adapter in present):
+            covered.append(name)
+    return tuple(covered)
 
 
 def uninstall(*names: str) -> None:
-    """Give libraries their own allocators back; with no names, all that allow it.
+    """Give libraries their own allocators back; with no names, all of them.
 
-    Live arrays stay valid. Naming a library that cannot change back raises RuntimeError.
+    Live arrays stay valid. A library that has not been imported yet will keep its allocator.
     """
     check_names(names)
-    for name in names or tuple(_installed):
-        if name in _installed:
-            try:
-                _installed[name].uninstall()
-            except RuntimeError:
-                if names:
-                    raise
-            else:
-                del _installed[name]
+    for name in names or LIBRARIES:
+        for adapter in LIBRARIES[name]:
+            adapter.stop_waiting()
+            _chosen_pools.pop(adapter, None)
+            if adapter in _installed:
+                import_module(adapter.module).uninstall()
+                _installed.discard(adapter)
 
 
 def get_include() -> str:

@@ -2,39 +2,41 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NoReturn
 
 import cudamem as cm
-from cudamem.adapters.registry import LIBRARIES
+from _cudamem_startup.libraries import BY_DEFAULT, LIBRARIES
 from cudamem.cli import demo, info, plot, run
 
 
 def _add_run_options(command: argparse.ArgumentParser) -> None:
-    command.usage = "%(prog)s [options] (script.py | -m module) [argument ...]"
-    command.epilog = "Python processes that the program spawns keep their own allocators."
+    command.usage = "%(prog)s [options] (script.py | -m module | command) [argument ...]"
+    command.epilog = "The options apply to each Python process that the program starts."
     option = command.add_argument
     option(
         "--with",
         dest="names",
+        default="all",
         help=f"libraries, with commas, of {', '.join(LIBRARIES)} "
-        f"(default: {','.join(run.BY_DEFAULT)}, where they can be installed)",
+        f"(default: all, which is {','.join(BY_DEFAULT)}, where they can be installed)",
     )
     option("--max-size", metavar="N", help="limit each device's pool, say to 8GiB")
     option(
         "--record",
         metavar="FILE",
-        help="save a trace of device 0's pool, as .csv or .csv.gz; this loads the driver first, "
-        "so set CUDA_VISIBLE_DEVICES outside the program",
+        help="save a trace of device 0's pool, as .csv or .csv.gz; "
+        "other devices and processes get files beside it",
     )
     option("--report", action="store_true", help="print each pool's statistics at exit")
     option("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
-    option("command", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
+    option("command", nargs=argparse.REMAINDER, help="the program, and its arguments")
 
-    def prepare(args: argparse.Namespace) -> Callable[[], None]:
+    def start(args: argparse.Namespace) -> NoReturn:
         words = args.command[1:] if args.command[:1] == ["--"] else args.command
         if not words:
-            command.error("a script or a module is required")
-        return run.prepare(
+            command.error("a script or a module is required, or a command")
+        run.run(
             words,
             is_module=args.is_module,
             names=args.names,
@@ -43,7 +45,7 @@ def _add_run_options(command: argparse.ArgumentParser) -> None:
             report=args.report,
         )
 
-    command.set_defaults(run=prepare)
+    command.set_defaults(run=start)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -72,13 +74,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     args = _parser().parse_args(argv)
     try:
-        outcome: int | Callable[[], None] = args.run(args)
+        status: int = args.run(args)
     except (cm.CudaError, OSError, ValueError, MemoryError, ModuleNotFoundError) as error:
         print(f"cudamem: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    if isinstance(outcome, int):
-        return outcome
-    outcome()  # the user's program, whose failures are not ours to report
-    return 0
+    return status

@@ -1,8 +1,11 @@
 py.install_sources(
   '__init__.py',
+  'children.py',
   'demo.py',
   'info.py',
   'main.py',
+  'notebook.py',
+  'outputs.py',
   'pictures.py',
   'plot.py',
   'run.py',

@@ -1,232 +1,96 @@
-"""`cudamem run`: run an untouched program with its GPU libraries on cudamem's pool."""
+"""`cudamem run`: check the options, put them in the environment, and become the program.
 
-import atexit
-import builtins
-import contextlib
-import gc
+The program starts in a new interpreter, just as its children do, and `_cudamem_startup` does the
+rest in each. So nothing of cudamem's, NumPy included, is imported before the program needs it.
+"""
+
+import errno
 import os
-import pkgutil
-import runpy
+import shutil
+import signal
+import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
-from importlib.machinery import ModuleSpec, SourceFileLoader
-from types import ModuleType, TracebackType
-from typing import Any
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
 
-from cudamem.adapters import registry
-from cudamem.memory.pool import get_pool
-from cudamem.memory.pool_base import Pool
+import _cudamem_startup as startup
+from _cudamem_startup import libraries
+from cudamem.adapters.registry import check_present
+from cudamem.cli import children
+from cudamem.driver import loader
+from cudamem.memory.recording import check_destination
 from cudamem.runtime.options import parse_size
 
-BY_DEFAULT = ("cupy", "numba", "torch")
 
-
-class _Loader:
-    """Stands in for a module's loader until the module runs, and then steps aside."""
-
-    def __init__(self, spec: ModuleSpec, installer: "_Installer") -> None:
-        self._spec, self._installer = spec, installer
-        self._loader: Any = spec.loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        name = self._spec.name
-        self._spec.loader = module.__loader__ = self._loader
-        self._installer.executing.add(name)
-        try:
-            self._loader.exec_module(module)
-        finally:
-            self._installer.executing.discard(name)
-        parent, _, child = name.rpartition(".")
-        if parent:  # the import system does this next, but an adapter needs it now
-            setattr(sys.modules[parent], child, sys.modules[name])
-        self._installer.install_imported()
-
-
-class _Installer:
-    """An import hook that installs each library once its module has finished executing.
-
-    A program may import an adapter, which imports its library, so adapters are waited for too.
-    """
-
-    def __init__(self, names: Sequence[str], required: bool) -> None:
-        self.executing: set[str] = set()
-        self._finding: set[str] = set()
-        self._required = required
-        self._waiting = {
-            name: (registry.LIBRARIES[name], f"cudamem.adapters.{name.replace('.', '_')}")
-            for name in names
-        }
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        # Numba-CUDA's finder asks all the others in turn, as this one does.
-        if name in self._finding or not any(name in pair for pair in [*self._waiting.values()]):
-            return None
-        self._finding.add(name)
-        try:
-            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
-        finally:
-            self._finding.discard(name)
-        if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec, self)  # type: ignore[assignment]
-        return spec
-
-    def install_imported(self) -> None:
-        for name, modules in list(self._waiting.items()):
-            library = sys.modules.get(modules[0])
-            if library and self.executing.isdisjoint(modules) and self._waiting.pop(name, None):
-                self._install(name, library)
-
-    def _install(self, name: str, library: ModuleType) -> None:
-        if name == "torch" and getattr(getattr(library, "version", None), "cuda", None) is None:
-            return
-        try:
-            registry.install(name)
-        except Exception as error:
-            # Raised from the program's import, it could be taken for a missing library.
-            if self._required:
-                raise SystemExit(f"cudamem: cannot install into {name}: {error}") from None
-            print(f"cudamem: {name} keeps its own allocator: {error}", file=sys.stderr)
-
-
-def _at_exit(function: Callable[[], None]) -> None:
-    """Call `function` after the program's threads and exit handlers, but not in its forks."""
-    process = os.getpid()
-    atexit.register(lambda: function() if os.getpid() == process else None)
-
-
-def _report() -> None:
-    # Asking the collector finds the program's own pools too, and loads no driver.
-    gc.unfreeze()
-    reports = []
-    for pool in [item for item in gc.get_objects() if issubclass(type(item), Pool)]:
-        with contextlib.suppress(ValueError):  # it is closed
-            if pool.stats().total_allocations:
-                reports.append(pool.report())
-    print("\n".join(sorted(reports)) or "cudamem: no pool was used", file=sys.stderr)
-
-
-def _recorded(program: Callable[[], None], path: str) -> Callable[[], None]:
-    """Record from now until exit. Return `program`, made to tell the recording if it fails."""
-    recording = get_pool(0).record(path)
-    recording.__enter__()
-    failed = True
-
-    def run() -> None:
-        nonlocal failed
-        try:
-            program()
-            failed = False
-        except SystemExit as ending:
-            failed = ending.code not in (None, 0)
-            raise
-
-    def finish() -> None:
-        try:
-            if failed:  # with no allocation, that leaves an earlier trace as it was
-                recording.__exit__(SystemExit, SystemExit(1), None)
-            else:
-                recording.__exit__(None, None, None)
-        except OSError as error:
-            print(f"cudamem: {error}", file=sys.stderr)
-
-    _at_exit(finish)
-    return run
-
-
-def _run_file(path: str, source: bytes) -> None:
-    main = sys.modules["__main__"]
-    vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
-    exec(compile(source, path, "exec", dont_inherit=True), vars(main))
-
-
-def _find_program(target: str, is_module: bool) -> Callable[[], None]:
-    """Set sys.path as `python` would, and return what runs the program in `__main__`."""
-    # What `python -m` calls. The public functions undo `__main__` before threads and exit handlers.
-    run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
-    path = os.path.join(os.getcwd(), target)
-    safe_path = getattr(sys.flags, "safe_path", sys.flags.isolated)
-    if not safe_path:
-        del sys.path[0]
-    if not is_module and pkgutil.get_importer(path) is not None:  # a folder or a zip file
-        sys.path.insert(0, path)
-        return partial(run_module, "__main__", False)
-    if not safe_path:
-        sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(path)))
-    if is_module:
-        return partial(run_module, target)
+def _is_python(target: str) -> bool:
+    """Return whether `target` is for Python to run. If not, it is a command."""
+    if os.path.isdir(target):  # a project may well have a folder named `python` or `accelerate`
+        return os.path.exists(os.path.join(target, "__main__.py")) or not shutil.which(target)
+    if not os.path.exists(target):
+        if not shutil.which(target):
+            raise FileNotFoundError(errno.ENOENT, "No such file or command", target)
+        return False
+    if target.endswith(".py") or not (os.path.isfile(target) and os.access(target, os.X_OK)):
+        return True
     with open(target, "rb") as file:
-        return partial(_run_file, path, file.read())
+        line = file.readline(256)
+    return b"python" in line if line.startswith(b"#!") else not line.startswith(b"\x7fELF")
 
 
-def _programs_frames(traceback: TracebackType | None) -> TracebackType | None:
-    entries = []
-    while traceback is not None:
-        module = traceback.tb_frame.f_globals.get("__name__")
-        if module not in (__name__, "importlib._bootstrap", "_frozen_importlib"):
-            entries.append(traceback)
-        traceback = traceback.tb_next
-    for entry in reversed(entries):
-        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    return traceback
+def _this_python() -> list[str]:
+    """Return the command for this interpreter, with the options that it was given."""
+    if sys.flags.no_site or (sys.flags.ignore_environment and not children.reads_pth_file()):
+        raise ValueError("under -S, -E or -I, Python cannot load cudamem as it starts; drop that")
+    options: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    unbuffered = ["-u"] if getattr(sys.__stdout__, "write_through", False) else []
+    return [sys.executable, *options, *unbuffered]
 
 
-def _start(program: Callable[[], None]) -> None:
-    main = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
-    sys.modules["__main__"] = main
-    if "__mp_main__" in sys.modules:  # multiprocessing's other name for it
-        sys.modules["__mp_main__"] = main
-    try:
-        program()
-    except SystemExit:
-        raise
-    except BaseException as error:
-        # The interpreter must see the error, since only it can end the process as Ctrl-C does.
-        hook, frames = sys.excepthook, _programs_frames(error.__traceback__)
-
-        def show(kind: type[BaseException], value: BaseException, _: object) -> None:
-            sys.excepthook = hook
-            hook(kind, value.with_traceback(frames), frames)
-
-        sys.excepthook = show
-        raise
+def _output_variables(record: str | None, report: bool) -> dict[str, str]:
+    if record is None and not report:
+        return {}
+    if record is not None:
+        check_destination(record)
+    return {
+        startup.RECORD: "" if record is None else os.path.join(os.getcwd(), record),
+        startup.REPORT: "1" if report else "",
+        startup.MAIN: str(os.getpid()),
+        startup.LEDGER: os.path.join(tempfile.gettempdir(), f"cudamem-run-{os.urandom(8).hex()}"),
+    }
 
 
-def prepare(
+def run(
     command: Sequence[str],
     *,
     is_module: bool = False,
-    names: str | None = None,
+    names: str = "all",
     max_size: str | None = None,
     record: str | None = None,
     report: bool = False,
-) -> Callable[[], None]:
-    """Check the options and give this process over to a program. Return what starts it.
-
-    `command` is a script or module and its arguments. Only `record` loads the driver.
-    """
-    target, *arguments = command
-    chosen = BY_DEFAULT if names is None else tuple(name.strip() for name in names.split(","))
-    registry.check_names(chosen)
+) -> NoReturn:
+    """Replace this process with a script, a module or a command, which `command` starts with."""
+    target = command[0]
+    chosen = libraries.parse(names)
+    variables = children.variables(names) | _output_variables(record, report)
     if max_size is not None:
-        os.environ["CUDAMEM_MAX_SIZE"] = str(parse_size(max_size, "--max-size"))
-    program = _find_program(target, is_module)
-    for name in () if names is None else chosen:
-        if not registry.is_present(name):
-            raise ModuleNotFoundError(f"{name} is not installed", name=name)
-    if record is not None:
-        program = _recorded(program, record)
-    if report:
-        _at_exit(_report)
-    sys.argv[:] = ["-m" if is_module else target, *arguments]
-    installer = _Installer(chosen, required=names is not None)
-    sys.meta_path.insert(0, installer)
-    installer.install_imported()
-    return partial(_start, program)
+        variables["CUDAMEM_MAX_SIZE"] = str(parse_size(max_size, "--max-size"))
+    if "PYTHONPATH" in variables and Path(loader.__file__).parents[2] == Path(sys.path[0]):
+        variables["PYTHONPATH"] += os.pathsep + sys.path[0]  # `python -m` found cudamem there
+
+    if is_module or _is_python(target):
+        command = [*_this_python(), "-m" if is_module else "--", *command]
+        executable = sys.executable
+        # Only here is it known where the program will look for libraries.
+        path = os.path.realpath(target)
+        sys.path[:0] = [os.getcwd()] if is_module else [path, os.path.dirname(path)]
+        for name, required in chosen.items():
+            if required:
+                check_present(name)
+    else:
+        executable = target if os.path.isfile(target) else shutil.which(target) or target
+
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that is inherited
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(executable, list(command), os.environ | variables)

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from enum import Enum
 from typing import Literal, SupportsIndex, TypeAlias, final
 
@@ -10,6 +11,8 @@ from cudamem.runtime.device import Device, _DeviceLike
 from cudamem.runtime.stream import Stream, _StreamLike
 
 _Backing: TypeAlias = Literal["auto", "pages", "slabs"]
+
+default_pool_watchers: list[Callable[[MemPool], None]]
 
 @disjoint_base
 class MemPool(Pool):

@@ -37,6 +37,8 @@ from cudamem.memory.transports import make_pages_safe
 from cudamem.runtime.options import env_flag, format_size, parse_enum, parse_size
 
 sleeping_pools = {}
+default_pool_watchers = []  # each is called with a new default pool, before its first allocation
+cdef object _making_default = threading.RLock()
 cdef vector[uint64_t] _alias_calls  # their addresses
 cdef dict _displaced = {}  # ordinal: the ordinary pool whose place a DriverMemPool has taken
 
@@ -426,9 +428,13 @@ cdef MemPool default_pool(DeviceState device):
     if device.default_pool is None:
         if device.context.primary != device.context:
             return default_pool(device_by_ordinal(device.context.ordinal))
-        pool = _configured_pool(device.context.ordinal)
-        if device.default_pool is None:  # unless another thread got here first
-            device.default_pool = pool
+        with _making_default:
+            if device.default_pool is None:  # unless another thread got here first
+                pool = _configured_pool(device.context.ordinal)
+                for watcher in default_pool_watchers:
+                    watcher(pool)
+                if device.default_pool is None:  # or called `set_pool` meanwhile
+                    device.default_pool = pool
     return <MemPool>device.default_pool
 
 

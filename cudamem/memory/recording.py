@@ -16,7 +16,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import BinaryIO, Protocol
 
-from cudamem.memory.trace import HEADING, VERSION, Path, is_trace
+from cudamem.memory.trace import GZIP_ERRORS, HEADING, VERSION, Path, is_trace, open_bytes
 from cudamem.runtime.suffixes import promised_format
 
 
@@ -47,6 +47,39 @@ def _check_name(name: str) -> None:
         raise ValueError(f"{name}: a trace is CSV, not .{promised}; name it .csv or .csv.gz")
 
 
+def check_destination(name: str) -> None:
+    """Raise what a recording to this file would, as far as that can be told without opening it."""
+    _holds_earlier_trace(name)
+    _check_name(name)
+    target = os.path.realpath(name)
+    place = name if os.path.exists(name) else os.path.dirname(target)
+    if os.path.isdir(target):
+        code = errno.EISDIR
+    elif place != name and not os.path.isdir(place):
+        code = errno.ENOENT
+    elif not os.access(place, os.W_OK):
+        code = errno.EACCES
+    else:
+        return
+    raise OSError(code, os.strerror(code), name)
+
+
+def _is_gzipped(name: str) -> bool:
+    return name.lower().endswith(".gz")
+
+
+def empty_trace(name: str) -> bytes:
+    """Return the contents of a trace of this name that has no rows."""
+    return gzip.compress(HEADING.encode()) if _is_gzipped(name) else HEADING.encode()
+
+
+def has_rows(name: str) -> bool:
+    """Return whether a trace holds anything but a recording's heading."""
+    with contextlib.suppress(*GZIP_ERRORS), open_bytes(name) as file:
+        return file.read(len(HEADING) + 1) not in (b"", HEADING.encode())
+    return True
+
+
 def _lock(file: BinaryIO, name: str) -> None:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -72,34 +105,36 @@ def _compress(path: str, written: os.stat_result) -> None:
 
 
 @contextlib.contextmanager
-def recording(pool: Recorder, path: Path) -> Iterator[None]:
+def recording(pool: Recorder, path: Path, even_if_empty: bool = True) -> Iterator[None]:
     """Have a pool write its rows to `path`, as gzip if the name ends in .gz.
 
     An earlier trace stays until the first allocation, and for good if the block fails before one.
+    Without `even_if_empty`, it also stays if the block ends without one.
     """
     name = os.fsdecode(path)
     if pool._recording:
         raise RuntimeError("this pool is already recording")
     earlier = _holds_earlier_trace(name)
     _check_name(name)
-    gzipped, heading = name.lower().endswith(".gz"), HEADING.encode()
+    gzipped, heading = _is_gzipped(name), HEADING.encode()
     target = os.path.realpath(name)  # the block may change folder
     with open(os.open(name, os.O_WRONLY | os.O_CREAT, 0o666), "wb", buffering=0) as file:
         regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
         if regular:
             _lock(file, name)
         if not earlier:
-            file.write(gzip.compress(heading) if gzipped else heading)
+            file.write(empty_trace(name))
         pool._start_trace(file.fileno(), VERSION, heading if earlier else b"", gzipped)
-        succeeded = False
+        process, succeeded = os.getpid(), False
         try:
             yield
             succeeded = True
         finally:
-            error = pool._stop_trace(succeeded)
-            if regular and gzipped and file.tell() and not error:
-                _compress(target, os.fstat(file.fileno()))
-            with contextlib.suppress(OSError):  # a fork's copy of the descriptor would keep it
-                fcntl.flock(file, fcntl.LOCK_UN)
-            if error:
-                raise OSError(error, f"the trace is incomplete: {os.strerror(error)}", name)
+            if os.getpid() == process:  # a fork leaves the file to its parent
+                error = pool._stop_trace(succeeded and even_if_empty)
+                if regular and gzipped and file.tell() and not error:
+                    _compress(target, os.fstat(file.fileno()))
+                with contextlib.suppress(OSError):  # a fork's copy of the descriptor would keep it
+                    fcntl.flock(file, fcntl.LOCK_UN)
+                if error:
+                    raise OSError(error, f"the trace is incomplete: {os.strerror(error)}", name)

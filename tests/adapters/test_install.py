@@ -3,43 +3,128 @@
 import gc
 import sys
 import textwrap
-from types import ModuleType
+from importlib import import_module
+from types import ModuleType, SimpleNamespace
 
 import pytest
 from support import MIB, rawcuda, run_script
 from support.standins import CUPY, write_files
 
 import cudamem as cm
+from _cudamem_startup import imports, libraries
 from cudamem.adapters import registry
 from cudamem.adapters.client import Client, client
 
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Makes every library present, with an adapter that notes its calls here."""
+    """Makes every library imported but numba-cuda-mlir, with an adapter that notes its calls."""
     noted = []
-    monkeypatch.setattr(registry, "_installed", {})
+    monkeypatch.setattr(registry, "_installed", set())
+    monkeypatch.setattr(registry, "_chosen_pools", {})
+    monkeypatch.setattr(imports, "_waiting", {})
+    monkeypatch.setattr(sys, "meta_path", sys.meta_path.copy())
     monkeypatch.setitem(sys.modules, "numba", ModuleType("numba"))
-    for name, module in registry.LIBRARIES.items():
-
-        def uninstall(name=name):
-            if name == "torch":
-                raise RuntimeError("PyTorch cannot change back")
-            noted.append(name)
-
-        adapter = ModuleType(f"cudamem.adapters.{name.replace('.', '_')}")
+    for each in libraries.ADAPTERS:
+        adapter, name = ModuleType(each.module), each.trigger.removesuffix(".cuda")
         adapter.install = lambda pool, name=name: noted.append((name, pool))
-        adapter.uninstall = uninstall
-        monkeypatch.setitem(sys.modules, adapter.__name__, adapter)
-        monkeypatch.setitem(sys.modules, module, ModuleType(module))
+        adapter.uninstall = lambda name=name: noted.append(name)
+        monkeypatch.setitem(sys.modules, each.module, adapter)
+        monkeypatch.setitem(sys.modules, each.trigger, ModuleType(each.trigger))
+    sys.modules["torch"].version = SimpleNamespace(cuda="13.0")
+    sys.modules["numba_cuda_mlir"] = None
     return noted
 
 
-def test_no_names_means_cupy_and_numba_where_present(calls, monkeypatch):
-    assert cm.install() == ("cupy", "numba")
+@pytest.fixture
+def not_imported(calls, monkeypatch, tmp_path):
+    """Leaves a library to be imported."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def forget(name):
+        write_files(tmp_path, {f"{name}.py": "class version:\n    cuda = '13.0'"})
+        del sys.modules[name]
+
+    return forget
+
+
+def test_no_names_means_cupy_numba_and_pytorch_where_present(calls, monkeypatch):
+    assert cm.install() == ("cupy", "numba", "torch")
+    assert calls == [("cupy", None), ("numba", None), ("torch", None)]
+    calls.clear()
     monkeypatch.setitem(sys.modules, "cupy", None)
-    assert cm.install() == ("numba",)
-    assert calls == [("cupy", None), ("numba", None), ("numba", None)]
+    assert cm.install() == ("numba", "torch")
+    assert calls == [("numba", None), ("torch", None)]
+
+
+def test_with_no_names_a_library_waits_for_its_import(calls, not_imported, pool):
+    not_imported("torch")
+    cm.install()
+    assert cm.install(pool=pool) == ("cupy", "numba", "torch")
+    assert "torch" not in sys.modules
+    calls.clear()
+    import_module("torch")
+    assert calls == [("torch", pool)]
+
+
+@pytest.mark.parametrize("change", [lambda pool: pool.close(), lambda pool: cm.install()])
+def test_a_waiting_library_does_not_get_a_pool_that_was_given_up(calls, not_imported, change):
+    not_imported("torch")
+    with cm.MemPool() as chosen:
+        cm.install(pool=chosen)
+        change(chosen)
+        calls.clear()
+        import_module("torch")
+    assert calls == [("torch", None)]
+
+
+@pytest.mark.parametrize(("names", "left"), [((), []), (("torch",), [("cupy", None)])])
+def test_uninstall_cancels_what_is_waiting(calls, not_imported, names, left):
+    not_imported("torch"), not_imported("cupy")
+    cm.install()
+    cm.uninstall(*names)
+    calls.clear()
+    import_module("torch"), import_module("cupy")
+    assert calls == left
+
+
+def test_naming_a_waiting_library_installs_it_once(calls, not_imported, pool):
+    not_imported("torch")
+    cm.install()
+    calls.clear()
+    cm.install("torch", pool=pool)
+    import_module("torch")
+    assert calls == [("torch", pool)]
+
+
+def test_numbas_other_package_follows_when_it_is_imported(calls, not_imported, pool):
+    not_imported("numba_cuda_mlir")
+    assert cm.install("numba", pool=pool) == ("numba",)
+    assert calls == [("numba", pool)]
+    import_module("numba_cuda_mlir")
+    cm.uninstall("numba")
+    assert calls[1:] == [("numba_cuda_mlir", pool), "numba", "numba_cuda_mlir"]
+
+
+def test_either_package_is_enough_for_numba(calls, not_imported):
+    not_imported("numba_cuda_mlir")
+    sys.modules["numba"] = sys.modules["numba.cuda"] = None
+    assert cm.install("numba") == ("numba",)
+    assert calls == [("numba_cuda_mlir", None)]
+
+
+def test_a_library_that_refuses_raises_only_if_it_was_named(calls, capsys):
+    def refuse(pool):
+        raise RuntimeError("no compiler")
+
+    sys.modules["cudamem.adapters.torch"].install = refuse
+    assert cm.install() == ("cupy", "numba")
+    assert capsys.readouterr().err == "cudamem: torch keeps its own allocator: no compiler\n"
+    with pytest.raises(RuntimeError, match="no compiler"):
+        cm.install("torch")
+    sys.modules["torch"].version.cuda = None
+    assert cm.install() == ("cupy", "numba")
+    assert capsys.readouterr().err == ""
 
 
 def test_each_name_is_installed_once_with_the_pool(calls, pool):
@@ -64,16 +149,14 @@ def test_a_refused_call_installs_nothing(calls, monkeypatch):
     assert calls == []
 
 
-def test_uninstall_touches_only_what_is_installed_and_allows_it(calls):
+def test_uninstall_touches_only_what_is_installed(calls):
     cm.install("torch", "cupy", "rmm")
     calls.clear()
     cm.uninstall("numba", "rmm")
     assert calls == ["rmm"]
     cm.uninstall()
     cm.uninstall()
-    assert calls == ["rmm", "cupy"]
-    with pytest.raises(RuntimeError, match="cannot change back"):
-        cm.uninstall("torch")
+    assert calls == ["rmm", "cupy", "torch"]
     with pytest.raises(ValueError, match="unknown library"):
         cm.uninstall("jax")
 

@@ -1,45 +1,18 @@
 """`cudamem run`: a program behaves as under `python`, and its libraries are installed in time."""
 
+import os
 import signal
+import sys
 import zipapp
+from functools import partial
 
 import pytest
 from support import MIB, run_python
-from support.standins import CUPY, write_files
+from support.launching import cudamem_run, outcome, path_with, write_script
+from support.standins import write_files
 
 from cudamem.cli.trace_reader import read_trace
 
-LIBRARIES = {
-    "torch/__init__.py": "from torch import version\nfinished = True",
-    "torch/version.py": "cuda = '13.0'",
-    "numba/__init__.py": "",
-    "numba/cuda/__init__.py": "finished = True",
-    "rmm/__init__.py": "finished = True",
-}
-# Replaces the adapters with ones that say when they are called.
-ADAPTERS = {
-    "adapters/torch.py": """
-        import torch
-        def install(pool):
-            print("installed torch", torch.finished)
-    """,
-    "adapters/numba.py": """
-        import numba.cuda
-        def install(pool):
-            print("installed numba", numba.cuda.finished)
-    """,
-    "adapters/rmm.py": """
-        import rmm
-        def install(pool):
-            print("installed rmm", rmm.finished)
-    """,
-    "spy.py": """
-        import os, sys, cudamem.adapters
-        # A real Numba-CUDA would put itself in the place of the stand-in.
-        sys.meta_path[:] = [f for f in sys.meta_path if "numba" not in type(f).__module__]
-        cudamem.adapters.__path__.insert(0, os.path.join(os.path.dirname(__file__), "adapters"))
-    """,
-}
 WHO_AM_I = """
     import sys
     print(__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__))
@@ -48,23 +21,9 @@ WHO_AM_I = """
 """
 
 
-def cudamem_run(*arguments, **env):
-    return run_python("-m", "cudamem", "run", *arguments, **env)
-
-
-def outcome(done):
-    return done.returncode, done.stdout, done.stderr
-
-
 @pytest.fixture
 def script(tmp_path):
-    """Writes a script, with the stand-in libraries and any other files beside it."""
-
-    def write(source, files=()):
-        write_files(tmp_path, {**CUPY, **LIBRARIES, **ADAPTERS, **dict(files), "script.py": source})
-        return tmp_path / "script.py"
-
-    return write
+    return partial(write_script, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -208,7 +167,9 @@ def test_a_cpu_only_pytorch_is_left_alone(script):
 
 def test_a_broken_library_fails_as_under_python(script):
     path = script("import torch", {"torch/version.py": "raise OSError('broken')"})
-    assert outcome(cudamem_run(path)) == (1, "", run_python(path).stderr)
+    done, expected = cudamem_run(path), run_python(path)
+    assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "OSError: broken")
+    assert done.stderr == expected.stderr or sys.version_info < (3, 11)  # which shows the hook
 
 
 def test_a_failed_install_stops_the_script_only_if_the_library_was_named(script):
@@ -227,6 +188,9 @@ def test_a_failed_install_stops_the_script_only_if_the_library_was_named(script)
         (["--with", ""], "unknown library ''"),
         (["--max-size", "lots"], "--max-size must be a size"),
         (["--record", "no/such/trace.csv"], "no/such/trace.csv"),
+        (["--record", "."], "Is a directory"),
+        (["--record", "trace.npy"], "a trace is CSV"),
+        (["no-such-command"], "No such file or command: 'no-such-command'"),
         (["absent.py"], "absent.py"),
     ],
 )
@@ -249,14 +213,15 @@ def test_a_script_is_required():
 
 
 @pytest.mark.sim
-def test_the_driver_is_not_loaded_before_the_script_needs_it(script):
+def test_the_driver_is_not_loaded_before_the_script_needs_it(script, tmp_path):
     source = """
         import os, cupy, cudamem as cm
         print("libcuda" in open("/proc/self/maps").read())
         os.environ["CUDAMEM_SIM_DEVICES"] = "3"
         print(cm.device_count(), cm.get_pool(2).max_size)
     """
-    done = cudamem_run("--max-size", "64MiB", "--report", script(source))
+    options = "--max-size", "64MiB", "--report", "--record", tmp_path / "trace.csv"
+    done = cudamem_run(*options, script(source))
     assert outcome(done) == (0, f"False\n3 {64 * MIB}\n", "cudamem: no pool was used\n")
 
 
@@ -302,10 +267,19 @@ def test_a_program_that_cannot_start_leaves_an_earlier_trace(script, tmp_path, p
     assert (done.returncode, (tmp_path / "trace.csv").read_text()) == (1, earlier)
 
 
-def test_a_run_that_allocates_nothing_replaces_an_earlier_trace(script, tmp_path):
-    path = script("raise SystemExit(0)", {"trace.csv": "op,id,nbytes\nalloc,0,8\n"})
-    assert outcome(cudamem_run("--record", tmp_path / "trace.csv", path)) == (0, "", "")
-    assert list(read_trace(tmp_path / "trace.csv")) == []
+@pytest.mark.parametrize("source", ["raise SystemExit(2)", "import cudamem\ncudamem.get_pool()"])
+def test_a_run_that_allocates_nothing_keeps_an_earlier_trace_and_says_so(script, tmp_path, source):
+    earlier = "op,id,nbytes\nalloc,0,8\n"
+    done = cudamem_run("--record", tmp_path / "trace.csv", script(source, {"trace.csv": earlier}))
+    assert (tmp_path / "trace.csv").read_text() == earlier
+    assert done.stderr.count("\n") == 1 and "trace.csv, which holds another run" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["trace.csv", "trace.csv.gz"])
+@pytest.mark.parametrize("source", ["pass", "import cudamem\ncudamem.get_pool()"])
+def test_a_run_that_allocates_nothing_leaves_an_empty_trace(script, tmp_path, name, source):
+    assert outcome(cudamem_run("--record", tmp_path / name, script(source))) == (0, "", "")
+    assert list(read_trace(tmp_path / name)) == []
 
 
 def test_report_shows_each_pool_that_was_used(script):
@@ -329,3 +303,57 @@ def test_report_shows_each_pool_that_was_used(script):
 def test_a_fork_does_not_report(script):
     done = cudamem_run("--report", script("import os\nif os.fork():\n    os.wait()"))
     assert done.stderr.count("no pool was used") == 1
+
+
+def test_nothing_is_imported_before_the_script_needs_it(script, tmp_path):
+    path = script("import sys\nprint({'numpy', 'cudamem'} & set(sys.modules))")
+    done = cudamem_run("--record", tmp_path / "trace.csv", path)
+    assert outcome(done) == (0, "set()\n", "")
+
+
+def test_the_interpreters_options_are_kept(script):
+    path = script("import sys\nprint(sys.flags, sys.warnoptions, sys.stdout.write_through)")
+    options = "-O", "-u", "-Wignore"
+    expected = run_python(*options, path).stdout
+    assert outcome(run_python(*options, "-m", "cudamem", "run", path)) == (0, expected, "")
+
+
+def test_numba_is_installed_into_each_of_its_packages(script):
+    path = script("import spy, numba_cuda_mlir\nprint('between')\nimport numba.cuda")
+    expected = "installed mlir True\nbetween\ninstalled numba True\n"
+    assert outcome(cudamem_run("--with", "numba", path)) == (0, expected, "")
+
+
+def test_all_can_be_joined_by_other_libraries(script):
+    done = cudamem_run("--with", "all,rmm", script("import spy, torch, rmm"))
+    assert outcome(done) == (0, "installed torch True\ninstalled rmm True\n", "")
+
+
+class TestCommands:
+    SOURCE = "import sys, cupy\nprint(cupy.cuda.alloc(1000).mem.size, sys.argv[1:])"
+
+    @pytest.mark.parametrize("python", [os.path.basename(sys.executable), sys.executable])
+    def test_python_itself_is_the_main_process(self, script, tmp_path, python):
+        command = "--record", tmp_path / "trace.csv", python, script(self.SOURCE), "-m"
+        done = cudamem_run(*command, PATH=path_with(os.path.dirname(sys.executable)))
+        assert outcome(done) == (0, "1000 ['-m']\n", "")
+        assert [row.nbytes for row in read_trace(tmp_path / "trace.csv")] == [1000, 1000]
+
+    @pytest.mark.parametrize("by_path", [False, True])
+    def test_a_shell_script_passes_it_on(self, script, tmp_path, by_path):
+        job = f'#!/bin/sh\nyes | head -n 1\n"{sys.executable}" "{tmp_path}/script.py" "$@"\nexit 5'
+        script(self.SOURCE, {"bin/job": job})
+        (tmp_path / "bin/job").chmod(0o755)
+        command = tmp_path / "bin/job" if by_path else "job"
+        done = cudamem_run(command, "a b", PATH=path_with(tmp_path / "bin"))
+        assert outcome(done) == (5, "y\n1000 ['a b']\n", "")  # `yes` would complain of SIGPIPE
+
+    @pytest.mark.parametrize(
+        ("file", "ran"), [("job", "file"), ("job/__main__.py", "file"), ("job/x.py", "command")]
+    )
+    def test_only_a_program_here_hides_a_command(self, tmp_path, file, ran):
+        write_files(tmp_path, {file: "print('file')", "bin/job": "#!/bin/sh\necho command"})
+        (tmp_path / "bin/job").chmod(0o755)
+        start = f"import os, cudamem.cli.main as m; os.chdir({str(tmp_path)!r}); m.main()"
+        done = run_python("-c", start, "run", "job", PATH=path_with(tmp_path / "bin"))
+        assert outcome(done) == (0, f"{ran}\n", "")
