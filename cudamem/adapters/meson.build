@@ -1,4 +1,4 @@
-foreach name : ['client', 'cupy', 'native_client']
+foreach name : ['client', 'cupy_memory', 'native_client']
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/adapters', kwargs: extension)
 endforeach
 
@@ -6,8 +6,11 @@ py.install_sources(
   '__init__.py',
   'client.pyi',
   'cuda_core.py',
-  'cupy.pyi',
+  'cupy.py',
+  'cupy_memory.pyi',
   'numba.py',
+  'numba_cuda_mlir.py',
+  'numba_plugin.py',
   'registry.py',
   'rmm.py',
   'torch.py',

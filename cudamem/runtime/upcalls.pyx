@@ -31,7 +31,8 @@ cdef int notice_libraries() except -1:
     """Adapt to the GPU libraries that the program has imported by now."""
     global check_for_reset, _module_count
     # Numba's users call cuda.close(), and an allocation from the cache would not notice.
-    check_for_reset = check_for_reset or "numba.cuda" in _modules  # no-cython-lint
+    if "numba.cuda" in _modules or "numba_cuda_mlir.cuda" in _modules:
+        check_for_reset = True  # no-cython-lint
     if len(_modules) != _module_count:
         _module_count = len(_modules)
         _watch_captures()

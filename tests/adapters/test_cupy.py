@@ -87,13 +87,13 @@ def test_a_program_gives_the_same_results(cp, pool):
 
 
 def test_by_owner_tells_cupy_apart(cp, pool, installed):
-    own = cp.get_default_memory_pool().used_bytes()
+    before = cp.get_default_memory_pool().used_bytes()
     array, empty = cp.empty(MIB, "uint8"), cp.empty(0)
     with pool.allocate(100, owner="mine"):
         owners = pool.stats().by_owner
     assert list(owners) == ["cupy", "mine"]
     assert MIB <= owners["cupy"] <= MIB + 512
-    assert cp.get_default_memory_pool().used_bytes() == own
+    assert cp.get_default_memory_pool().used_bytes() == before + MIB
     del array, empty
     assert pool.stats().allocations == 0
 

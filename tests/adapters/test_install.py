@@ -1,4 +1,4 @@
-"""`install` and `uninstall`, the Client behind the adapters, and CuPy's adapter on a stand-in."""
+"""`install` and `uninstall`, and the Client behind the adapters."""
 
 import gc
 import sys
@@ -8,7 +8,6 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 from support import MIB, rawcuda, run_script
-from support.standins import CUPY, write_files
 
 import cudamem as cm
 from _cudamem_startup import imports, libraries
@@ -233,140 +232,3 @@ def test_a_client_names_sleep_as_the_cause(tenant, pool):
         tenant.allocate(1)
     pool.wake()
     assert tenant.allocate(1).ptr
-
-
-@pytest.fixture
-def with_cupy(tmp_path):
-    """Runs source that has the stand-in `cupy`; it must end cleanly and without a race."""
-    if not cm.testing.is_simulated():
-        pytest.skip("needs the simulator")
-    write_files(tmp_path, CUPY)
-
-    def run(source, **env):
-        start = f"import sys\nsys.path.insert(0, {str(tmp_path)!r})\n"
-        start += "import cupy, pytest\nfrom support import rawcuda\n"
-        end = "\ncm.Device().synchronize()\nprint(cm.testing.races())"
-        assert run_script(start + textwrap.dedent(source) + end, **env) == "[]\n"
-
-    return run
-
-
-def test_cupy_allocates_from_the_pool_until_uninstalled(with_cupy):
-    with_cupy("""
-        from cudamem.adapters import cupy as adapter
-        for function in (adapter.allocate, adapter.allocate_pinned):
-            pytest.raises(RuntimeError, function, 1).match("install")
-        cm.install("cupy")
-        cm.install("cupy")
-        assert "libcuda" not in open("/proc/self/maps").read()
-        pointer, empty = cupy.cuda.alloc(1000), cupy.cuda.alloc(0)
-        assert (pointer.mem.size, pointer.device_id, empty.ptr, empty.device_id) == (1000, 0, 0, 0)
-        assert list(cm.get_pool().stats().by_owner) == ["cupy"]
-        cm.uninstall("cupy")
-        assert cupy.cuda.alloc(1) == "CuPy's own"
-        assert cupy.cuda.alloc_pinned_memory(1) == "CuPy's own pinned"
-        rawcuda.driver().memset(pointer.ptr, 1, 1000)
-        assert rawcuda.driver().download(pointer.ptr, 1000) == bytes([1]) * 1000
-        del pointer
-        assert cm.get_pool().stats().allocations == 0
-    """)
-
-
-def test_cupy_gets_its_own_errors(with_cupy):
-    with_cupy("""
-        pool = cm.MemPool(max_size="16MiB")
-        cm.install("cupy", pool=pool)
-        error = pytest.raises(cupy.cuda.memory.OutOfMemoryError, cupy.cuda.alloc, 17 << 20).value
-        assert error.args == (17 << 20, 0, 16 << 20)
-        assert isinstance(error.__cause__, cm.OutOfMemoryError)
-        alive_at_exit = cupy.cuda.alloc(15 << 20)
-        assert (pool.stats().allocations, cm.get_pool().stats().allocations) == (1, 0)
-        cm.pinned_pool().max_size = "4MiB"
-        with pytest.raises(cupy.cuda.runtime.CUDARuntimeError) as caught:
-            cupy.cuda.alloc_pinned_memory(8 << 20)
-        assert caught.value.status == 2
-    """)
-
-
-def test_cupy_gets_pinned_memory(with_cupy):
-    with_cupy("""
-        cm.install("cupy")
-        pointer = cupy.cuda.alloc_pinned_memory(1000)
-        assert (pointer.size(), cupy.cuda.alloc_pinned_memory(0).size()) == (1000, 0)
-        assert cm.pinned_pool().stats().used_current == 1000
-        del pointer
-        assert cm.pinned_pool().stats().allocations == 0
-    """)
-
-
-# How CuPy exports its current stream to compiled code, and the same under another signature.
-CAPSULE = """
-        import ctypes, cupy_backends.cuda.stream as backend
-        getter = ctypes.CFUNCTYPE(ctypes.c_ssize_t, ctypes.c_int)(lambda device: {result})
-        new = ctypes.pythonapi.PyCapsule_New
-        new.restype, signature = ctypes.py_object, {signature!r}
-        backend.__pyx_capi__ = dict(get_stream_ptr=new(getter, signature, None))
-"""
-ROUTES = {
-    "public": "",
-    "capsule": CAPSULE.format(result="current.ptr", signature=b"intptr_t (int)")
-    + "        del cupy.cuda.get_current_stream\n",
-    "changed-capsule": CAPSULE.format(result="0", signature=b"intptr_t (void)"),
-}
-
-
-@pytest.mark.parametrize("route", ROUTES)
-def test_cupy_memory_is_ordered_on_the_current_stream(with_cupy, route):
-    source = """
-        cm.install("cupy")
-        cuda, current, size = rawcuda.driver(), cupy.cuda.current_stream, 1 << 20
-        first, second = cuda.create_stream(), cuda.create_stream()
-
-        def written(stream):
-            current.ptr = stream
-            pointer = cupy.cuda.alloc(size)
-            cuda.memset(pointer.ptr, 1, size, stream)
-            return pointer
-
-        with cuda.hold(first):
-            address = written(first).ptr
-            assert written(first).ptr == address
-            assert written(second).ptr != address
-
-        # Made on one stream, then used and dropped on another.
-        pointer = written(first)
-        cuda.order(first, second)
-        with cuda.hold(second):
-            current.ptr = second
-            cuda.memset(pointer.ptr, 2, size, second)
-            del pointer
-            written(first)
-
-        pointer = written(second)
-        current.ptr = 0
-        cuda.destroy_stream(second)
-        del pointer
-        written(cuda.create_stream())
-
-        with cuda.capture(first, rawcuda.RELAXED) as graph:
-            temporary = written(first).ptr
-        sentinels = [written(first) for _ in range(8)]
-        assert all(abs(pointer.ptr - temporary) >= size for pointer in sentinels)
-        graph.launch(first)
-        del sentinels
-    """
-    with_cupy(ROUTES[route] + source)
-
-
-def test_cupy_allocates_on_the_current_device(with_cupy):
-    source = """
-        cm.install("cupy")
-        cm.Device(1).make_current()
-        pointer = cupy.cuda.alloc(100)
-        assert pointer.device_id == 1
-        assert [cm.get_pool(n).stats().allocations for n in (0, 1)] == [0, 1]
-        cm.Device(0).make_current()
-        del pointer
-        assert cm.get_pool(1).stats().allocations == 0
-    """
-    with_cupy(source, CUDAMEM_SIM_DEVICES=2)

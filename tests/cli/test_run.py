@@ -128,7 +128,7 @@ def test_libraries_are_installed_once_as_they_are_imported(script):
         "installed torch True",
         "between",
         "installed numba True",
-        "cudamem.adapters.cupy",
+        "cudamem.adapters.cupy_memory",
         "SourceFileLoader True",
     ], done.stderr
 

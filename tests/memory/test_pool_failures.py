@@ -128,6 +128,14 @@ class TestLastResorts:
             assert other.stats().reserved_current <= 512 * MIB
             assert kept.to_host().all()
 
+    def test_the_drivers_default_pool_gives_up_a_free_that_nobody_waited_for(self, pool, cuda, own):
+        default, stream = cuda.create("cuDeviceGetDefaultMemPool", 0), own.stream()
+        address = cuda.create("cuMemAllocFromPoolAsync", GIB, default, stream)
+        with only_free(256 * MIB):
+            cuda.memset(address, 1, 64, stream)
+            cuda.call("cuMemFreeAsync", address, stream)
+            assert pool.allocate(768 * MIB).nbytes == 768 * MIB
+
     @pytest.mark.gpu
     def test_cupy_gives_up_its_cache(self):
         cupy = pytest.importorskip("cupy")

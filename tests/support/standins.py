@@ -7,15 +7,27 @@ CUPY = {
     "cupy_backends/cuda/__init__.py": "",
     "cupy_backends/cuda/stream.py": "",
     "cupy/__init__.py": """
-        from types import SimpleNamespace
         from cupy import cuda
 
+        _pool, _pinned_pool = cuda.MemoryPool(), cuda.PinnedMemoryPool()
+
+        def get_default_memory_pool():
+            return _pool
+
         def get_default_pinned_memory_pool():
-            return SimpleNamespace(malloc=cuda.own_pinned_allocator)
+            return _pinned_pool
 
         # Last, as in CuPy: whoever installs any sooner is overruled.
-        cuda.set_allocator(cuda.own_allocator)
-        cuda.set_pinned_memory_allocator(cuda.own_pinned_allocator)
+        cuda.set_allocator(_pool.malloc)
+        cuda.set_pinned_memory_allocator(_pinned_pool.malloc)
+    """,
+    "cupy/cuda/memory_hook.py": """
+        import collections, threading
+
+        _local = threading.local()
+
+        def get_memory_hooks():
+            return vars(_local).setdefault("hooks", collections.OrderedDict())
     """,
     "cupy/cuda/memory.py": """
         class OutOfMemoryError(MemoryError):
@@ -29,7 +41,7 @@ CUPY = {
     """,
     "cupy/cuda/__init__.py": """
         from types import SimpleNamespace
-        from cupy.cuda import memory, runtime
+        from cupy.cuda import memory, memory_hook, runtime
 
         current_stream = SimpleNamespace(ptr=0)
 
@@ -48,11 +60,47 @@ CUPY = {
             def size(self):
                 return self.mem.size
 
-        def own_allocator(size):
-            return "CuPy's own"
+        class MemoryPool:  # a test sets the figures
+            __slots__ = ("used", "free", "limit")
 
-        def own_pinned_allocator(size):
-            return "CuPy's own pinned"
+            def __init__(self):
+                self.used = self.free = self.limit = 0
+
+            def malloc(self, size):
+                return "CuPy's own"
+
+            def used_bytes(self):
+                return self.used
+
+            def free_bytes(self):
+                return self.free
+
+            def total_bytes(self):
+                return self.used + self.free
+
+            def n_free_blocks(self):
+                return int(self.free > 0)
+
+            def free_all_blocks(self, stream=None):
+                self.free = 0
+
+            def set_limit(self, size=None, fraction=None):
+                self.limit = size or 0
+
+            def get_limit(self):
+                return self.limit
+
+        class PinnedMemoryPool:
+            __slots__ = ()
+
+            def malloc(self, size):
+                return "CuPy's own pinned"
+
+            def n_free_blocks(self):
+                return 0
+
+            def free_all_blocks(self):
+                pass
 
         def get_current_stream(device_id=-1):
             return current_stream

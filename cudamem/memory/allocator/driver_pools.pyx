@@ -28,6 +28,7 @@ from cudamem.runtime.sync.release_queue cimport SYNCHRONIZED
 from cudamem.runtime.sync.timeline cimport (
     add_point,
     fence,
+    host_wait,
     is_captured,
     point_now,
     poll,
@@ -401,14 +402,39 @@ cdef void _give_up_cache(DriverPool* pool) noexcept nogil:
     _trim_now(pool, 0)
 
 
+cdef bint _has_cache(CUmemoryPool handle) noexcept nogil:
+    cdef uint64_t reserved = 0, used = 0
+    status = (cu.cuMemPoolGetAttribute(handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved)
+              or cu.cuMemPoolGetAttribute(handle, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, &used))
+    return status == CUDA_SUCCESS and reserved >= used + STEP
+
+
+cdef void _empty_default_pool(Context* context) noexcept nogil:
+    """Take back what other libraries, such as JAX, have freed with cuMemFreeAsync.
+
+    The driver keeps that until the host has waited for the free, and we do not know its stream.
+    """
+    cdef CUmemoryPool handle = NULL
+    cdef ContextGuard entered = enter_relaxed(context)
+    if (entered.status or cu.cuDeviceGetDefaultMemPool(&handle, context.device)
+            or not _has_cache(handle)):
+        return
+    cu.cuMemPoolTrimTo(handle, 0)
+    if _has_cache(handle) and not any_capture_running():
+        host_wait(point_now(context.unknown_streams))
+        cu.cuMemPoolTrimTo(handle, 0)
+
+
 cdef void empty_driver_pool_caches(Context* context, Arena* needy) noexcept nogil:
-    """Have the device's other driver pools give up their caches."""
+    """Have the device's other driver pools give up their caches, its default one included."""
     cdef vector[DriverPoolPointer] pools
     _list_pools(&pools)
     for pool in pools:
         if pool.arena != needy and pool.arena.context == context and not pool.on_host:
             _give_up_cache(pool)
         driver_pool_release(pool)
+    if not in_host_function():
+        _empty_default_pool(context)
 
 
 cdef bint _pending_is_worth_a_look(DriverPool* pool, WaitPolicy policy) noexcept nogil:
