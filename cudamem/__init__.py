@@ -31,6 +31,7 @@ from cudamem.memory.access import Access, Location
 from cudamem.memory.pinned import pinned_pool
 from cudamem.memory.pool import MemPool, get_pool, set_pool
 from cudamem.memory.stats import PoolStats
+from cudamem.memory.use_pool import use_pool
 from cudamem.runtime.device import Device
 from cudamem.runtime.enums import DeviceAttribute
 from cudamem.runtime.event import Event
@@ -96,6 +97,7 @@ __all__ = [
     "set_pool",
     "testing",
     "uninstall",
+    "use_pool",
 ]
 
 if TYPE_CHECKING:

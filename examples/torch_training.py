@@ -4,7 +4,7 @@ import torch
 
 import cudamem as cm
 
-cm.install("torch")  # before PyTorch first uses the GPU
+cm.install("torch")
 
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(64, 512), torch.nn.GELU(), torch.nn.Linear(512, 1))

@@ -37,6 +37,7 @@ from cudamem.memory.allocator.allocation cimport PAGES, SLABS as SLAB_BACKING, B
 from cudamem.memory.allocator.observers cimport owner_number
 from cudamem.memory.peers cimport open_to_peers
 from cudamem.memory.pool cimport MemPool, pool_for_clients
+from cudamem.memory.pool_scope cimport scoped_pool
 from cudamem.memory.reclaim cimport allocate_or_reclaim, allocate_or_reclaim_natively
 from cudamem.runtime.device cimport find_device, notice_resets
 from cudamem.runtime.handles cimport parse_handle
@@ -103,6 +104,7 @@ cdef class Client:
         """Load the driver and find each device's pool. It opens no context, except for `peers`."""
         cdef MemPool pool
         notice_libraries()
+        self.native.names_peers = self.peers is not None
         pools = []
         for ordinal in range(device_count()):
             pool = self.chosen.get(ordinal)
@@ -122,10 +124,12 @@ cdef class Client:
             self.bind()
 
     def pool(self, int device):
-        """Return the pool that this client uses on a device."""
+        """Return the pool that this client uses on a device, in the calling thread."""
         if self.pools is None:
             self.bind()
-        return self.pools[find_device(device).context.ordinal]
+        cdef int ordinal = find_device(device).context.ordinal
+        chosen = scoped_pool(ordinal)
+        return self.pools[ordinal] if chosen is None else chosen
 
     cdef int allocate_into(
         self, ClientMemory into, uint64_t nbytes, int device, CUstream stream
@@ -137,13 +141,14 @@ cdef class Client:
             self.bind()
         check(client_device(self.native, &device), "choosing a device")
         into.native, into.size, into.device = self.native, nbytes, device
-        cdef ClientRequest wanted = ClientRequest(self.native, nbytes, device, stream, &into.ptr)
+        cdef ClientRequest wanted = ClientRequest(
+            self.native, nbytes, device, stream, &into.ptr, NULL)
         cdef CUresult status = client_allocate_cached(&wanted)
         if status == CUDA_ERROR_NOT_READY or status == CUDA_ERROR_OUT_OF_MEMORY:
             status = <CUresult>allocate_or_reclaim(client_attempt, &wanted)
         if status == CUDA_ERROR_OUT_OF_MEMORY:
-            raise (<MemPool>self.pools[device]).shortage(nbytes)
-        return 0 if status == CUDA_SUCCESS else (<MemPool>self.pools[device]).fail(status)
+            raise (<MemPool>self.pool(device)).shortage(nbytes)
+        return 0 if status == CUDA_SUCCESS else (<MemPool>self.pool(device)).fail(status)
 
     def allocate(self, nbytes, stream=0, int device=-1):
         """Return a ClientMemory, usable in the order of the stream with this handle."""
@@ -197,7 +202,7 @@ cdef int _allocate(
     cudamem_client* native, void** ptr, size_t nbytes, int device, void* stream
 ) noexcept nogil:
     cdef ClientRequest wanted = ClientRequest(
-        <NativeClient*>native, nbytes, device, <CUstream>stream, <uint64_t*>ptr)
+        <NativeClient*>native, nbytes, device, <CUstream>stream, <uint64_t*>ptr, NULL)
     if native == NULL or ptr == NULL:
         return CUDA_ERROR_INVALID_VALUE
     return allocate_or_reclaim_natively(client_attempt, &wanted)

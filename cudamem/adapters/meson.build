@@ -1,4 +1,4 @@
-foreach name : ['client', 'cupy_memory', 'native_client']
+foreach name : ['client', 'cupy_memory', 'native_client', 'torch_support']
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/adapters', kwargs: extension)
 endforeach
 
@@ -14,7 +14,26 @@ py.install_sources(
   'registry.py',
   'rmm.py',
   'torch.py',
-  'torch_allocator.cpp',
   'torch_build.py',
+  'torch_holders.py',
+  'torch_library.py',
+  'torch_sharing.py',
+  'torch_support.pyi',
   subdir: 'cudamem/adapters',
+)
+
+# Compiled on the user's machine, against their PyTorch.
+py.install_sources(
+  'torch_shim/allocator.cpp',
+  'torch_shim/blocks.hpp',
+  'torch_shim/common.hpp',
+  'torch_shim/forwarder.hpp',
+  'torch_shim/history.hpp',
+  'torch_shim/ledger.hpp',
+  'torch_shim/private_pools.hpp',
+  'torch_shim/segments.hpp',
+  'torch_shim/sharing.hpp',
+  'torch_shim/snapshot.hpp',
+  'torch_shim/support.h',
+  subdir: 'cudamem/adapters/torch_shim',
 )

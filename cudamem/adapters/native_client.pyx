@@ -17,6 +17,7 @@ from cudamem.driver.cuda cimport (
 from cudamem.driver.guards cimport ScopeGuard, locked
 from cudamem.driver.loader cimport cu, forked
 from cudamem.memory.allocator.allocation cimport (
+    SLABS,
     WHOLE_SLABS,
     add_recorded_stream,
     add_stream_work,
@@ -30,14 +31,14 @@ from cudamem.memory.allocator.arena cimport (
     free_after,
     free_after_all,
 )
-from cudamem.memory.allocator.blocks cimport UNLIMITED, Block
-from cudamem.memory.allocator.trimming cimport arena_release, lock_and_trim, lock_arena
+from cudamem.memory.allocator.blocks cimport UNLIMITED, Block, resident_bytes
+from cudamem.memory.allocator.trimming cimport arena_release, list_arenas, lock_and_trim, lock_arena
+from cudamem.memory.pool_scope cimport ScopedArena, open_scopes, scoped_arena
 from cudamem.runtime.device cimport open_context
 from cudamem.runtime.sync.capture cimport add_running_captures, latest_capture, timeline_of_handle
 from cudamem.runtime.sync.capture_probe cimport any_capture_running
 from cudamem.runtime.sync.registry cimport (
     FOREIGN,
-    Context,
     SyncSet,
     Timeline,
     release_timeline,
@@ -51,14 +52,15 @@ cdef void client_bind(
 ) noexcept nogil:
     """Take a device's new blocks from `arena`. Those that are live go back where they came from."""
     arena.references.fetch_add(1)
+    arena.shared.store(True)
     cdef ScopeGuard _lock = locked(native.lock)
     while native.devices.size() <= <size_t>device:
-        native.devices.push_back(DeviceUsage(NULL, backing, 0, 0, 0, 0, UNLIMITED))
-    cdef DeviceUsage* usage = &native.devices[device]
-    if usage.arena != NULL:
-        arena_release(usage.arena)
-    usage.arena = arena
-    usage.backing = WHOLE_SLABS if native.flags & CUDAMEM_SLABS else backing
+        native.devices.push_back(DeviceUsage(Source(NULL, backing, False), 0, 0, 0, 0, UNLIMITED))
+    cdef Source* source = &native.devices[device].source
+    if source.arena != NULL:
+        arena_release(source.arena)
+    source.arena = arena
+    source.backing = WHOLE_SLABS if native.flags & CUDAMEM_SLABS else backing
 
 
 cdef CUresult client_device(NativeClient* native, int* device) noexcept nogil:
@@ -77,19 +79,54 @@ cdef CUresult client_device(NativeClient* native, int* device) noexcept nogil:
     return status if <size_t>device[0] < native.devices.size() else CUDA_ERROR_INVALID_VALUE
 
 
-cdef inline Arena* _reserve(ClientRequest* wanted, int device, Backing* backing) noexcept nogil:
+cdef inline Source _source_locked(NativeClient* native, int device) noexcept nogil:
+    cdef Source source = native.devices[device].source
+    cdef ScopedArena chosen
+    if open_scopes.load():
+        chosen = scoped_arena(device)
+        if chosen.arena != NULL:
+            if native.flags & CUDAMEM_SLABS:
+                chosen.backing = WHOLE_SLABS
+            elif not (chosen.open_to_peers or native.names_peers):
+                chosen.backing = SLABS
+            return Source(chosen.arena, chosen.backing, True)
+    source.arena.references.fetch_add(1)
+    return source
+
+
+cdef Source client_source(NativeClient* native, int device) noexcept nogil:
+    """Where the calling thread's blocks come from, with a new reference to the arena."""
+    cdef ScopeGuard _lock = locked(native.lock)
+    return _source_locked(native, device)
+
+
+cdef void list_shared_arenas(int device, vector[ArenaPointer]* found) noexcept nogil:
+    """Append a new reference to each arena of a device that libraries may have allocated from."""
+    cdef vector[ArenaPointer] arenas
+    list_arenas(&arenas)
+    for arena in arenas:
+        if arena.shared.load() and arena.context.ordinal == device and not arena.lost_to_reset:
+            found.push_back(arena)
+        else:
+            arena_release(arena)
+
+
+cdef inline bint _reserve(ClientRequest* wanted, int device, Source* source) noexcept nogil:
     """Count the bytes first, so that threads cannot pass the limit together.
 
-    Returns a new reference to the device's arena, or NULL at the client's limit.
+    False at the client's limit. Otherwise `source` has a new reference to its arena.
     """
     cdef ScopeGuard _lock = locked(wanted.client.lock)
     cdef DeviceUsage* usage = &wanted.client.devices[device]
     if wanted.nbytes > <uint64_t>1 << 62 or usage.used + wanted.nbytes > usage.limit:
-        return NULL
+        return False
     usage.used += wanted.nbytes
-    usage.arena.references.fetch_add(1)
-    backing[0] = usage.backing
-    return usage.arena
+    if wanted.segment_source == NULL:
+        source[0] = _source_locked(wanted.client, device)
+    else:
+        source[0] = wanted.segment_source[0]
+        source.arena.references.fetch_add(1)
+    return True
 
 
 cdef void _cancel_reservation(ClientRequest* wanted, int device) noexcept nogil:
@@ -103,7 +140,7 @@ cdef inline CUresult _take_block(
     cdef CUresult status = CUDA_SUCCESS
     if arena.context.handle == NULL:
         status = CUDA_ERROR_NOT_READY if shortage == NULL else open_context(arena.context)
-    if not wanted.client.flags & CUDAMEM_UNKNOWN_STREAMS:
+    if not (wanted.client.flags & CUDAMEM_UNKNOWN_STREAMS or wanted.segment_source != NULL):
         status = status or timeline_of_handle(arena.context, wanted.stream, &request.timeline)
     if status != CUDA_SUCCESS:
         return status
@@ -116,14 +153,16 @@ cdef inline CUresult _take_block(
 
 
 cdef inline void _add_entry(
-    NativeClient* native, Arena* arena, Block* block, Timeline* timeline
+    ClientRequest* wanted, Arena* arena, Block* block, Timeline* timeline
 ) noexcept nogil:
     """It takes over the references to `arena` and `timeline`."""
+    cdef NativeClient* native = wanted.client
     cdef SyncSet captures
     cdef ClientAllocation* former
-    if timeline == NULL:  # any running capture may be on its stream
+    if timeline == NULL:
         timeline = retain_timeline(arena.context.unknown_streams)
-        add_running_captures(arena.context, NULL, 0, &captures)
+        if wanted.segment_source == NULL:  # any running capture may be on its stream
+            add_running_captures(arena.context, NULL, 0, &captures)
     cdef ScopeGuard _lock = locked(native.lock)
     cdef ClientAllocation* entry = &native.live[block.address]
     if entry.arena != NULL:
@@ -166,21 +205,21 @@ cdef inline bint _remove_entry(
 
 cdef inline CUresult _allocate(ClientRequest* wanted, Shortage* shortage) noexcept nogil:
     cdef Block* block = NULL
-    cdef Backing backing
+    cdef Source source
     cdef int device = wanted.device
     cdef CUresult status = client_device(wanted.client, &device)
     wanted.address[0] = 0
     if status != CUDA_SUCCESS or wanted.nbytes == 0:
         return status
-    cdef Arena* arena = _reserve(wanted, device, &backing)
-    if arena == NULL:
+    if not _reserve(wanted, device, &source):
         return CUDA_ERROR_OUT_OF_MEMORY
-    cdef Request request = Request(wanted.nbytes, NULL, arena.context, backing,
+    cdef Arena* arena = source.arena
+    cdef Request request = Request(wanted.nbytes, NULL, arena.context, source.backing,
                                    wanted.client.owner_id)
     status = _take_block(wanted, arena, &request, shortage, &block)
     if status == CUDA_SUCCESS:
         wanted.address[0] = block.address
-        _add_entry(wanted.client, arena, block, request.timeline)
+        _add_entry(wanted, arena, block, request.timeline)
     else:
         _cancel_reservation(wanted, device)
         release_timeline(request.timeline)
@@ -247,12 +286,19 @@ cdef void _record(NativeClient* native, uint64_t address, Timeline* timeline) no
 
 
 cdef CUresult client_record(NativeClient* native, uint64_t address, CUstream stream) noexcept nogil:
-    cdef Timeline* timeline = NULL
     if address == 0 or forked:
         return CUDA_SUCCESS
     cdef Context* context = _context_of(native, address)
     if context == NULL:
         return CUDA_ERROR_INVALID_VALUE
+    return client_record_in(native, address, context, stream)
+
+
+cdef CUresult client_record_in(
+    NativeClient* native, uint64_t address, Context* context, CUstream stream
+) noexcept nogil:
+    """For a stream of `context`, which may be another device's than the block's."""
+    cdef Timeline* timeline = NULL
     cdef CUresult status = timeline_of_handle(context, stream, &timeline)
     if status == CUDA_SUCCESS:
         _record(native, address, timeline)
@@ -261,35 +307,43 @@ cdef CUresult client_record(NativeClient* native, uint64_t address, CUstream str
 
 
 cdef DeviceUsage _usage(NativeClient* native, int device, bint reset) noexcept nogil:
-    """A copy, with a new reference to its arena."""
+    """A copy, with the calling thread's source and a new reference to its arena."""
     cdef ScopeGuard _lock = locked(native.lock)
-    cdef DeviceUsage* usage = &native.devices[device]
     if reset:
-        usage.used_high = usage.used
-    usage.arena.references.fetch_add(1)
-    return usage[0]
+        native.devices[device].used_high = native.devices[device].used
+    cdef DeviceUsage usage = native.devices[device]
+    usage.source = _source_locked(native, device)
+    return usage
 
 
-cdef cudamem_stats _read_stats(DeviceUsage* usage, bint reset) noexcept nogil:
-    cdef Arena* arena = usage.arena
+cdef cudamem_stats _read_stats(DeviceUsage* usage) noexcept nogil:
+    cdef Arena* arena = usage.source.arena
     cdef ScopeGuard _lock = lock_arena(arena)
-    if reset:
-        arena.reserved_high = arena.reserved
     return cudamem_stats(
         usage.used, usage.used_high, usage.allocations, usage.total_allocations, usage.limit,
-        arena.used, arena.reserved - (arena.page_bytes if arena.asleep else 0), arena.reserved_high,
-        arena.max_size)
+        arena.used, resident_bytes(arena), arena.reserved_high, arena.max_size)
+
+
+cdef void _reset_reserved_high(Arena* arena) noexcept nogil:
+    cdef ScopeGuard _lock = lock_arena(arena)
+    arena.reserved_high = arena.reserved
 
 
 cdef CUresult client_stats(
     NativeClient* native, int device, cudamem_stats* stats, bint reset
 ) noexcept nogil:
+    cdef vector[ArenaPointer] arenas
     cdef CUresult status = client_device(native, &device)
     if status != CUDA_SUCCESS:
         return status
+    if reset:
+        list_shared_arenas(device, &arenas)
+    for arena in arenas:
+        _reset_reserved_high(arena)
+        arena_release(arena)
     cdef DeviceUsage usage = _usage(native, device, reset)
-    stats[0] = _read_stats(&usage, reset)
-    arena_release(usage.arena)
+    stats[0] = _read_stats(&usage)
+    arena_release(usage.source.arena)
     return CUDA_SUCCESS
 
 
@@ -303,10 +357,11 @@ cdef CUresult client_limit(NativeClient* native, int device, uint64_t nbytes) no
 
 
 cdef CUresult client_trim(NativeClient* native, int device) noexcept nogil:
+    cdef vector[ArenaPointer] arenas
     cdef CUresult status = client_device(native, &device)
-    if status != CUDA_SUCCESS:
-        return status
-    cdef Arena* arena = _usage(native, device, reset=False).arena
-    status = lock_and_trim(arena, 0, overshoot=True)
-    arena_release(arena)
+    if status == CUDA_SUCCESS:
+        list_shared_arenas(device, &arenas)
+    for arena in arenas:
+        status = status or lock_and_trim(arena, 0, overshoot=True)
+        arena_release(arena)
     return status

@@ -11,8 +11,9 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from _cudamem_startup.libraries import BY_DEFAULT, LIBRARIES, Adapter, check_names
-from cudamem.driver.errors import CudaError, NotSupportedError
+from cudamem.driver.errors import CudaError
 from cudamem.memory.pool import MemPool
+from cudamem.memory.use_pool import check_pool_for_libraries
 
 _installed: set[Adapter] = set()
 # For an adapter that is yet to be installed: the pool that it was given for each device.
@@ -68,11 +69,7 @@ def install(*names: str, pool: MemPool | None = None) -> tuple[str, ...]:
     """
     check_names(names)
     if pool is not None:
-        if not isinstance(pool, MemPool):
-            raise TypeError(f"pool must be a MemPool, not {type(pool).__name__}")
-        pool.stats()  # raises if it is closed
-        if pool.backing == "driver":
-            raise NotSupportedError("libraries cannot allocate from a DriverMemPool; use a MemPool")
+        check_pool_for_libraries(pool)
     for name in names:
         check_present(name)
     covered = []

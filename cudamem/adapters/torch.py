@@ -1,84 +1,124 @@
 """PyTorch's CUDA allocator. PyTorch itself is imported only by `install`."""
 
-import ctypes
+import functools
+import itertools
+import os
 import threading
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
-from cudamem.adapters.client import API_ADDRESS, LASTING_STREAMS, client
+from cudamem.adapters import torch_sharing
+from cudamem.adapters.client import LASTING_STREAMS, client
 from cudamem.adapters.torch_build import Target, build
+from cudamem.adapters.torch_holders import largest_holders
+from cudamem.adapters.torch_library import Reply, Shim
 from cudamem.memory.pool import MemPool
 
-_TOO_LATE = (
-    "it is too late to install cudamem in PyTorch, which has used CUDA or been given another "
-    "allocator already; call cudamem.install('torch') first, or start with 'cudamem run'"
-)
-_Prepare = ctypes.CFUNCTYPE(
-    ctypes.c_bool, ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t
-)
+# For history that was on before installing, since PyTorch does not tell its settings.
+_INHERITED_HISTORY = {"stacks": "python", "max_entries": 1_000_000}
 
 _client = client("torch", LASTING_STREAMS)
-_lock = threading.Lock()
-_library: ctypes.CDLL | None = None
+_lock = threading.RLock()
+_shim: Shim | None = None
 # PyTorch says which devices need each other's memory, once for each pair.
 _client.peers = _peers = set[tuple[int, int]]()
 
 
 def _bind() -> None:
     _client.bind()
-    if _library is not None:
-        _library.cudamem_torch_mark_bound()
+    if _shim is not None:
+        _shim.start()
 
 
-def _prepare(device: int, peer: int, message: int, capacity: int) -> bool:
-    try:
-        _bind()
-        if peer >= 0:
-            _client.pool(device).set_access(peer, "read_write")
-            _peers.add((device, peer))
-    except BaseException as error:  # nothing can be raised through C++
-        text = f"cudamem: {type(error).__name__}: {error}".encode()[: capacity - 1] + b"\0"
-        ctypes.memmove(message, text, len(text))
-        return False
-    return True
+def _prepare(device: int, peer: int) -> Reply:
+    if peer >= 0:
+        _peers.add((device, peer))
+    _bind()
+    return b"", None
 
 
-_callback = _Prepare(_prepare)
-
-
-def _replace_allocator() -> None:
-    global _library
+def _name_holders(device: int) -> Reply:
     torch = import_module("torch")
+    text = largest_holders(torch.cuda.memory_snapshot(), device, torch.__path__[0])
+    return text.encode(errors="replace"), None
+
+
+def _require_native_allocator(torch: Any) -> None:
     if torch.version.cuda is None:
         raise RuntimeError(f"PyTorch {torch.__version__} was built without CUDA")
-    if torch.cuda.is_initialized():
-        raise RuntimeError(_TOO_LATE)
-    target = Target(
-        folder=Path(torch.__path__[0]),
-        version=f"{torch.__version__} ({torch.version.git_version})",
-        cuda_major=int(torch.version.cuda.split(".")[0]),
-        cxx11_abi=torch.compiled_with_cxx11_abi(),
-    )
-    library = ctypes.CDLL(str(build(target)))
-    library.cudamem_torch_install.argtypes = [ctypes.c_void_p, ctypes.c_void_p, _Prepare]
-    library.cudamem_torch_install.restype = ctypes.c_bool
-    if not library.cudamem_torch_install(API_ADDRESS, _client.address, _callback):
-        raise RuntimeError(_TOO_LATE)
-    _library = library
-    torch.cuda._lazy_call(_bind)  # not now, so that the program can still fork or choose its GPUs
+    if (backend := torch.cuda.get_allocator_backend()) != "native":
+        raise RuntimeError(f"the program has chosen PyTorch's {backend} allocator")
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
+        raise RuntimeError("PYTORCH_NO_CUDA_MEMORY_CACHING asks for no pool")
+
+
+def _adopting(shim: Shim, function: Callable[[int], Any]) -> Callable[[int], Any]:
+    @functools.wraps(function)
+    def call(storage: int) -> Any:
+        shim.adopt(storage)
+        return function(storage)
+
+    return call
+
+
+def _continue_from_native(torch: Any, shim: Shim) -> None:
+    """Carry on with what a program set up before the shim was there."""
+    # Graph trees check that each of their storages has the current allocator's deleter.
+    for name in ("_has_Standard_Deleter", "_free_And_Remove_DeleterFn"):
+        setattr(torch._C, name, _adopting(shim, getattr(torch._C, name)))
+    if torch._C._cuda_isHistoryEnabled():
+        torch.cuda.memory._record_memory_history(**_INHERITED_HISTORY)
+
+
+def wrap_allocator() -> Shim:
+    """Put the shim in front of PyTorch's allocator, unless it is. At first it only forwards."""
+    global _shim
+    torch = import_module("torch")
+    with _lock:
+        if _shim is None:
+            _require_native_allocator(torch)
+            target = Target(
+                folder=Path(torch.__path__[0]),
+                version=f"{torch.__version__} ({torch.version.git_version})",
+                cuda_major=int(torch.version.cuda.split(".")[0]),
+                cxx11_abi=torch.compiled_with_cxx11_abi(),
+            )
+            _shim = Shim(
+                build(target),
+                _client,
+                has_listeners=torch.distributed.is_available()
+                and torch.distributed.is_initialized(),
+                prepare=_prepare,
+                lend=torch_sharing.lend,
+                borrow=torch_sharing.borrow,
+                name_holders=_name_holders,
+            )
+            torch_sharing.mark_handles(torch)
+            if torch.cuda.is_initialized():
+                _continue_from_native(torch, _shim)
+        return _shim
 
 
 def install(pool: MemPool | None) -> None:
-    """Make PyTorch allocate from `pool`, or from the default pools.
-
-    The first call must come before PyTorch uses CUDA. Later ones only change the pool.
-    """
-    with _lock:
-        if _library is None:
-            _replace_allocator()
-        _client.use(pool)
+    """Make PyTorch allocate from `pool`, or from the default pools."""
+    torch = import_module("torch")
+    shim = wrap_allocator()
+    _require_native_allocator(torch)
+    _client.use(pool)
+    if not torch.cuda.is_initialized():
+        torch.cuda._lazy_call(_bind)  # not now, so that the program can still fork or choose GPUs
+    else:
+        # PyTorch may have enabled peer access between any two devices that it has used.
+        used = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
+        pairs = itertools.permutations(used, 2)
+        _peers.update(pair for pair in pairs if torch.cuda.can_device_access_peer(*pair[::-1]))
+        _bind()
+    shim.serve(True)
 
 
 def uninstall() -> None:
-    """Raise RuntimeError, since PyTorch keeps an allocator until the process ends."""
-    raise RuntimeError("PyTorch cannot change back to its own allocator")
+    """Make PyTorch allocate from its own cache again."""
+    if _shim is not None:
+        _shim.serve(False)

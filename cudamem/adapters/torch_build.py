@@ -1,4 +1,4 @@
-"""Compiling torch_allocator.cpp against the installed PyTorch, once for each version."""
+"""Compiling the shim in torch_shim/ against the installed PyTorch, once for each version."""
 
 import hashlib
 import os
@@ -14,9 +14,15 @@ from pathlib import Path
 
 from cudamem.adapters.registry import get_include
 
-_SOURCE = Path(__file__).with_name("torch_allocator.cpp")
-_FLAGS = ("-std=c++2a", "-O2", "-DNDEBUG", "-w", "-shared", "-fPIC")
-_LIBRARIES = ("-lc10", "-lc10_cuda", "-ltorch_cuda")
+OLDEST, NEWEST = (2, 8), (2, 16)  # the releases that the shim is checked against
+
+_SOURCES = Path(__file__).with_name("torch_shim")
+_CLASSES = {  # whose virtual functions the shim overrides
+    "c10/core/Allocator.h": "struct C10_API Allocator",
+    "c10/cuda/CUDACachingAllocator.h": "class CUDAAllocator",
+}
+_FLAGS = ("-std=c++2a", "-O2", "-DNDEBUG", "-w", "-shared", "-fPIC", "-fvisibility=hidden")
+_LIBRARIES = ("-lc10", "-lc10_cuda")
 
 # NVIDIA's runtime wheel, which PyTorch depends on, includes two headers that come only with nvcc.
 # Host code needs nothing of them but these annotations.
@@ -45,6 +51,16 @@ class Target:
     cuda_major: int
     cxx11_abi: bool
 
+    @property
+    def release(self) -> tuple[int, int]:
+        """The major and minor version."""
+        major, minor = re.findall(r"\d+", self.version)[:2]
+        return int(major), int(minor)
+
+
+def _dotted(release: tuple[int, int]) -> str:
+    return "{}.{}".format(*release)
+
 
 def cache_folder() -> Path:
     """Return the folder that keeps what has been compiled."""
@@ -55,7 +71,8 @@ def cache_folder() -> Path:
 def _key(target: Target) -> str:
     # Machines that share a home folder may differ in processor or C library.
     machine = (platform.machine(), platform.libc_ver())
-    sources = [path.read_bytes() for path in (_SOURCE, Path(get_include(), "cudamem.h"))]
+    paths = [*sorted(_SOURCES.iterdir()), Path(get_include(), "cudamem.h")]
+    sources = [path.read_bytes() for path in paths]
     recipe = (_FLAGS, _LIBRARIES, _STAND_INS)
     facts = (target.version, target.cuda_major, target.cxx11_abi, machine, sources, recipe)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:20]
@@ -96,9 +113,20 @@ def _cuda_headers(target: Target) -> Path:
     )
 
 
+def _features(headers: Path) -> list[str]:
+    """Define each HAS_<word> of the shim whose word the classes have. That suits nightlies too."""
+    code = ""
+    for name, start in _CLASSES.items():
+        text = re.sub(r"//.*", "", (headers / name).read_text(errors="replace"))
+        code += text.partition(start)[2].partition("\n};")[0]
+    shim = "".join(path.read_text() for path in _SOURCES.iterdir())
+    words = set(re.findall(r"\bHAS_(\w+)", shim)) & set(re.findall(r"\w+", code))
+    return [f"-DHAS_{word}" for word in sorted(words)]
+
+
 def _command(target: Target) -> list[str]:
     headers = target.folder / "include"
-    if not (headers / "torch/csrc/cuda/CUDAPluggableAllocator.h").is_file():
+    if not all((headers / name).is_file() for name in _CLASSES):
         raise RuntimeError(
             f"cudamem needs PyTorch's C++ headers, which are not in {headers}. Install a PyTorch "
             "that has them, as the wheels from 'pip install torch' do."
@@ -107,8 +135,10 @@ def _command(target: Target) -> list[str]:
         *_compiler(),
         *_FLAGS,
         f"-D_GLIBCXX_USE_CXX11_ABI={int(target.cxx11_abi)}",
+        "-DTORCH_RELEASE={}{:02}".format(*target.release),
+        *_features(headers),
         *(f"-I{folder}" for folder in (get_include(), headers, _cuda_headers(target))),
-        str(_SOURCE),
+        str(_SOURCES / "allocator.cpp"),
     ]
 
 
@@ -125,13 +155,17 @@ def compile_shim(target: Target, output: Path, *options: str) -> None:
     done = subprocess.run(command, capture_output=True, errors="replace", check=False)
     if done.returncode:
         raise RuntimeError(
-            f"cudamem could not compile its allocator for PyTorch {target.version}. It is "
-            f"written for PyTorch 2.11.\n{shlex.join(command)}\n{done.stderr[:4000]}"
+            f"cudamem could not compile its allocator for PyTorch {target.version}. It is written "
+            f"for {_dotted(OLDEST)} to {_dotted(NEWEST)}.\n{shlex.join(command)}\n"
+            f"{done.stderr[:4000]}"
         )
 
 
 def build(target: Target) -> Path:
     """Return the allocator's shared library for `target`, compiling it unless it is cached."""
+    if target.release < OLDEST:
+        found = _dotted(target.release)
+        raise RuntimeError(f"cudamem needs PyTorch {_dotted(OLDEST)} or newer, and this is {found}")
     library = cache_folder() / f"torch-{_key(target)}.so"
     if os.path.isfile(library):
         return library

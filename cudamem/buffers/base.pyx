@@ -25,7 +25,7 @@ from cudamem.memory.allocator.allocation cimport (
     forget_users,
     has_other_users,
 )
-from cudamem.memory.pool cimport MemPool, default_pool
+from cudamem.memory.pool cimport MemPool, current_pool
 from cudamem.runtime.device cimport DeviceState, add_work_of_all_devices, find_device, notice_resets
 from cudamem.runtime.stream cimport (
     LEGACY,
@@ -112,10 +112,10 @@ cdef int allocate_pooled(
 
 
 cdef int allocate_beside(Buffer buf, Buffer other, Stream stream) except -1:
-    """Allocate from the pool of the device buffer `other` if that is open, else the default one."""
+    """Allocate from the pool of the device buffer `other` if that is open, else the current one."""
     cdef MemPool pool = <MemPool>root_of(other)._pool
     if pool is None or not pool._open:
-        pool = default_pool(stream._device)
+        pool = current_pool(stream._device)
     return allocate_pooled(buf, pool, stream, pool._backing, 0)
 
 

@@ -45,7 +45,8 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.loader cimport check, cu
 from cudamem.memory.allocator.allocation cimport Backing
-from cudamem.memory.pool cimport MemPool, default_pool
+from cudamem.memory.pool cimport MemPool, current_pool
+from cudamem.memory.pool_scope cimport open_scopes
 from cudamem.memory.unpooled cimport unpooled_memory
 from cudamem.runtime.device cimport DeviceState, only_device, resolve_device
 from cudamem.runtime.handles cimport device_of_pointer, parse_handle
@@ -92,11 +93,11 @@ cdef inline int _allocate(Buffer buf, shape, ItemType item, stream, pool, device
     set_layout(buf, shape, item)
     if (stream is None and pool is None and device is None and only_device is not None
             and only_device.default_pool is not None and only_device.default_stream is not None
-            and not check_for_reset):
+            and not check_for_reset and open_scopes.load() == 0):
         chosen, source = <Stream>only_device.default_stream, <MemPool>only_device.default_pool
     else:
         chosen = place_buffer(stream, pool, device)
-        source = default_pool(chosen._device) if pool is None else <MemPool>pool
+        source = current_pool(chosen._device) if pool is None else <MemPool>pool
     return allocate_pooled(buf, source, chosen, source._backing, 0)
 
 

@@ -48,7 +48,8 @@ typedef struct cudamem_api {
   uint32_t version;
 
   /* The client that statistics show as `owner`; the same one for the same name, valid for ever.
-   * It uses each device's default pool. Needs the GIL; gives NULL with a Python error set. */
+   * It uses each device's default pool, or the one that the calling thread chose with use_pool.
+   * Needs the GIL; gives NULL with a Python error set. */
   cudamem_client* (*open_client)(const char* owner, unsigned flags);
 
   /* Memory aligned to 256 bytes, usable in the order of `stream`. Size 0 gives NULL. When memory
@@ -64,13 +65,13 @@ typedef struct cudamem_api {
 
   int (*stats)(cudamem_client*, int device, cudamem_stats* stats);
 
-  /* Starts the client's peak, and the pool's peak of reserved bytes, again from now. */
+  /* Starts the client's peak, and its pools' peaks of reserved bytes, again from now. */
   int (*reset_peaks)(cudamem_client*, int device);
 
   /* Limits the bytes that this client may use. */
   int (*set_limit)(cudamem_client*, int device, uint64_t nbytes);
 
-  /* Returns the pool's cache to the driver. */
+  /* Returns to the driver the cache of each pool that clients have used on the device. */
   int (*trim)(cudamem_client*, int device);
 } cudamem_api;
 

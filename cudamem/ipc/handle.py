@@ -134,8 +134,8 @@ def restore(version: int, *fields: Any) -> IpcHandle:
     return handle
 
 
-def export(buf: DeviceBuffer) -> IpcHandle:
-    """Wait for the work on a buffer, and return its handle."""
+def handle_of(buf: DeviceBuffer) -> IpcHandle:
+    """Return a buffer's handle, for a caller that orders the two processes' work itself."""
     root, start, address = locate(buf)
     layout = buf.shape, buf.dtype, buf.readonly
     nbytes, ordinal, grant = buf.nbytes, buf.device.ordinal, None
@@ -149,6 +149,12 @@ def export(buf: DeviceBuffer) -> IpcHandle:
         finally:
             trial.close()
         ordinal, grant = trial.ordinal, server().grant(root, start, nbytes)
-    if nbytes:
-        finish_work(buf)
     return restore(wire.VERSION, Device(ordinal).uuid, *layout, start, grant)
+
+
+def export(buf: DeviceBuffer) -> IpcHandle:
+    """Wait for the work on a buffer, and return its handle."""
+    handle = handle_of(buf)
+    if handle.nbytes:
+        finish_work(buf)
+    return handle

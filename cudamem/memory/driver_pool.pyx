@@ -531,7 +531,7 @@ cdef class DriverMemPool(MemPool):
             wait_before_narrowing(self, ordinal, flags)
             self.share(SET_ACCESS, ordinal, flags)
 
-    def sleep(self, keep=True):
+    def sleep(self, keep=True, pinned=False):
         """Raise NotSupportedError: the driver cannot keep addresses without their memory."""
         self.driver_pool()
         _refuse_feature("sleep")

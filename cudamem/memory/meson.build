@@ -4,6 +4,7 @@ foreach name : [
   'pinned',
   'pool',
   'pool_base',
+  'pool_scope',
   'reclaim',
   'resource',
   'sleep',
@@ -20,12 +21,14 @@ py.install_sources(
   'pinned.pyi',
   'pool.pyi',
   'pool_base.pyi',
+  'pool_scope.pyi',
   'recording.py',
   'resource.pyi',
   'sleep.pyi',
   'stats.py',
   'trace.py',
   'transports.py',
+  'use_pool.py',
   subdir: 'cudamem/memory',
 )
 

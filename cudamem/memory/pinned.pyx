@@ -1,6 +1,6 @@
 """The process's pool of pinned host memory."""
 
-from cudamem.driver.cuda cimport CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS, CUresult
+from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
 from cudamem.driver.guards cimport ScopeGuard
 from cudamem.driver.loader cimport require_driver
 from cudamem.memory.allocator.allocation cimport SLABS, Allocation
@@ -8,12 +8,12 @@ from cudamem.memory.allocator.arena cimport (
     Request,
     Shortage,
     allocate_cached,
-    arena_shortage,
     free_after,
     free_after_all,
+    hold_outside,
 )
 from cudamem.memory.allocator.blocks cimport Arena, Block
-from cudamem.memory.allocator.trimming cimport arena_new, lock_arena, trim_on_request
+from cudamem.memory.allocator.trimming cimport arena_new
 from cudamem.memory.pool_base cimport lock_holding_gil
 from cudamem.memory.reclaim cimport allocate_or_reclaim
 from cudamem.runtime.device cimport any_device, notice_resets
@@ -31,20 +31,8 @@ cdef struct Reservation:
     uint64_t nbytes
 
 
-cdef inline bint _has_room(Arena* arena, uint64_t nbytes) noexcept nogil:
-    return arena.reserved + arena.held_outside + nbytes <= arena.max_size
-
-
 cdef CUresult _reserve(void* state, Shortage* shortage) noexcept nogil:
-    cdef Reservation* wanted = <Reservation*>state
-    cdef ScopeGuard _lock = lock_arena(wanted.arena)
-    if not _has_room(wanted.arena, wanted.nbytes):
-        trim_on_request(wanted.arena, 0, overshoot=True)
-    if not _has_room(wanted.arena, wanted.nbytes):
-        shortage[0] = arena_shortage(wanted.arena, wanted.nbytes)
-        return CUDA_ERROR_OUT_OF_MEMORY
-    wanted.arena.held_outside += wanted.nbytes
-    return CUDA_SUCCESS
+    return hold_outside((<Reservation*>state).arena, (<Reservation*>state).nbytes, shortage)
 
 
 cdef class PinnedPool(Pool):

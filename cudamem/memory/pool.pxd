@@ -22,7 +22,7 @@ cdef class MemPool(Pool):
     cdef Backing _backing
     cdef Debugger _debugger
     cdef Py_ssize_t _calls  # using the pool's memory without the GIL right now
-    cdef list _saved  # while asleep: (address, array) for each run of pages
+    cdef object _saved  # the contents, while asleep
     cdef object _sleep_lock
     cdef readonly Py_ssize_t _wipes  # sleeps that did not keep the contents
 
@@ -37,5 +37,5 @@ cdef int refuse_if_asleep(uint64_t address) except -1
 cdef int begin_alias_call(uint64_t address) except -1
 cdef void end_alias_call(uint64_t address) noexcept
 cdef bint has_running_calls(MemPool pool) except -1
-cdef MemPool default_pool(DeviceState device)
+cdef MemPool current_pool(DeviceState device)
 cdef MemPool pool_for_clients(DeviceState device)

@@ -19,6 +19,7 @@ from cudamem.memory.allocator.observers cimport owner_number
 from cudamem.memory.allocator.trimming cimport arena_new, stop_arenas_after_reset
 from cudamem.memory.peers cimport grant_access, granted_access, open_to_peers
 from cudamem.memory.pool_base cimport lock_holding_gil, set_limit
+from cudamem.memory.pool_scope cimport end_scopes, open_scopes, scoped_pool
 from cudamem.runtime.device cimport device_by_ordinal, find_device
 from cudamem.runtime.sync.registry cimport Context, SyncPoint, SyncSet, enter_context, enter_relaxed
 from cudamem.runtime.sync.release_queue cimport Release
@@ -151,6 +152,7 @@ cdef class MemPool(Pool):
             return False
         self._open = False
         set_limit(self.arena(), &self._arena.release_threshold, 0)
+        end_scopes(self._arena)
         self._saved = None
         if self._device.default_pool is self:
             self._device.default_pool = _displaced.pop(self._device.context.ordinal, None)
@@ -236,13 +238,14 @@ cdef class MemPool(Pool):
         """
         grant_access(self, self._backing, ordinal_of(location), parse_enum(Access, access))
 
-    def sleep(self, keep=True):
+    def sleep(self, keep=True, pinned=False):
         """Give all of the pool's GPU memory back to the driver, keeping the addresses.
 
         It waits for all GPU work first. With `keep`, the contents move to host memory until `wake`.
+        With `pinned` too, that is the pinned pool's, which is quicker once that pool has grown.
         Meanwhile cudamem refuses to use the buffers; other libraries' views of them must not be.
         """
-        import_module("cudamem.memory.sleep").sleep(self, keep)
+        import_module("cudamem.memory.sleep").sleep(self, keep, pinned)
 
     def wake(self):
         """Take the GPU memory back, at the same addresses. Without room, raise and stay asleep."""
@@ -438,6 +441,12 @@ cdef MemPool default_pool(DeviceState device):
     return <MemPool>device.default_pool
 
 
+cdef MemPool current_pool(DeviceState device):
+    """The pool that this thread has chosen with `use_pool`, else the default one."""
+    chosen = scoped_pool(device.context.ordinal) if open_scopes.load() else None
+    return default_pool(device) if chosen is None else <MemPool>chosen
+
+
 cdef MemPool pool_for_clients(DeviceState device):
     """The pool for other libraries: the default one, or the last that was no DriverMemPool."""
     cdef MemPool pool = default_pool(device)
@@ -450,8 +459,8 @@ cdef MemPool pool_for_clients(DeviceState device):
 
 
 def get_pool(device=None):
-    """Return the pool that a device's buffers come from unless they name another."""
-    return default_pool(find_device(device))
+    """Return the pool that this thread's buffers on a device come from unless they name one."""
+    return current_pool(find_device(device))
 
 
 def set_pool(MemPool pool not None):

@@ -12,7 +12,7 @@ from cudamem.driver.cuda cimport (
 from cudamem.driver.guards cimport locked, try_locked
 from cudamem.driver.loader cimport check, forked, require_driver
 from cudamem.memory.allocator.arena cimport Shortage, allocate
-from cudamem.memory.allocator.blocks cimport MAX_OWNERS, UNLIMITED
+from cudamem.memory.allocator.blocks cimport MAX_OWNERS, UNLIMITED, resident_bytes
 from cudamem.memory.allocator.observers cimport begin_trace, find_fault, flush_trace, owner_names
 from cudamem.memory.allocator.trimming cimport (
     accept_contended_frees,
@@ -71,8 +71,7 @@ cdef ScopeGuard lock_holding_gil(Arena* arena) noexcept:
 
 cdef void _read_counts(Arena* arena, uint64_t* figures, uint64_t* owners) noexcept:
     cdef ScopeGuard _lock = lock_holding_gil(arena)
-    figures[:7] = [arena.used, arena.used_high,
-                   arena.reserved - (arena.page_bytes if arena.asleep else 0), arena.reserved_high,
+    figures[:7] = [arena.used, arena.used_high, resident_bytes(arena), arena.reserved_high,
                    arena.allocations, arena.total_allocations, arena.address_space]
     memcpy(owners, arena.used_by_owner, sizeof(arena.used_by_owner))
 

@@ -50,6 +50,7 @@ cdef enum Step:  # each more drastic than the one before
 cdef enum Caller:
     PYTHON
     NATIVE
+    NATIVE_UNDER_LOCK
 
 cdef enum:
     SECONDS_FOR_THE_GIL = 1
@@ -118,7 +119,7 @@ cdef int _free_more(Step step, Caller caller, Shortage* shortage) except -1 nogi
             return False
     elif caller == PYTHON:
         _free_in_python(step, shortage)
-    elif step != RELEASE_QUEUE or not _free_on_a_helper():
+    elif caller != NATIVE or step != RELEASE_QUEUE or not _free_on_a_helper():
         return False
     if shortage.device != NULL:  # what each step frees lands in some pool's cache
         empty_arena_caches(shortage.device, shortage.arena)
@@ -147,6 +148,11 @@ cdef int allocate_or_reclaim(Attempt attempt, void* state) except -1:
 cdef CUresult allocate_or_reclaim_natively(Attempt attempt, void* state) noexcept nogil:
     """The same for a native client, on whose thread no Python code may run."""
     return <CUresult>_allocate(attempt, state, NATIVE)
+
+
+cdef CUresult allocate_or_empty_pools(Attempt attempt, void* state) noexcept nogil:
+    """The same under a lock that a Python thread may want, so the GIL must not change hands."""
+    return <CUresult>_allocate(attempt, state, NATIVE_UNDER_LOCK)
 
 
 cdef void _trim_pools(WaitPolicy policy) noexcept:

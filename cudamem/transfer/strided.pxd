@@ -26,7 +26,7 @@ cdef cppclass Layout:  # of a host array, seen as one stream of bytes in C order
 
 cdef void describe(
     Layout*, char* base, uint64_t itemsize, int ndim, Py_ssize_t* shape, Py_ssize_t* strides
-) noexcept
+) noexcept nogil
 cdef int convert_byte_order(Layout*, object dtype) except -1
 cdef void swap_bytes(Layout*, char* packed, uint64_t nbytes) noexcept nogil
 cdef void gather(Layout*, uint64_t offset, uint64_t nbytes, char* packed) noexcept nogil

@@ -17,7 +17,7 @@ cdef extern from "cudamem/cpu.hpp" namespace "cudamem" nogil:
 
 cdef void describe(
     Layout* layout, char* base, uint64_t itemsize, int ndim, Py_ssize_t* shape, Py_ssize_t* strides
-) noexcept:
+) noexcept nogil:
     """Fill `layout` for a strided array, merging the dimensions that follow on in memory."""
     cdef int axis
     cdef Axis* inner = NULL

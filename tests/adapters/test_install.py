@@ -2,12 +2,12 @@
 
 import gc
 import sys
-import textwrap
 from importlib import import_module
 from types import ModuleType, SimpleNamespace
 
 import pytest
-from support import MIB, rawcuda, run_script
+from support import MIB, rawcuda
+from support.standins import write_files
 
 import cudamem as cm
 from _cudamem_startup import imports, libraries

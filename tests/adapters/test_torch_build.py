@@ -2,11 +2,13 @@
 
 import dataclasses
 import os
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import run_script
+from support import run_python, run_script
+from support.standins import write_files
 
 from cudamem.adapters import torch_build
 
@@ -15,12 +17,20 @@ COMPILER = """
 import sys, time
 with open(sys.argv[0] + ".runs", "a") as runs:
     runs.write("x")
+with open(sys.argv[0] + ".options", "w") as options:
+    options.write(" ".join(sys.argv))
 with open(sys.argv[sys.argv.index("-o") + 1], "w", buffering=1) as output:
     output.write("first half\\n")
     if "--fail" in sys.argv:
         sys.exit("no such member")
     time.sleep(0.1)
     output.write("second half\\n")
+"""
+HEADER = """
+class CUDAAllocator {
+  virtual void setNoSplit() = 0;  // but no markCaptureBegin
+};
+struct MemPool { bool use_on_oom; };
 """
 WHOLE = "first half\nsecond half\n"
 
@@ -29,7 +39,8 @@ class TestBuild:
     @pytest.fixture
     def target(self, tmp_path, monkeypatch):
         files = {
-            "torch/include/torch/csrc/cuda/CUDAPluggableAllocator.h": "",
+            "torch/include/c10/core/Allocator.h": "",
+            "torch/include/c10/cuda/CUDACachingAllocator.h": HEADER,
             "nvidia/cu99/include/cuda_runtime_api.h": "#define CUDART_VERSION  99010\n",
             "compiler.py": COMPILER,
         }
@@ -50,8 +61,16 @@ class TestBuild:
     def test_another_version_abi_or_source_compiles_again(self, target, tmp_path, monkeypatch):
         changes = [{}, {"version": "2.12.0"}, {"cxx11_abi": False}]
         built = {torch_build.build(dataclasses.replace(target, **change)) for change in changes}
-        monkeypatch.setattr(torch_build, "_SOURCE", tmp_path / "compiler.py")
+        sources = shutil.copytree(torch_build._SOURCES, tmp_path / "sources")
+        (sources / "ledger.hpp").write_text("")
+        monkeypatch.setattr(torch_build, "_SOURCES", sources)
         assert len(built | {torch_build.build(target)}) == 4
+
+    def test_features_come_from_the_class_and_not_from_comments(self, target, tmp_path):
+        torch_build.build(dataclasses.replace(target, version="2.9.0a0+git1234 (abc)"))
+        options = (tmp_path / "compiler.py.options").read_text().split()
+        assert [option for option in options if "HAS_" in option] == ["-DHAS_setNoSplit"]
+        assert "-DTORCH_RELEASE=209" in options
 
     def test_several_processes_each_get_a_whole_library(self, target):
         script = f"""
@@ -97,20 +116,30 @@ class TestBuild:
         assert torch_build.cache_folder() == tmp_path / ".cache" / "cudamem"
 
 
-@pytest.mark.parametrize(("cuda", "message"), [(None, "without CUDA"), ("13.0", "too late")])
-def test_a_pytorch_that_cannot_take_an_allocator_is_refused_before_compiling(cuda, message):
-    output = run_script(
-        f"""
-        import sys
-        from types import SimpleNamespace as Fake
-        sys.modules["torch"] = Fake(
-            __version__="2.11.0", version=Fake(cuda={cuda!r}), cuda=Fake(is_initialized=lambda: 1)
-        )
-        try:
-            cm.install("torch")
-        except RuntimeError as error:
-            print(error)
-        """,
-        CXX="no-such-compiler",
-    )
-    assert message in output
+TORCH = """
+from types import SimpleNamespace as Fake
+__version__, version = {release!r}, Fake(cuda={cuda!r}, git_version="abc")
+cuda = Fake(get_allocator_backend=lambda: {backend!r})
+compiled_with_cxx11_abi = lambda: True
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"release": "2.7.1+cu128"}, "cudamem needs PyTorch 2.8 or newer, and this is 2.7"),
+        ({"backend": "pluggable"}, "the program has chosen PyTorch's pluggable allocator"),
+        ({"uncached": "1"}, "PYTORCH_NO_CUDA_MEMORY_CACHING asks for no pool"),
+        ({"cuda": None}, "PyTorch 2.11.0 was built without CUDA"),
+    ],
+)
+def test_a_pytorch_that_cannot_take_the_shim_keeps_its_allocator(tmp_path, change, message):
+    facts = {"release": "2.11.0", "cuda": "13.0", "backend": "native", "uncached": None} | change
+    write_files(tmp_path, {"torch/__init__.py": TORCH.format(**facts)})
+    env = {"PYTHONPATH": tmp_path, "CXX": "no-such-compiler"}
+    env["PYTORCH_NO_CUDA_MEMORY_CACHING"] = facts["uncached"]
+    named = run_python("-c", "import cudamem; cudamem.install('torch')", **env)
+    assert named.stderr.endswith(f"RuntimeError: {message}\n")
+    bare = run_python("-c", "import cudamem; cudamem.install(); import torch; print('on')", **env)
+    line = f"cudamem: torch keeps its own allocator: {message}\n" if facts["cuda"] else ""
+    assert (bare.stdout, bare.stderr) == ("on\n", line)

@@ -171,12 +171,12 @@ def test_a_trace_that_cannot_be_written_does_not_stop_the_program(script, out):
         import os, sys, cupy
         os.rmdir(sys.argv[1])
         if not os.fork():
-            print(cupy.cuda.alloc(100).mem.size)
+            print(cupy.cuda.alloc(512).mem.size)
         else:
             os.wait()
     """
     done = cudamem_run("--record", out / "run.csv", script(source), out)
-    assert (done.returncode, done.stdout) == (0, "100\n")
+    assert (done.returncode, done.stdout) == (0, "512\n")
     assert done.stderr.startswith("cudamem: device 0 is not recorded: [Errno 2]")
 
 

@@ -330,14 +330,14 @@ def test_all_can_be_joined_by_other_libraries(script):
 
 
 class TestCommands:
-    SOURCE = "import sys, cupy\nprint(cupy.cuda.alloc(1000).mem.size, sys.argv[1:])"
+    SOURCE = "import sys, cupy\nprint(cupy.cuda.alloc(1024).mem.size, sys.argv[1:])"
 
     @pytest.mark.parametrize("python", [os.path.basename(sys.executable), sys.executable])
     def test_python_itself_is_the_main_process(self, script, tmp_path, python):
         command = "--record", tmp_path / "trace.csv", python, script(self.SOURCE), "-m"
         done = cudamem_run(*command, PATH=path_with(os.path.dirname(sys.executable)))
-        assert outcome(done) == (0, "1000 ['-m']\n", "")
-        assert [row.nbytes for row in read_trace(tmp_path / "trace.csv")] == [1000, 1000]
+        assert outcome(done) == (0, "1024 ['-m']\n", "")
+        assert [row.nbytes for row in read_trace(tmp_path / "trace.csv")] == [1024, 1024]
 
     @pytest.mark.parametrize("by_path", [False, True])
     def test_a_shell_script_passes_it_on(self, script, tmp_path, by_path):
@@ -346,7 +346,7 @@ class TestCommands:
         (tmp_path / "bin/job").chmod(0o755)
         command = tmp_path / "bin/job" if by_path else "job"
         done = cudamem_run(command, "a b", PATH=path_with(tmp_path / "bin"))
-        assert outcome(done) == (5, "y\n1000 ['a b']\n", "")  # `yes` would complain of SIGPIPE
+        assert outcome(done) == (5, "y\n1024 ['a b']\n", "")  # `yes` would complain of SIGPIPE
 
     @pytest.mark.parametrize(
         ("file", "ran"), [("job", "file"), ("job/__main__.py", "file"), ("job/x.py", "command")]

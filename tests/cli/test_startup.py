@@ -97,7 +97,7 @@ class TestThroughPythonpath:
         packages = [entry for entry in sys.path if entry.endswith("-packages")]
         command = "-m", "cudamem", "run", path, "again"
         done = run_other(other_python, *command, path=[tmp_path / "site", *packages], cwd=tmp_path)
-        assert outcome(done) == (0, "cudamem.adapters.cupy True\n" * 2, "")
+        assert outcome(done) == (0, "cudamem.adapters.cupy_memory True\n" * 2, "")
 
     def test_an_interpreter_that_would_not_load_it_is_refused(self, script, tmp_path):
         packages = [entry for entry in sys.path if entry.endswith("-packages")]
@@ -140,7 +140,7 @@ def test_ipython_loads_and_unloads_it(script, tmp_path):
     command = "-m", "IPython", "--colors=nocolor", tmp_path / "cells.ipy"
     done = run_python(*command, IPYTHONDIR=tmp_path)
     assert done.stdout.splitlines() == [
-        *["cudamem.adapters.cupy"] * 2,
+        *["cudamem.adapters.cupy_memory"] * 2,
         *["installed torch True", "uninstalled torch"],
         *["cupy.cuda"] * 2,
         "True",

@@ -23,6 +23,7 @@ cdef struct Shortage:  # what an attempt that ran out of memory says about it
 cdef Block* allocate_cached(Arena*, Request*) noexcept nogil
 cdef CUresult allocate(Arena*, Request*, Block** found, Shortage*) noexcept nogil
 cdef void count_allocation(Arena*, Block*, Request*) noexcept nogil
+cdef CUresult hold_outside(Arena*, uint64_t nbytes, Shortage*) noexcept nogil
 cdef void free_after(Arena*, Block*, SyncPoint) noexcept nogil
 cdef void free_after_all(Arena*, Block*, SyncSet*) noexcept nogil
 

@@ -21,6 +21,7 @@ from cudamem.memory.allocator.blocks cimport (
     list_blocks,
     move_blocks,
     reserve_nodes,
+    room_to_grow,
     take_front,
 )
 from cudamem.memory.allocator.observers cimport observe
@@ -37,6 +38,7 @@ from cudamem.memory.allocator.trimming cimport (
     put_away,
     trim,
     trim_arenas,
+    trim_on_request,
     trim_without_waiting,
     wait_for_frees,
     wait_for_unfenceable_frees,
@@ -386,6 +388,18 @@ cdef CUresult allocate(
     else:
         shortage[0] = arena_shortage(arena, request.nbytes)
     return status
+
+
+cdef CUresult hold_outside(Arena* arena, uint64_t nbytes, Shortage* shortage) noexcept nogil:
+    """Count memory that is in no block against the limit, trimming the cache to make room."""
+    cdef ScopeGuard _lock = lock_arena(arena)
+    if nbytes > room_to_grow(arena):
+        trim_on_request(arena, 0, overshoot=True)
+    if nbytes > room_to_grow(arena):
+        shortage[0] = arena_shortage(arena, nbytes)
+        return CUDA_ERROR_OUT_OF_MEMORY
+    arena.held_outside += nbytes
+    return CUDA_SUCCESS
 
 
 cdef inline void _trim_after_free(Arena* arena, uint64_t size) noexcept nogil:

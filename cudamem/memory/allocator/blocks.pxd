@@ -2,6 +2,7 @@
 # because they are the fast path. Everything here needs the arena's lock.
 
 from libc.stdint cimport uint64_t
+from libcpp cimport bool
 from libcpp.atomic cimport atomic
 from libcpp.map cimport map
 from libcpp.string cimport string
@@ -80,7 +81,7 @@ cdef cppclass Stitch:  # a second, contiguous mapping of pages that lie apart
     uint64_t mapped  # bytes from `address`
     size_t page_count
     bint usable  # false after a failure that also kept it from being dropped
-    bint live
+    Block* block  # that lies in it; NULL while it is idle
     uint64_t last_used
     SyncSet points
 
@@ -89,6 +90,10 @@ ctypedef Segment* SegmentPointer
 ctypedef Block* BlockPointer
 ctypedef Stitch* StitchPointer
 ctypedef Timeline* TimelinePointer
+ctypedef void (*RangeVisitor)(
+    void* argument, int device, uint64_t address, uint64_t size, bool mapped) noexcept nogil
+
+cdef atomic[RangeVisitor] range_watcher  # is told where shared arenas' memory comes and goes
 
 
 cdef cppclass Arena:
@@ -138,6 +143,7 @@ cdef cppclass Arena:
 
     atomic[int] references
     atomic[bint] abandoned
+    atomic[bint] shared  # other libraries may allocate from it
     bint auditing
     const char* first_fault
     int trace_fd
@@ -154,6 +160,14 @@ cdef inline uint64_t block_size(Arena* arena, uint64_t nbytes) noexcept nogil:
 
 cdef inline uint64_t free_bytes(FreeList* free_list) noexcept nogil:
     return free_list.nbytes[0] + free_list.nbytes[1] + free_list.nbytes[2]
+
+
+cdef inline uint64_t resident_bytes(Arena* arena) noexcept nogil:
+    return arena.reserved - (arena.page_bytes if arena.asleep else 0)
+
+
+cdef inline uint64_t room_to_grow(Arena* arena) noexcept nogil:
+    return arena.max_size - min(arena.reserved + arena.held_outside, arena.max_size)
 
 
 cdef inline Block* new_node(Arena* arena) noexcept nogil:
@@ -269,4 +283,7 @@ cdef void move_blocks(
     Arena*, FreeList* source, FreeList* target, Backing, uint64_t epoch) noexcept nogil
 cdef void list_blocks(FreeList*, Backing, uint64_t min_size, vector[BlockPointer]*) noexcept nogil
 cdef void list_all_blocks(FreeList*, vector[BlockPointer]*) noexcept nogil
-cdef void add_reserved(Arena*, uint64_t size) noexcept nogil
+cdef void add_reserved(Arena*, uint64_t address, uint64_t size) noexcept nogil
+cdef void remove_reserved(Arena*, uint64_t address, uint64_t size) noexcept nogil
+cdef void visit_stitch(Arena*, Block* whole, bint made, RangeVisitor, void*) noexcept nogil
+cdef void note_stitch(Arena*, Block* whole, bint made) noexcept nogil

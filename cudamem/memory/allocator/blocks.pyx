@@ -63,7 +63,8 @@ cdef void insert_free_pieces(
     if piece == NULL:
         insert_free(arena, free_list, block, epoch)
         return
-    (<Stitch*>block.stitch).live = False
+    note_stitch(arena, block, made=False)
+    (<Stitch*>block.stitch).block = NULL
     drop_node(arena, block)
     while piece != NULL:
         following = piece.next
@@ -97,6 +98,40 @@ cdef void list_all_blocks(FreeList* free_list, vector[BlockPointer]* found) noex
     list_blocks(free_list, WHOLE_SLABS, 0, found)
 
 
-cdef void add_reserved(Arena* arena, uint64_t size) noexcept nogil:
+cdef inline RangeVisitor _watcher(Arena* arena) noexcept nogil:
+    return range_watcher.load() if arena.shared.load() else <RangeVisitor>NULL
+
+
+cdef void add_reserved(Arena* arena, uint64_t address, uint64_t size) noexcept nogil:
+    cdef RangeVisitor visit = _watcher(arena)
     arena.reserved += size
     arena.reserved_high = max(arena.reserved_high, arena.reserved)
+    if visit != NULL:
+        visit(NULL, arena.context.ordinal, address, size, True)
+
+
+cdef void remove_reserved(Arena* arena, uint64_t address, uint64_t size) noexcept nogil:
+    cdef RangeVisitor visit = _watcher(arena)
+    arena.reserved -= size
+    if visit != NULL:
+        visit(NULL, arena.context.ordinal, address, size, False)
+
+
+cdef void visit_stitch(
+    Arena* arena, Block* whole, bint made, RangeVisitor visit, void* argument
+) noexcept nogil:
+    """Report a stitched block as memory that moves from its pieces to its own address, or back."""
+    cdef Block* piece = whole.pieces
+    if not made:
+        visit(argument, arena.context.ordinal, whole.address, whole.size, False)
+    while piece != NULL:
+        visit(argument, arena.context.ordinal, piece.address, piece.size, not made)
+        piece = piece.next
+    if made:
+        visit(argument, arena.context.ordinal, whole.address, whole.size, True)
+
+
+cdef void note_stitch(Arena* arena, Block* whole, bint made) noexcept nogil:
+    cdef RangeVisitor visit = _watcher(arena)
+    if visit != NULL:
+        visit_stitch(arena, whole, made, visit, NULL)

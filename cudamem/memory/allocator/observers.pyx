@@ -1,4 +1,4 @@
-"""Watching a pool: who owns what, the rows of a trace, and the invariant checker."""
+"""Watching a pool: who owns what, its ranges, the rows of a trace, and the invariant checker."""
 
 from posix.unistd cimport ftruncate, lseek, write
 
@@ -11,7 +11,15 @@ from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 from cudamem.memory.allocator.allocation cimport PAGES, SLABS, WHOLE_SLABS, Backing
-from cudamem.memory.allocator.blocks cimport MAX_OWNERS, BlockPointer, FreeList, list_blocks
+from cudamem.memory.allocator.blocks cimport (
+    MAX_OWNERS,
+    UNLIMITED,
+    BlockPointer,
+    FreeList,
+    list_blocks,
+    visit_stitch,
+)
+from cudamem.memory.allocator.pages cimport mapped_runs
 from cudamem.runtime.units cimport ALIGNMENT, seconds
 
 import re
@@ -132,6 +140,21 @@ cdef void observe(Arena* arena, Block* block, bint allocated) noexcept nogil:
         _add_row(arena, block, allocated)
     if arena.auditing and arena.first_fault == NULL:
         arena.first_fault = find_fault(arena)
+
+
+cdef void list_ranges(Arena* arena, RangeVisitor visit, void* argument) noexcept nogil:
+    """Tell `visit` of a device arena's memory, as `range_watcher` would have been told."""
+    cdef vector[uint64_t] runs
+    cdef size_t run
+    mapped_runs(arena, 0, UNLIMITED, &runs)
+    for run in range(0, runs.size(), 2):
+        visit(argument, arena.context.ordinal, runs[run], runs[run + 1] - runs[run], True)
+    for segment in arena.segments:
+        if segment != arena.page_segment:
+            visit(argument, arena.context.ordinal, segment.head.address, segment.size, True)
+    for entry in arena.stitches:
+        if entry.second.block != NULL:
+            visit_stitch(arena, entry.second.block, True, visit, argument)
 
 
 cdef struct Totals:

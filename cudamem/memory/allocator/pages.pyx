@@ -38,16 +38,16 @@ from cudamem.memory.allocator.blocks cimport (
     carve,
     insert_free,
     list_blocks,
+    remove_reserved,
     remove_segment,
     reserve_nodes,
+    room_to_grow,
 )
 from cudamem.memory.allocator.remapping cimport (
     PageCursor,
     Run,
     drop_stitches_over,
-    remap_stitches,
     stitchable_bytes,
-    unmap_stitches,
     whole_pages,
 )
 from cudamem.runtime.sync.registry cimport enter_context
@@ -195,7 +195,7 @@ cdef CUresult _fill_gap(
 ) noexcept nogil:
     """Back the start of `gap` with pages, `need` bytes if it is that long, or with none."""
     cdef uint64_t start = gap.address, filled = 0, size
-    cdef uint64_t room = min(gap.size, arena.max_size - arena.reserved)
+    cdef uint64_t room = min(gap.size, room_to_grow(arena))
     cdef CUresult status = CUDA_SUCCESS
     cdef PageCursor cursor
     while status == CUDA_SUCCESS and filled < min(need, gap.size):
@@ -214,7 +214,7 @@ cdef CUresult _fill_gap(
         return status
     insert_free(arena, free_list, carve(arena, gap, start, filled), 0)
     arena.page_bytes += filled
-    add_reserved(arena, filled)
+    add_reserved(arena, start, filled)
     return CUDA_SUCCESS
 
 
@@ -242,7 +242,7 @@ cdef CUresult _grow(Arena* arena, FreeList* free_list, uint64_t size) noexcept n
     elif gap.before.free_list == free_list:
         need = min(need, size - gap.before.size)
     need = round_up(need, arena.granularity)
-    arena.at_limit = arena.reserved + need > arena.max_size
+    arena.at_limit = need > room_to_grow(arena)
     if gap == NULL or arena.at_limit:
         return CUDA_ERROR_OUT_OF_MEMORY
     # Finding out page by page would take long, and starve everyone else meanwhile.
@@ -281,7 +281,7 @@ cdef CUresult _trim_block(
             cursor = _discard_page(arena, cursor)
         insert_free(arena, &arena.gaps, carve(arena, block, start, end - start), 0)
         arena.page_bytes -= end - start
-        arena.reserved -= end - start
+        remove_reserved(arena, start, end - start)
     return status
 
 
@@ -311,20 +311,28 @@ cdef CUresult trim_pages(Arena* arena, uint64_t target, bint overshoot) noexcept
     return status
 
 
-cdef void mapped_runs(Arena* arena, vector[uint64_t]* runs) noexcept nogil:
-    """Append the start and end of each unbroken run of pages."""
-    for entry in arena.pages:
-        if runs.empty() or runs.back() != entry.first:
-            runs.push_back(entry.first)
+cdef void mapped_runs(
+    Arena* arena, uint64_t start, uint64_t end, vector[uint64_t]* runs
+) noexcept nogil:
+    """Append the start and end of each unbroken run of the pages between two addresses."""
+    cdef PageCursor cursor = arena.pages.lower_bound(start)
+    cdef uint64_t address
+    while cursor != arena.pages.end() and dereference(cursor).first < end:
+        address = dereference(cursor).first
+        if runs.empty() or runs.back() != address:
+            runs.push_back(address)
             runs.push_back(0)
-        runs[0][runs.size() - 1] = entry.first + entry.second.size
+        runs[0][runs.size() - 1] = address + dereference(cursor).second.size
+        preincrement(cursor)
 
 
-cdef CUresult _set_access(Arena* arena, CUmemAccessDesc* grants, size_t count) noexcept nogil:
+cdef CUresult _set_access(
+    Arena* arena, uint64_t start, uint64_t end, CUmemAccessDesc* grants, size_t count
+) noexcept nogil:
     cdef vector[uint64_t] runs
     cdef size_t run
     cdef CUresult status = CUDA_SUCCESS
-    mapped_runs(arena, &runs)
+    mapped_runs(arena, start, end, &runs)
     for run in range(0, runs.size(), 2):
         status = status or cu.cuMemSetAccess(runs[run], runs[run + 1] - runs[run], grants, count)
     return status
@@ -332,29 +340,30 @@ cdef CUresult _set_access(Arena* arena, CUmemAccessDesc* grants, size_t count) n
 
 cdef CUresult grant_pages(Arena* arena, CUmemAccessDesc grant) noexcept nogil:
     """Change one device's access to every mapping. The context is current."""
-    cdef CUresult status = _set_access(arena, &grant, 1)
+    cdef CUresult status = _set_access(arena, 0, UNLIMITED, &grant, 1)
     for entry in arena.stitches:
         if status == CUDA_SUCCESS and entry.second.mapped:
             status = cu.cuMemSetAccess(entry.second.address, entry.second.mapped, &grant, 1)
     return status
 
 
-cdef CUresult sleep_pages(Arena* arena) noexcept nogil:
-    """Release the memory of every page, keeping the addresses. The context is current and idle."""
-    cdef CUresult status = unmap_stitches(arena)
-    cdef PageCursor cursor = arena.pages.begin()
-    while status == CUDA_SUCCESS and cursor != arena.pages.end():
+cdef CUresult close_pages(Arena* arena, uint64_t start, uint64_t end) noexcept nogil:
+    """Release the memory of some pages, keeping the addresses. No work or stitch uses them."""
+    cdef CUresult status = CUDA_SUCCESS
+    cdef PageCursor cursor = arena.pages.lower_bound(start)
+    while (status == CUDA_SUCCESS and cursor != arena.pages.end()
+           and dereference(cursor).first < end):
         status = _close_page(dereference(cursor).first, &dereference(cursor).second)
         preincrement(cursor)
     return status
 
 
-cdef CUresult wake_pages(Arena* arena) noexcept nogil:
-    """Undo `sleep_pages`, however far it got. The context is current."""
+cdef CUresult open_pages(Arena* arena, uint64_t start, uint64_t end) noexcept nogil:
+    """Undo `close_pages`, however far it got. The context is current."""
     cdef CUresult status = CUDA_SUCCESS
-    cdef PageCursor cursor = arena.pages.begin()
-    while status == CUDA_SUCCESS and cursor != arena.pages.end():
+    cdef PageCursor cursor = arena.pages.lower_bound(start)
+    while (status == CUDA_SUCCESS and cursor != arena.pages.end()
+           and dereference(cursor).first < end):
         status = _open_page(arena, dereference(cursor).first, &dereference(cursor).second)
         preincrement(cursor)
-    status = status or _set_access(arena, arena.access.data(), arena.access.size())
-    return status or remap_stitches(arena)
+    return status or _set_access(arena, start, end, arena.access.data(), arena.access.size())

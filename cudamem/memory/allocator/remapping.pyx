@@ -24,6 +24,7 @@ from cudamem.memory.allocator.blocks cimport (
     carve,
     list_blocks,
     new_node,
+    note_stitch,
     reserve_nodes,
 )
 from cudamem.runtime.sync.registry cimport enter_context
@@ -204,7 +205,7 @@ cdef void _evict_stitches(Arena* arena, uint64_t size, bint all_idle) noexcept n
     """Drop idle stitches, oldest first, until a new one of `size` has room."""
     cdef vector[pair[uint64_t, StitchPointer]] idle
     for entry in arena.stitches:
-        if not entry.second.live:
+        if entry.second.block == NULL:
             idle.push_back(pair[uint64_t, StitchPointer](entry.second.last_used, entry.second))
     sort(idle.begin(), idle.end())
     for oldest in idle:
@@ -280,7 +281,6 @@ cdef CUresult stitch(
     cdef CUresult status = _stitch_for(arena, &pieces, &item)
     if status != CUDA_SUCCESS:
         return status
-    item.live = True
     item.last_used = arena.total_allocations
 
     cdef Block* whole = new_node(arena)
@@ -297,7 +297,8 @@ cdef CUresult stitch(
         part.next = whole.pieces
         whole.pieces = part
         whole.epoch = max(whole.epoch, part.epoch)
-    found[0] = whole
+    found[0] = item.block = whole
+    note_stitch(arena, whole, made=True)
     return CUDA_SUCCESS
 
 
@@ -327,10 +328,11 @@ cdef CUresult remap_stitches(Arena* arena) noexcept nogil:
     """Map the stitches in use again after `unmap_stitches`, and drop the rest."""
     cdef vector[StitchPointer] stitches
     cdef CUresult status = CUDA_SUCCESS
+    cdef bint needed
     for entry in arena.stitches:
         stitches.push_back(entry.second)
     for item in stitches:
         if status == CUDA_SUCCESS:
-            needed = item.live or not poll_all(&item.points)  # as by a graph
+            needed = item.block != NULL or not poll_all(&item.points)  # as by a graph
             status = _map_stitch(arena, item) if needed else _drop_stitch(arena, item)
     return status

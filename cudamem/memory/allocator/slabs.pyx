@@ -19,8 +19,10 @@ from cudamem.memory.allocator.blocks cimport (
     add_reserved,
     add_segment,
     list_blocks,
+    remove_reserved,
     remove_segment,
     reserve_nodes,
+    room_to_grow,
 )
 from cudamem.runtime.pinning cimport pin_memory
 from cudamem.runtime.sync.registry cimport enter_relaxed
@@ -38,9 +40,8 @@ cdef CUresult grow_slabs(
     """Add to `free_list` a slab that holds `size`. The arena's lock is held."""
     cdef uint64_t address = 0
     cdef uint64_t unit = SMALL_PAGE if arena.context == NULL else ALIGNMENT
-    cdef uint64_t room = arena.max_size - min(arena.reserved + arena.held_outside, arena.max_size)
     cdef uint64_t length = size if backing == WHOLE_SLABS else round_up(size, HUGE_PAGE)
-    length = min(length, room // unit * unit)
+    length = min(length, room_to_grow(arena) // unit * unit)
     cdef CUresult status
     arena.at_limit = length < size
     if arena.at_limit or not reserve_nodes(arena, 1):
@@ -51,7 +52,7 @@ cdef CUresult grow_slabs(
         status = allocate_slab(context, length, &address)
     if status == CUDA_SUCCESS:
         add_segment(arena, free_list, backing, address, length).context = context
-        add_reserved(arena, length)
+        add_reserved(arena, address, length)
     return status
 
 
@@ -81,6 +82,6 @@ cdef CUresult trim_slabs(Arena* arena, uint64_t target, bint overshoot) noexcept
         if block.before == block.after and (overshoot or arena.reserved - block.size >= target):
             status = _release(arena, <Segment*>block.before)
             if status == CUDA_SUCCESS:
-                arena.reserved -= block.size
+                remove_reserved(arena, block.address, block.size)
                 remove_segment(arena, block)
     return status

@@ -31,7 +31,8 @@ from cudamem.memory.allocator.blocks cimport (
     list_all_blocks,
     unlist,
 )
-from cudamem.memory.allocator.pages cimport sleep_pages, trim_pages
+from cudamem.memory.allocator.pages cimport close_pages, trim_pages
+from cudamem.memory.allocator.remapping cimport unmap_stitches
 from cudamem.memory.allocator.slabs cimport trim_slabs
 from cudamem.runtime.sync.capture_probe cimport any_capture_running
 from cudamem.runtime.sync.registry cimport OURS, SyncPoint, Timeline, release_timeline
@@ -399,7 +400,8 @@ cdef void _stop_if_dependent(Arena* arena, Context* dead) noexcept nogil:
     if _depends_on(arena, dead):
         arena.asleep = arena.lost_to_reset = True
         arena.release_threshold = 0
-        sleep_pages(arena)
+        if unmap_stitches(arena) == CUDA_SUCCESS:
+            close_pages(arena, 0, UNLIMITED)
 
 
 cdef void stop_arenas_after_reset(Context* dead) noexcept nogil:

@@ -1,0 +1,100 @@
+"""The pools that threads have chosen with `use_pool`. Native clients read them without the GIL."""
+
+cimport cython
+from libcpp.vector cimport vector
+
+from cudamem.driver.guards cimport LightLock, ScopeGuard, locked
+from cudamem.driver.loader cimport forked
+from cudamem.memory.allocator.allocation cimport PAGES, SLABS
+from cudamem.memory.peers cimport open_to_peers
+from cudamem.memory.pool_base cimport Pool
+
+
+cdef extern from "pythread.h" nogil:
+    unsigned long PyThread_get_thread_ident()
+
+
+cdef struct Scope:
+    unsigned long thread
+    ScopedArena chosen
+    void* owner  # the PoolScope, which keeps the pool
+
+
+cdef cppclass Scopes:
+    LightLock lock
+    vector[Scope] items  # oldest first
+
+cdef Scopes* _all = new Scopes()
+
+
+cdef Scope* _innermost(int ordinal) noexcept nogil:
+    """The calling thread's scope on a device, or NULL. The lock is held."""
+    cdef unsigned long thread = PyThread_get_thread_ident()
+    cdef size_t index = _all.items.size()
+    while index:
+        index -= 1
+        scope = &_all.items[index]
+        if (scope.thread == thread and scope.chosen.arena.context.ordinal == ordinal
+                and not scope.chosen.arena.lost_to_reset):
+            return scope
+    return NULL
+
+
+cdef object scoped_pool(int ordinal):
+    """The pool that the calling thread has chosen on a device, or None."""
+    cdef ScopeGuard _lock = locked(_all.lock)
+    cdef Scope* scope = _innermost(ordinal)
+    return None if scope == NULL else (<PoolScope>scope.owner).pool
+
+
+cdef ScopedArena scoped_arena(int ordinal) noexcept nogil:
+    cdef ScopeGuard _lock = locked(_all.lock)
+    cdef Scope* scope = _innermost(ordinal)
+    if scope == NULL:
+        return ScopedArena(NULL, PAGES, False)
+    scope.chosen.arena.references.fetch_add(1)
+    return scope.chosen
+
+
+cdef void _end(void* owner, Arena* arena) noexcept:
+    cdef size_t kept = 0
+    if forked:  # another thread may have held the lock
+        return
+    cdef ScopeGuard _lock = locked(_all.lock)
+    for scope in _all.items:
+        if scope.owner != owner and scope.chosen.arena != arena:
+            _all.items[kept] = scope
+            kept += 1
+    _all.items.resize(kept)
+    open_scopes.store(kept)
+
+
+cdef void end_scopes(Arena* arena) noexcept:
+    """For a pool that is closing."""
+    _end(NULL, arena)
+
+
+@cython.final
+@cython.no_gc
+cdef class PoolScope:
+    """The calling thread's choice of `pool`, until any thread calls `close`."""
+
+    cdef Pool pool
+
+    def __cinit__(self, Pool pool not None):
+        cdef ScopedArena chosen
+        chosen.backing = PAGES if pool.backing == "pages" else SLABS
+        chosen.open_to_peers = open_to_peers(pool)
+        chosen.arena = pool.open_arena()
+        chosen.arena.shared.store(True)
+        self.pool = pool
+        cdef ScopeGuard _lock = locked(_all.lock)
+        _all.items.push_back(Scope(PyThread_get_thread_ident(), chosen, <void*>self))
+        open_scopes.store(_all.items.size())
+
+    def __dealloc__(self):
+        _end(<void*>self, NULL)
+
+    def close(self):
+        """End the scope."""
+        _end(<void*>self, NULL)
