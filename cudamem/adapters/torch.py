@@ -6,7 +6,6 @@ import os
 import threading
 from collections.abc import Callable
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from cudamem.adapters import torch_sharing
@@ -79,14 +78,8 @@ def wrap_allocator() -> Shim:
     with _lock:
         if _shim is None:
             _require_native_allocator(torch)
-            target = Target(
-                folder=Path(torch.__path__[0]),
-                version=f"{torch.__version__} ({torch.version.git_version})",
-                cuda_major=int(torch.version.cuda.split(".")[0]),
-                cxx11_abi=torch.compiled_with_cxx11_abi(),
-            )
             _shim = Shim(
-                build(target),
+                build(Target.of(torch)),
                 _client,
                 has_listeners=torch.distributed.is_available()
                 and torch.distributed.is_initialized(),

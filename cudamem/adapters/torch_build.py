@@ -11,6 +11,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from cudamem.adapters.registry import get_include
 
@@ -50,6 +51,16 @@ class Target:
     version: str
     cuda_major: int
     cxx11_abi: bool
+
+    @classmethod
+    def of(cls, torch: Any) -> "Target":
+        """Describe an imported PyTorch that was built with CUDA."""
+        return cls(
+            folder=Path(torch.__path__[0]),
+            version=f"{torch.__version__} ({torch.version.git_version})",
+            cuda_major=int(torch.version.cuda.split(".")[0]),
+            cxx11_abi=torch.compiled_with_cxx11_abi(),
+        )
 
     @property
     def release(self) -> tuple[int, int]:

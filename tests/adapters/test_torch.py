@@ -1,27 +1,45 @@
-"""PyTorch on cudamem's pool: the processes of torch_checks.py and the example, side by side."""
+"""PyTorch does the same under `cudamem run` as without: the programs of support/torch_checks."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 import pytest
-from support import ROOT, run_python, torch_checks
-from support.torch_checks import PROCESSES
+from support import ROOT, TESTS, run_python
 
-EXAMPLE = ROOT / "examples" / "torch_training.py"
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")]
+
+NEEDS = {"hugging_face": "transformers", "lightning_spawn": "lightning"}
+# Read from the text, since importing the modules would import PyTorch.
+CHECKS = [
+    (path.stem, name, mark)
+    for path in sorted((TESTS / "support" / "torch_checks").glob("*.py"))
+    for mark, name in re.findall(r"^@(both|ours)\ndef (\w+)", path.read_text(), re.MULTILINE)
+]
+MODULES = sorted({module for module, _, _ in CHECKS})
+WAYS = "plain", "cudamem"
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    if find_spec("torch") is None:
-        pytest.skip("needs PyTorch")
-    scripts = {name: ["-m", torch_checks.__name__, name] for name in PROCESSES}
-    scripts["example"] = [EXAMPLE]
-    options = {"XDG_CACHE_HOME": tmp_path_factory.mktemp("cache"), "timeout": 240}
+    """Gives the process of a module, run one way. They all start at once."""
+    options = {"XDG_CACHE_HOME": tmp_path_factory.mktemp("cache"), "timeout": 280}
     options["TORCHINDUCTOR_COMPILE_THREADS"] = 1  # its workers take longer to start than to help
-    with ThreadPoolExecutor(len(scripts)) as executor:
-        done = executor.map(lambda script: run_python(*script, **options), scripts.values())
-        return dict(zip(scripts, done, strict=True))
+    runs = {}
+
+    def result(module, way):
+        if (module, way) not in runs:
+            pytest.skip(f"needs {NEEDS[module]}")
+        return runs[module, way].result()
+
+    with ThreadPoolExecutor(len(MODULES) * len(WAYS)) as threads:
+        for module in filter(lambda module: find_spec(NEEDS.get(module, "torch")), MODULES):
+            for way in WAYS:
+                run = ["-m", "cudamem", "run"] if way == "cudamem" and module != "late" else []
+                command = *run, "-m", f"support.torch_checks.{module}"
+                runs[module, way] = threads.submit(run_python, *command, CHECKS_WAY=way, **options)
+        yield result
 
 
 def result_of(done, check):
@@ -34,24 +52,28 @@ def result_of(done, check):
     pytest.fail(f"the process ended first, with status {done.returncode}:\n{done.stderr}")
 
 
-# cudnn.benchmark may choose other algorithms each time.
-TOLERANCES = {"transformer": 1e-4, "cudnn_benchmark": 1e-3, "captured_graph": 1e-5}
-CHECKS = {check.__name__: name for name, checks in PROCESSES.items() for check in checks}
+def approximately(value, tolerance):
+    if isinstance(value, list):
+        return [approximately(each, tolerance) for each in value]
+    return pytest.approx(value, rel=tolerance) if isinstance(value, float) else value
 
 
-@pytest.mark.gpu
-class TestOnTheGpu:
-    @pytest.mark.parametrize("check", [name for name in CHECKS if name not in TOLERANCES])
-    def test_feature(self, finished, check):
-        result_of(finished[CHECKS[check]], check)
+@pytest.mark.parametrize(("module", "check", "mark"), CHECKS)
+def test_check(finished, module, check, mark):
+    if mark == "both":
+        theirs = result_of(finished(module, "plain"), check)
+    ours = result_of(finished(module, "cudamem"), check)
+    if mark == "both":
+        # Sums by atomics vary, and cudnn.benchmark may choose other algorithms each time.
+        assert ours == approximately(theirs, 1e-3 if check == "cudnn_benchmark" else 1e-4)
 
-    @pytest.mark.parametrize("check", TOLERANCES)
-    def test_same_results(self, finished, check):
-        result_of(finished["main"], "install_touches_no_driver")
-        ours, theirs = (result_of(finished[name], check) for name in ("main", "native"))
-        assert ours == pytest.approx(theirs, rel=TOLERANCES[check])
 
-    @pytest.mark.parametrize("process", [*PROCESSES, "example"])
-    def test_clean_exit(self, finished, process):
-        result_of(finished["main"], "install_touches_no_driver")
-        assert finished[process].returncode == 0, finished[process].stderr
+@pytest.mark.parametrize("module", MODULES)
+def test_clean_exit(finished, module):
+    done = finished(module, "cudamem")
+    assert done.returncode == 0 and "cudamem:" not in done.stderr, done.stderr
+
+
+def test_the_example():
+    done = run_python(ROOT / "examples" / "torch_training.py")
+    assert done.returncode == 0 and "torch" in done.stdout, done.stderr

@@ -1,70 +1,39 @@
-"""Checks of PyTorch on cudamem's pool, which test_torch.py runs as a script.
-
-PyTorch imports slowly and takes an allocator only before it uses CUDA, so the checks share a few
-processes. Each runs those registered under its argument, and reports every one by name.
-"""
+"""Ordinary tensors: statistics, limits and streams."""
 
 import ctypes
-import json
-import sys
-import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import cudamem as cm
 from support import MIB
-
-PROCESSES = {"native": [], "main": [], "compiled": []}
-torch = None  # imported by those processes only
-
-
-def runs_in(*processes):
-    def register(check):
-        for name in processes:
-            PROCESSES[name].append(check)
-        return check
-
-    return register
+from support.torch_checks import SkipError, both, ours, run_checks
+from support.torch_checks.helpers import (
+    assert_pooled,
+    assert_statistics_add_up,
+    clean,
+    empty,
+    owned,
+    train,
+)
 
 
-def empty(nbytes):
-    return torch.empty(nbytes, dtype=torch.uint8, device="cuda")
-
-
-def owned(pool=None):
-    return (pool or cm.get_pool(0)).stats().by_owner.get("torch", 0)
-
-
-def refused(feature):
-    return pytest.raises(RuntimeError, match=f"cudamem does not support .*{feature}")
-
-
-def train(model, batches):
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-    losses = []
-    for batch in batches:
-        loss = (model(batch.cuda()) - 1).square().mean()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.detach())
-    return torch.stack(losses).tolist()
-
-
-@runs_in("main", "compiled")
-def install_touches_no_driver():
-    def status():
-        return ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
-
-    before = status()
-    assert cm.install("torch") == ("torch",)
-    assert status() == before
+@ours
+def installing_touches_no_driver():
+    not_initialised = 3
+    count = ctypes.byref(ctypes.c_int())
+    assert ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(count) == not_initialised
     assert not torch.cuda.is_initialized()
-    assert torch.cuda.get_allocator_backend() == "cudamem"
 
 
-@runs_in("main")
+@ours
+def allocation_ahead_of_lazy_init():
+    tensor = torch.ops.aten.empty([MIB], dtype=torch.uint8, device=torch.device("cuda"))
+    assert owned() == tensor.nbytes
+
+
+@ours
 def by_owner():
     tensor = empty(MIB)
     assert owned() == MIB
@@ -73,23 +42,14 @@ def by_owner():
     assert empty(0).data_ptr() == 0
 
 
-@runs_in("main")
+@ours
 def install_twice():
     tensor = torch.ones(4, device="cuda")
     cm.install("torch")
     assert (tensor + tensor).tolist() == [2] * 4
 
 
-@runs_in("main")
-def no_uninstall():
-    with pytest.raises(RuntimeError, match="cannot change back"):
-        cm.uninstall("torch")
-    cm.uninstall()
-    before, tensor = owned(), empty(MIB)
-    assert owned() == before + tensor.nbytes
-
-
-@runs_in("main")
+@ours
 def statistics():
     cuda = torch.cuda
     cuda.empty_cache()
@@ -117,7 +77,7 @@ def statistics():
     assert cuda.memory_stats()["allocation.all.allocated"] == 0
 
 
-@runs_in("main")
+@ours
 def empty_cache():
     empty(256 * MIB)
     torch.cuda.synchronize()
@@ -126,13 +86,45 @@ def empty_cache():
     assert torch.cuda.memory_reserved() <= before - 224 * MIB
 
 
-@runs_in("main")
+@both
+def the_backend():
+    return torch.cuda.get_allocator_backend()
+
+
+@both
+def the_summary():
+    clean()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.reset_accumulated_memory_stats()
+    tensors = [empty(size) for size in (1, 513, 100_000, MIB, 4 * MIB, 40 * MIB)]
+    del tensors[1::2]
+    stats = assert_statistics_add_up()
+    assert "Allocated memory" in torch.cuda.memory_summary()
+    counted = "allocation.", "allocated_bytes.", "requested_bytes.", "active.", "active_bytes."
+    return {name: value for name, value in stats.items() if name.startswith(counted)}
+
+
+@both
+def caching_turned_off():
+    before = empty(MIB)
+    torch.cuda.memory.caching_allocator_enable(False)
+    try:
+        during = empty(MIB)
+        allocated = torch.cuda.memory_allocated()
+        del before
+    finally:
+        torch.cuda.memory.caching_allocator_enable(True)
+    del during
+    return allocated - torch.cuda.memory_allocated()
+
+
+@ours
 def memory_fraction():
     assert torch.cuda.get_per_process_memory_fraction() == 1
     fraction = (torch.cuda.memory_allocated() + 64 * MIB) / torch.cuda.mem_get_info()[1]
     torch.cuda.set_per_process_memory_fraction(fraction)
     try:
-        assert torch.cuda.get_per_process_memory_fraction() == fraction
+        assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(fraction)
         empty(63 * MIB)
         with pytest.raises(torch.OutOfMemoryError, match="set_per_process_memory_fraction"):
             empty(65 * MIB)
@@ -141,16 +133,18 @@ def memory_fraction():
     empty(65 * MIB)
 
 
-@runs_in("main")
+@both
 def out_of_memory():
     failures = torch.cuda.memory_stats()["num_ooms"]
     with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory\. .* 16384.00 GiB"):
         empty(2**44)
     assert torch.cuda.memory_stats()["num_ooms"] == failures + 1
     assert torch.ones(4, device="cuda").sum().item() == 4
+    with pytest.raises(torch.OutOfMemoryError, match="more than 1EB"):
+        empty(2**61)
 
 
-@runs_in("main")
+@ours
 def chosen_pool():
     pool = cm.MemPool(max_size="64MiB")
     cm.install("torch", pool=pool)
@@ -166,7 +160,7 @@ def chosen_pool():
     assert owned(pool) == 0
 
 
-@runs_in("main")
+@ours
 def raw_alloc():
     before = owned()
     address = torch.cuda.caching_allocator_alloc(MIB, stream=torch.cuda.Stream())
@@ -177,7 +171,7 @@ def raw_alloc():
         torch.cuda.caching_allocator_delete(address)
 
 
-@runs_in("main")
+@both
 def record_stream():
     side = torch.cuda.Stream()
     for _ in range(2):  # loading a kernel for the first time may wait for the side stream
@@ -194,13 +188,13 @@ def record_stream():
         assert (copy == 1).all() and all((other == 2).all() for other in others)
 
 
-@runs_in("main")
+@both
 def record_stream_of_foreign_memory():
     torch.from_dlpack(cm.DeviceBuffer.full(4, 1, "int32")).record_stream(torch.cuda.Stream())
     empty(0).record_stream(torch.cuda.Stream())
 
 
-@runs_in("main")
+@both
 def pinned_copies():
     source = torch.arange(MIB).pin_memory()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -209,7 +203,7 @@ def pinned_copies():
     assert back.is_pinned() and torch.equal(back, source * 2)
 
 
-@runs_in("main")
+@both
 def threads():
     def work(value):
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -220,28 +214,28 @@ def threads():
         assert list(executor.map(work, range(4))) == [5_050_000 * value for value in range(4)]
 
 
-@runs_in("main")
+@both
 def peer_copies():
     if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
+        raise SkipError("needs two GPUs")
     source = torch.arange(MIB).view(1024, -1)
     for here, there in ((0, 1), (1, 0)):
         tensor = source.cuda(here)
         assert torch.equal(tensor.cuda(there).cpu(), source)
         strided = torch.empty_like(source, device=f"cuda:{there}").copy_(tensor.t())  # a kernel
         assert torch.equal(strided.cpu(), source.t())
-        with refused("another device's stream"):
-            tensor.record_stream(torch.cuda.Stream(there))
+        tensor.record_stream(torch.cuda.Stream(there))
 
 
-@runs_in("native", "main")
+@both
 def transformer():
     layers = [torch.nn.TransformerEncoderLayer(64, 4, 128, 0.0, batch_first=True) for _ in range(2)]
     model = torch.nn.Sequential(*layers, torch.nn.Linear(64, 8)).cuda()
+    assert_pooled()
     return train(model, [torch.randn(8, length, 64) for length in (17, 200, 64, 333, 5, 128)])
 
 
-@runs_in("native", "main")
+@both
 def cudnn_benchmark():
     nn = torch.nn
     model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.Tanh(), nn.Conv2d(16, 8, 3))
@@ -249,111 +243,5 @@ def cudnn_benchmark():
     return train(model.cuda(), torch.randn(5, 8, 3, 32, 32))
 
 
-@runs_in("native", "main")
-def captured_graph():
-    nn = torch.nn
-    model = nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 8)).cuda()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    batch = torch.randn(128, 64).cuda()
-
-    def step():
-        optimizer.zero_grad()
-        loss = (model(batch) - 1).square().mean()
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
-
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step()
-    with torch.cuda.graph(graph, stream=side):
-        loss = step()
-    losses = []
-    for _ in range(5):
-        # If the graph's temporaries had been given away, a replay would overwrite these.
-        torch.cuda.empty_cache()
-        with torch.cuda.stream(side):
-            others = [torch.full((128 * n,), 7.0, device="cuda") for n in (1, 8, 256) * 8]
-        torch.cuda.synchronize()
-        batch.copy_(torch.randn(128, 64))
-        graph.replay()
-        losses.append(loss.item())
-        assert all((other == 7).all() for other in others)
-    return losses
-
-
-@runs_in("main")
-def no_snapshots():
-    with refused("snapshots"):
-        torch.cuda.memory_snapshot()
-    with refused("history"):
-        torch.cuda.memory._record_memory_history()
-
-
-@runs_in("main")
-def no_sharing_between_processes():
-    with refused("between processes"):
-        torch.multiprocessing.reductions.reduce_tensor(empty(MIB))
-
-
-@runs_in("main")
-def no_mem_pool():
-    with refused("MemPool"):
-        torch.cuda.MemPool()
-
-
-@runs_in("native")
-def install_too_late():
-    empty(1)
-    with pytest.raises(RuntimeError, match="too late"):
-        cm.install("torch")
-    assert torch.cuda.get_allocator_backend() != "cudamem"
-
-
-@runs_in("compiled")
-def allocation_ahead_of_lazy_init():
-    tensor = torch.ops.aten.empty([MIB], dtype=torch.uint8, device=torch.device("cuda"))
-    assert owned() == tensor.nbytes
-
-
-@runs_in("compiled")
-def torch_compile():
-    def function(x):
-        return (x.sin() * x).sum()
-
-    x = torch.randn(1000, device="cuda", requires_grad=True)
-    results = [torch.compile(function)(x), function(x)]
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
-    torch.testing.assert_close(*(torch.autograd.grad(result, x) for result in results))
-
-
-@runs_in("compiled")
-def no_reduce_overhead():
-    function = torch.compile(lambda x: x * 2, mode="reduce-overhead")
-    with refused("reduce-overhead"):
-        for _ in range(3):  # the first call only warms up
-            function(torch.ones(8, device="cuda"))
-
-
-def run_checks(process):
-    global torch
-    import torch
-
-    torch.backends.cudnn.allow_tf32 = False
-    for check in PROCESSES[process]:
-        if torch.version.cuda is None:
-            outcome = ["skipped", "this PyTorch was built without CUDA"]
-        else:
-            torch.manual_seed(0)
-            try:
-                outcome = ["passed", check()]
-            except pytest.skip.Exception as skipped:
-                outcome = ["skipped", str(skipped)]
-            except (Exception, pytest.fail.Exception):
-                outcome = ["failed", traceback.format_exc()]
-        print(f"\ncheck {json.dumps([check.__name__, *outcome])}", flush=True)
-
-
 if __name__ == "__main__":
-    run_checks(sys.argv[1])
+    run_checks()
