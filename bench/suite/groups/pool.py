@@ -7,14 +7,17 @@ from typing import Any
 import numpy as np
 
 from suite import checks, driver
-from suite.libraries.base import Library, Pool
+from suite.groups.transfers import link_timer
+from suite.libraries.base import Library, Pool, Way
+from suite.libraries.raw import LINKS, RawDriver
 from suite.model import GIB, KIB, MIB, Case, Cell, Row, Settings, Target
-from suite.timing import Timer, function_timer, rates, sample, scaled, statement_timer
+from suite.timing import Timer, rates, sample, scaled, statement_timer
 from suite.traces import replay
 
 _QUICK_TRACE = "cupy_analytics"
 _REPLAYS = 100
 _SLEEPERS = 8  # buffers of 1 GiB
+_SLEEP_ROWS = (("sleep", "wake"), ("sleep_pinned", "wake_pinned"))
 
 
 def _repeated_traces(settings: Settings) -> list[str]:
@@ -25,6 +28,8 @@ def rows(settings: Settings) -> list[Row]:
     """Return the rows."""
     thrice, no_more = (Target("ratio", 3, "baseline"),), (Target("ratio", 1, "baseline"),)
     after, size = f"after {_REPLAYS} replays", f"{_SLEEPERS} GiB"
+    of_link = Target("speedup", None, "limit")
+    pinned = (Target("speedup", 0.85, "limit"), Target("speedup", None))
     return [
         Row("many_blocks", "allocate and free among 1,000,000 live blocks", "ns", thrice),
         *(
@@ -32,20 +37,23 @@ def rows(settings: Settings) -> list[Row]:
             for name in _repeated_traces(settings)
             for kind, what in (("memory", "reserved memory"), ("address", "address space"))
         ),
-        Row("sleep", f"put {size} to sleep", "GB/s", (Target("bound", 15),)),
-        Row("wake", f"wake {size}", "GB/s", (Target("bound", 30),)),
+        Row("sleep", f"put {size} to sleep", "GB/s", (Target("bound", 15), of_link)),
+        Row("wake", f"wake {size}", "GB/s", (Target("bound", 30), of_link)),
+        Row("sleep_pinned", f"put {size} to sleep in pinned memory", "GB/s", pinned),
+        Row("wake_pinned", f"wake {size} from pinned memory", "GB/s", pinned),
     ]
 
 
 def cases(library: Library, settings: Settings) -> Iterator[Case]:
-    """Yield cudamem's cases."""
-    if library.name != "cudamem":
-        return
-    yield Case(("many_blocks",), partial(_many_blocks, library, settings))
-    for name in _repeated_traces(settings):
-        steady = (f"steady_memory_{name}", f"steady_address_{name}")
-        yield Case(steady, partial(_steady, library, name, settings))
-    yield Case(("sleep", "wake"), partial(_sleep, library, settings))
+    """Yield cudamem's cases, and those of a peer that can sleep."""
+    if library.name == "cudamem":
+        yield Case(("many_blocks",), partial(_many_blocks, library, settings))
+        for name in _repeated_traces(settings):
+            steady = (f"steady_memory_{name}", f"steady_address_{name}")
+            yield Case(steady, partial(_steady, library, name, settings))
+    for pair in _SLEEP_ROWS:
+        for way in library.ways_to(pair[0]):
+            yield Case(pair, partial(_sleep, library, way, pair, settings), role=library.role)
 
 
 def _among(cm: Any, live: int, calls: int) -> Timer:
@@ -81,30 +89,37 @@ def _steady(library: Library, name: str, settings: Settings) -> Iterator[Cell]:
                 yield Cell(f"steady_{kind}_{name}", "cudamem", variant, role, [nbytes / MIB])
 
 
-def _sleep(library: Library, settings: Settings) -> Iterator[Cell]:
-    n, sleepers = settings.size(GIB), _SLEEPERS
-    data = checks.random_bytes(n + sleepers * KIB)
-    # Shifted views, so that pages which come back in the wrong buffer are noticed.
-    contents = [data[index * KIB :][:n] for index in range(sleepers)]
-    pool = library.api.MemPool()
-    buffers = [pool.allocate(n) for _ in contents]
-    for buf, content in zip(buffers, contents, strict=True):
-        buf.copy_from(content)
-    driver.drain()
+def _sleep(library: Library, way: Way, pair: tuple[str, str], settings: Settings) -> Iterator[Cell]:
+    n = settings.size(GIB)
+    names = library.prepare(way, n=n, count=_SLEEPERS)
+    addresses = [library.address(buf) for buf in names["buffers"]]
+    sleep, wake = (
+        statement_timer(f"{statement}; drain()", {**names, "drain": driver.drain}, 1)
+        for statement in (way.statement, way.reset)
+    )
+    sleep()  # the first time also has to get the host memory
+    wake()
+
+    # Written only now, so that a backup which was kept and not renewed is noticed. The views are
+    # shifted, to notice pages that come back in the wrong buffer.
+    data = checks.random_bytes(n + _SLEEPERS * KIB)
+    contents = [data[index * KIB :][:n] for index in range(_SLEEPERS)]
+    for address, content in zip(addresses, contents, strict=True):
+        checks.write_device(address, content)
+    links = [LINKS["download"], LINKS["upload"]] if library.role == "subject" else []
+    link_timers = [link_timer(link, n) for link in links]
     awake, freed = driver.free_memory(), []
 
-    def wake() -> None:
-        pool.wake()
-        driver.drain()
-
-    def timed_sleep() -> float:
-        seconds = function_timer(pool.sleep)()
+    def watched_sleep() -> float:
+        seconds = sleep()
         freed.append(driver.free_memory() - awake)
         return seconds
 
-    asleep, woken = sample([timed_sleep, function_timer(wake)], settings, budget=0, most=3)
-    for buf, content in zip(buffers, contents, strict=True):
-        checks.expect_device(buf.ptr, content)
-    note = f"the device got {min(freed) / GIB:.2f} GiB back"
-    yield Cell("sleep", "cudamem", "", "subject", rates(sleepers * n, asleep), note)
-    yield Cell("wake", "cudamem", "", "subject", rates(sleepers * n, woken))
+    samples = sample([watched_sleep, wake, *link_timers], settings, budget=0, most=3)
+    for address, content in zip(addresses, contents, strict=True):
+        checks.expect_device(address, content)
+    notes = f"the device got {min(freed) / GIB:.2f} GiB back", ""
+    for row, seconds, note in zip(pair, samples, notes, strict=False):
+        yield Cell(row, library.name, "", library.role, rates(_SLEEPERS * n, seconds), note)
+    for row, link, seconds in zip(pair, links, samples[2:], strict=False):
+        yield RawDriver().cell(row, link, rates(n, seconds), paired=True)

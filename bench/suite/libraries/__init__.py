@@ -11,6 +11,7 @@ from suite.libraries.raw import RawDriver
 from suite.libraries.rmm import Rmm
 from suite.libraries.safetensors import Safetensors
 from suite.libraries.torch import Torch
+from suite.libraries.torch_memory_saver import TorchMemorySaver
 
 LIBRARIES: dict[str, Library] = {
     library.name: library
@@ -26,5 +27,6 @@ LIBRARIES: dict[str, Library] = {
         CudamemTorch(),
         Kvikio(),
         Safetensors(),
+        TorchMemorySaver(),
     )
 }

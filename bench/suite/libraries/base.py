@@ -20,7 +20,7 @@ class Way:
     memory) and `a` (a NumPy array). Work that makes something is an expression. A launch passes
     `buf`, `other` and `count` to the kernel in `code`. Loading a file has its `path`. Batches of
     `n` rows come from `source`: `setup` makes the loader, the statement gives one epoch, and
-    `reset` ends it.
+    `reset` ends it. To sleep, `setup` makes `count` `buffers` of `n` bytes, and `reset` wakes them.
     """
 
     work: str

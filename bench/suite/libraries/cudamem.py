@@ -9,6 +9,7 @@ _WAIT = "; buf.stream.synchronize()"
 _KERNEL = "kernel, config = cm.Module.from_ptx(code.PTX).function(code.NAME), cm.LaunchConfig(1, 1)"
 _LOADER = "loader = cm.data.Loader(source, n, shuffle=True)"
 _CLOSE = "loader.close()"
+_SLEEPERS = "pool = cm.MemPool(); buffers = [pool.allocate(n) for _ in range(count)]"
 
 
 class Cudamem(Library):
@@ -33,6 +34,8 @@ class Cudamem(Library):
         Way("download_async", "buf.copy_to_async(a)" + _WAIT),
         Way("download_new", "buf.to_host()"),
         Way("pin", "PinnedHostBuffer(n)", reset="cm.pinned_pool().trim_to(0)"),
+        Way("sleep", "pool.sleep()", setup=_SLEEPERS, reset="pool.wake()"),
+        Way("sleep_pinned", "pool.sleep(pinned=True)", setup=_SLEEPERS, reset="pool.wake()"),
         Way("load_npy", "cm.load(path)"),
         Way("load_safetensors", "cm.load(path)"),
         Way("batches", "loader", setup=_LOADER, reset=_CLOSE),
