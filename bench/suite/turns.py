@@ -118,16 +118,36 @@ def _difference(results: np.ndarray, expected: np.ndarray, tolerance: float) -> 
     return f"result {wrong[0]} is {results[wrong[0]]:.9g}, not {expected[wrong[0]]:.9g}"
 
 
+def _record(player: _Player, index: int, answer: Any, reference: Any, tolerance: float) -> None:
+    if answer is None:
+        return
+    player.outcome.seconds.append(answer[0])
+    checked = reference is not None and answer is not reference
+    if checked and (difference := _difference(answer[1], reference[1], tolerance)):
+        player.fail(f"in round {index}, {difference}", wrong_bytes=True)
+
+
 def _play_round(players: list[_Player], index: int, tolerance: float) -> None:
     answers = [player.ask(index) for player in players]
-    reference = answers[0]
     for player, answer in zip(players, answers, strict=True):
-        if answer is None:
-            continue
-        player.outcome.seconds.append(answer[0])
-        checked = reference is not None and answer is not reference
-        if checked and (difference := _difference(answer[1], reference[1], tolerance)):
-            player.fail(f"in round {index}, {difference}", wrong_bytes=True)
+        _record(player, index, answer, answers[0], tolerance)
+
+
+def one_by_one(variants: list[Variant], settings: Settings) -> list[Outcome]:
+    """Run one round of each variant with the card to itself, from a process without CUDA.
+
+    The results must agree with those of the first variant that gives any.
+    """
+    outcomes, reference = [], None
+    for variant in variants:
+        with contextlib.closing(_Player(variant, settings.timeout)) as player:
+            tolerance = player.answer()
+            answer = player.ask(0)
+            reference = reference or answer
+            _record(player, 0, answer, reference, tolerance)
+            reserved = player.ask(None)
+            outcomes.append(replace(player.outcome, reserved=reserved or 0))
+    return outcomes
 
 
 def take_turns(variants: list[Variant], settings: Settings, window: float) -> list[Outcome]:

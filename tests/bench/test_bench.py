@@ -11,9 +11,9 @@ from support.bench import BENCH, MACHINE, importable, python
 
 with importable():
     from suite import checks, documents, table
-    from suite.groups import dropin
+    from suite.groups import GROUPS
     from suite.groups.footprint import CAPS, smallest_cap
-    from suite.model import Cell, Row, Target, WrongBytesError
+    from suite.model import Cell, Row, Settings, Target, WrongBytesError
     from suite.report import Results
     from suite.verdicts import judge
 
@@ -331,7 +331,9 @@ def test_smoke_run_covers_every_row_and_gives_no_figures(tmp_path):
     assert list(tmp_path.iterdir()) == [trace]
     plain = re.sub(r", (driver|read)|driver, ", "", result.stdout)
     lines = [line.split() for line in plain.splitlines()]
-    need_peers = {row.name for work in dropin.WORKS for row in work.rows()}
+    need_peers = {
+        row.name for name in ("dropin", "memory") for row in GROUPS[name].rows(Settings())
+    }
     assert lines == [
         [row, "not", "run"] if row in need_peers else [row, "ok", "cudamem"] for row in rows
     ]

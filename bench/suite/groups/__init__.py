@@ -4,7 +4,18 @@ A group is a module with two functions, neither of which touches the GPU: `rows(
 rows and their targets, and `cases(library, settings)` gives what one library measures for them.
 """
 
-from suite.groups import calls, data, dropin, footprint, overlap, pool, startup, sweep, transfers
+from suite.groups import (
+    calls,
+    data,
+    dropin,
+    footprint,
+    memory,
+    overlap,
+    pool,
+    startup,
+    sweep,
+    transfers,
+)
 
 GROUPS = {
     "calls": calls,
@@ -16,4 +27,5 @@ GROUPS = {
     "footprint": footprint,
     "pool": pool,
     "dropin": dropin,
+    "memory": memory,
 }

@@ -6,12 +6,12 @@ The cases belong to the library that runs the program, and give cudamem's cells 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 
+from suite.installed import under_cudamem
 from suite.libraries import LIBRARIES
 from suite.libraries.base import Library
 from suite.model import MIB, Case, Cell, Role, Row, Settings, Target
-from suite.programs.base import Program
+from suite.programs.base import Program, make_program
 from suite.turns import Variant, take_turns
 
 _CALL_WINDOW, _PROGRAM_WINDOW = 0.7, 1.8  # seconds for a row
@@ -38,7 +38,7 @@ class Work:
 
     def make(self) -> Program:
         """Set the program up."""
-        return getattr(import_module(f"suite.programs.{self.library}"), self.program)()
+        return make_program(self.library, self.program)
 
 
 WORKS = (
@@ -66,16 +66,6 @@ def cases(library: Library, settings: Settings) -> Iterator[Case]:
             yield Case(names, partial(measure, work, settings), role="peer", forks=True)
 
 
-def _install_cudamem(library: str) -> None:
-    import_module("cudamem").install(library)
-
-
-def _cudamem_reserved() -> int:
-    if reserved := import_module("cudamem").get_pool().stats().reserved_high:
-        return reserved
-    raise RuntimeError("the program took nothing from cudamem's pool")
-
-
 def _install_rmm() -> None:
     import rmm
     from numba import cuda
@@ -90,10 +80,9 @@ def measure(work: Work, settings: Settings) -> Iterator[Cell]:
     """Yield the cells of every allocator."""
     against_rmm = work.name == "numba_device_array"
     under = partial(Variant, work.make)
-    ours = under(partial(_install_cudamem, work.library), _cudamem_reserved)
     variants: dict[tuple[str, str, Role], Variant] = {
         (work.library, "", "shown" if against_rmm else "peer"): under(),
-        ("cudamem", "", "subject"): ours,
+        ("cudamem", "", "subject"): under_cudamem(work.make, work.library),
     }
     if against_rmm and LIBRARIES["rmm"].installed():
         variants["rmm", "pool", "peer"] = under(_install_rmm)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 from suite import driver
@@ -54,3 +55,8 @@ class Call(Program):
         """Return the seconds for one call."""
         self._warm_up()  # the other processes have had the CPU's caches
         return self._timer()
+
+
+def make_program(module: str, name: str, *arguments: Any) -> Program:
+    """Set up a program from this package. Its module, and so its library, is imported only now."""
+    return getattr(import_module(f"suite.programs.{module}"), name)(*arguments)

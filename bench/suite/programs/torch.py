@@ -7,8 +7,7 @@ from torch.nn import functional
 from suite.model import MIB
 from suite.programs.base import Call, Program
 
-_WIDTH, _HEADS, _VOCABULARY = 768, 12, 8192
-_LENGTHS = (896, 333, 640, 471)
+_HEAD_WIDTH = 64
 
 
 class Empty(Call):
@@ -79,14 +78,15 @@ def _feed_forward(width: int) -> list[nn.Module]:
 
 
 class _Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.project = nn.Sequential(nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, 3 * _WIDTH))
-        self.merge = nn.Linear(_WIDTH, _WIDTH)
-        self.feed_forward = nn.Sequential(*_feed_forward(_WIDTH))
+        self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.merge = nn.Linear(width, width)
+        self.feed_forward = nn.Sequential(*_feed_forward(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.project(x).unflatten(-1, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4).unbind()
+        heads = self.project(x).unflatten(-1, (3, -1, _HEAD_WIDTH))
+        q, k, v = heads.permute(2, 0, 3, 1, 4).unbind()
         attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.merge(attended.transpose(1, 2).flatten(2))
         return x + self.feed_forward(x)
@@ -95,16 +95,29 @@ class _Block(nn.Module):
 class Transformer(_Training):
     """Four layers, on batches of 24 sequences whose length varies."""
 
+    layers, width, vocabulary, sequences = 4, 768, 8192, 24
+    lengths: tuple[int, ...] = (896, 333, 640, 471)
+
     def build(self) -> tuple[nn.Module, list[tuple[Tensor, Tensor]]]:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a kernel for each length
         model = nn.Sequential(
-            nn.Embedding(_VOCABULARY, _WIDTH),
-            *(_Block() for _ in range(4)),
-            nn.LayerNorm(_WIDTH),
-            nn.Linear(_WIDTH, _VOCABULARY),
+            nn.Embedding(self.vocabulary, self.width),
+            *(_Block(self.width) for _ in range(self.layers)),
+            nn.LayerNorm(self.width),
+            nn.Linear(self.width, self.vocabulary),
         )
-        texts = [torch.randint(_VOCABULARY, (24, length + 1)) for length in _LENGTHS]
+        texts = [torch.randint(self.vocabulary, (self.sequences, n + 1)) for n in self.lengths]
         return model, [(text[:, :-1], text[:, 1:]) for text in texts]
+
+
+class LargeTransformer(Transformer):
+    """A billion parameters, with four float32 tensors for each, as under Adam."""
+
+    layers, width, vocabulary, sequences = 16, 2048, 49152, 8
+    lengths = (742, 1105, 389, 1290, 918, 1461, 563, 1187, 1536, 301, 1372, 846)
+
+    def start(self) -> None:
+        """Do nothing, since no round is timed."""
 
 
 class ConvNet(_Training):
@@ -153,3 +166,40 @@ class Captured(_Training):
             self.labels.copy_(labels)
             self.graph.replay()
             self.losses.append(self.loss.clone())
+
+
+class SharedGraphPool(Program):
+    """A perceptron captured at 16 batch sizes, largest first, as inference servers do it."""
+
+    tolerance = 1e-4
+
+    @torch.no_grad()
+    def __init__(self) -> None:
+        torch.cuda.manual_seed(0)
+        with torch.device("cuda"):
+            self.model = nn.Sequential(*(layer for _ in range(4) for layer in _feed_forward(1024)))
+            self.inputs = torch.zeros(2048, 1024)
+        side, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        torch.cuda.synchronize()
+        batches = [self.inputs[:size] for size in range(2048, 0, -128)]
+        with torch.cuda.stream(side):
+            for batch in batches:
+                self.model(batch)
+        self.graphs = []
+        for batch in batches:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=pool, stream=side):
+                self.graphs.append((graph, self.model(batch)))
+
+    def step(self, index: int) -> None:
+        self.norms = []
+        for graph, output in self.graphs:
+            self.inputs.normal_()
+            graph.replay()
+            self.norms.append(torch.linalg.vector_norm(output, dim=1))
+
+    def results(self) -> list[float]:
+        return torch.cat(self.norms).tolist()
+
+    def reserved(self) -> int:
+        return torch.cuda.max_memory_reserved()
