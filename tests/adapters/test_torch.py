@@ -26,6 +26,7 @@ def finished(tmp_path_factory):
     """Gives the process of a module, run one way. They all start at once."""
     options = {"XDG_CACHE_HOME": tmp_path_factory.mktemp("cache"), "timeout": 280}
     options["TORCHINDUCTOR_COMPILE_THREADS"] = 1  # its workers take longer to start than to help
+    options["CUDA_DEVICE_MAX_CONNECTIONS"] = None  # so many contexts would run out of queues
     runs = {}
 
     def result(module, way):

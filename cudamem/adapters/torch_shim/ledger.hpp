@@ -36,6 +36,7 @@ class Ledger {
     for (const size_t kind : kinds_of(block)) {
       device.own.allocation[kind].increase(1);
       device.own.allocated_bytes[kind].increase(block.size());
+      device.own.active_bytes[kind].increase(block.size());
       device.own.requested_bytes[kind].increase(block.requested);
       device.raise_peaks(kind);
     }
@@ -52,6 +53,7 @@ class Ledger {
     for (const size_t kind : kinds_of(block)) {
       device.own.allocation[kind].decrease(1);
       device.own.allocated_bytes[kind].decrease(block.size());
+      device.own.active_bytes[kind].decrease(block.size());
       device.own.requested_bytes[kind].decrease(block.requested);
     }
     return device.allocated();
@@ -103,7 +105,7 @@ class Ledger {
       combine(sum.allocation[kind], own.allocation[kind]);
       combine(sum.active[kind], own.allocation[kind]);
       combine(sum.allocated_bytes[kind], own.allocated_bytes[kind]);
-      combine(sum.active_bytes[kind], own.allocated_bytes[kind]);
+      combine(sum.active_bytes[kind], own.active_bytes[kind]);
       combine(sum.requested_bytes[kind], own.requested_bytes[kind]);
     }
 
@@ -153,6 +155,7 @@ class Ledger {
     void raise_peaks(size_t kind) {
       raise(own.allocation[kind], theirs.allocation[kind]);
       raise(own.allocated_bytes[kind], theirs.allocated_bytes[kind]);
+      raise(own.active_bytes[kind], theirs.active_bytes[kind]);
       raise(own.requested_bytes[kind], theirs.requested_bytes[kind]);
     }
   };
@@ -181,8 +184,8 @@ class Ledger {
   void for_each_stat(DeviceIndex index, Action action) {
     const std::lock_guard lock(mutex_);
     caching::DeviceStats& own = devices_[index].own;
-    for (auto* stats :
-         {&own.allocation, &own.allocated_bytes, &own.requested_bytes, &own.reserved_bytes}) {
+    for (auto* stats : {&own.allocation, &own.allocated_bytes, &own.active_bytes,
+                        &own.requested_bytes, &own.reserved_bytes}) {
       std::for_each(stats->begin(), stats->end(), action);
     }
   }

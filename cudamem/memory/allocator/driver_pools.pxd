@@ -13,7 +13,6 @@ cdef extern from "cuda.h" nogil:
     const CUmemPool_attribute CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
     const CUmemPool_attribute CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
     const CUmemPool_attribute CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH
-    const CUmemPool_attribute CU_MEMPOOL_ATTR_USED_MEM_CURRENT
     const CUmemPool_attribute CU_MEMPOOL_ATTR_USED_MEM_HIGH
 
 

@@ -27,8 +27,8 @@ from cudamem.runtime.sync.registry cimport OURS, enter_context, enter_relaxed
 from cudamem.runtime.sync.release_queue cimport SYNCHRONIZED
 from cudamem.runtime.sync.timeline cimport (
     add_point,
+    context_synchronize,
     fence,
-    host_wait,
     is_captured,
     point_now,
     poll,
@@ -402,11 +402,10 @@ cdef void _give_up_cache(DriverPool* pool) noexcept nogil:
     _trim_now(pool, 0)
 
 
-cdef bint _has_cache(CUmemoryPool handle) noexcept nogil:
-    cdef uint64_t reserved = 0, used = 0
-    status = (cu.cuMemPoolGetAttribute(handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved)
-              or cu.cuMemPoolGetAttribute(handle, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, &used))
-    return status == CUDA_SUCCESS and reserved >= used + STEP
+cdef bint _has_memory(CUmemoryPool handle) noexcept nogil:
+    cdef uint64_t reserved = 0
+    cu.cuMemPoolGetAttribute(handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved)
+    return reserved != 0
 
 
 cdef void _empty_default_pool(Context* context) noexcept nogil:
@@ -417,11 +416,10 @@ cdef void _empty_default_pool(Context* context) noexcept nogil:
     cdef CUmemoryPool handle = NULL
     cdef ContextGuard entered = enter_relaxed(context)
     if (entered.status or cu.cuDeviceGetDefaultMemPool(&handle, context.device)
-            or not _has_cache(handle)):
+            or not _has_memory(handle)):
         return
     cu.cuMemPoolTrimTo(handle, 0)
-    if _has_cache(handle) and not any_capture_running():
-        host_wait(point_now(context.unknown_streams))
+    if _has_memory(handle) and context_synchronize(context) == CUDA_SUCCESS:
         cu.cuMemPoolTrimTo(handle, 0)
 
 

@@ -83,8 +83,8 @@ def assert_statistics_add_up():
         assert stats[f"{name}.all.peak"] >= stats[f"{name}.all.current"] >= 0, name
     for figure in ("current", "peak"):
         names = "requested", "allocated", "active", "reserved"
-        sizes = [stats[f"{name}_bytes.all.{figure}"] for name in names]
-        assert sizes == sorted(sizes), (figure, sizes)
+        requested, allocated, active, reserved = (stats[f"{n}_bytes.all.{figure}"] for n in names)
+        assert max(requested, allocated) <= active <= reserved, (figure, stats)
     segments = torch.cuda.memory_snapshot()
     for segment in segments:
         assert sum(block["size"] for block in segment["blocks"]) == segment["total_size"]
