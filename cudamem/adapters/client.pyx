@@ -39,6 +39,7 @@ from cudamem.memory.peers cimport open_to_peers
 from cudamem.memory.pool cimport MemPool, pool_for_clients
 from cudamem.memory.pool_scope cimport scoped_pool
 from cudamem.memory.reclaim cimport allocate_or_reclaim, allocate_or_reclaim_natively
+from cudamem.memory.shared_pools cimport share_pool
 from cudamem.runtime.device cimport find_device, notice_resets
 from cudamem.runtime.handles cimport parse_handle
 from cudamem.runtime.sync.registry cimport check_for_reset
@@ -111,6 +112,7 @@ cdef class Client:
             if pool is None or not pool.in_service():
                 self.chosen.pop(ordinal, None)
                 pool = pool_for_clients(find_device(ordinal))
+            share_pool(pool)
             pools.append(pool)
         for ordinal, pool in reversed(list(enumerate(pools))):
             client_bind(self.native, ordinal, pool._arena, _backing_for(self, pool))

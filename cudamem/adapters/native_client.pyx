@@ -52,7 +52,6 @@ cdef void client_bind(
 ) noexcept nogil:
     """Take a device's new blocks from `arena`. Those that are live go back where they came from."""
     arena.references.fetch_add(1)
-    arena.shared.store(True)
     cdef ScopeGuard _lock = locked(native.lock)
     while native.devices.size() <= <size_t>device:
         native.devices.push_back(DeviceUsage(Source(NULL, backing, False), 0, 0, 0, 0, UNLIMITED))
@@ -103,7 +102,8 @@ cdef Source client_source(NativeClient* native, int device) noexcept nogil:
 cdef void list_shared_arenas(int device, vector[ArenaPointer]* found) noexcept nogil:
     """Append a new reference to each arena of a device that libraries may have allocated from."""
     cdef vector[ArenaPointer] arenas
-    list_arenas(&arenas)
+    if not forked:  # or another thread may have held their locks
+        list_arenas(&arenas)
     for arena in arenas:
         if arena.shared.load() and arena.context.ordinal == device and not arena.lost_to_reset:
             found.push_back(arena)
@@ -279,10 +279,13 @@ cdef Context* _context_of(NativeClient* native, uint64_t address) noexcept nogil
     return native.live[address].arena.context
 
 
-cdef void _record(NativeClient* native, uint64_t address, Timeline* timeline) noexcept nogil:
+cdef CUresult _record(NativeClient* native, uint64_t address, Timeline* timeline) noexcept nogil:
     cdef ScopeGuard _lock = locked(native.lock)
-    if native.live.count(address) and native.live[address].allocation.timeline != timeline:
+    if not native.live.count(address):
+        return CUDA_ERROR_INVALID_VALUE
+    if native.live[address].allocation.timeline != timeline:
         add_recorded_stream(&native.live[address].allocation, timeline)
+    return CUDA_SUCCESS
 
 
 cdef CUresult client_record(NativeClient* native, uint64_t address, CUstream stream) noexcept nogil:
@@ -301,7 +304,7 @@ cdef CUresult client_record_in(
     cdef Timeline* timeline = NULL
     cdef CUresult status = timeline_of_handle(context, stream, &timeline)
     if status == CUDA_SUCCESS:
-        _record(native, address, timeline)
+        status = _record(native, address, timeline)
         release_timeline(timeline)
     return status
 

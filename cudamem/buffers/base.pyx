@@ -26,6 +26,7 @@ from cudamem.memory.allocator.allocation cimport (
     has_other_users,
 )
 from cudamem.memory.pool cimport MemPool, current_pool
+from cudamem.memory.pool_scope cimport open_scopes, scoped_pool
 from cudamem.runtime.device cimport DeviceState, add_work_of_all_devices, find_device, notice_resets
 from cudamem.runtime.stream cimport (
     LEGACY,
@@ -112,10 +113,12 @@ cdef int allocate_pooled(
 
 
 cdef int allocate_beside(Buffer buf, Buffer other, Stream stream) except -1:
-    """Allocate from the pool of the device buffer `other` if that is open, else the current one."""
+    """Allocate from the pool of `use_pool`, else that of `other`, else the default."""
     cdef MemPool pool = <MemPool>root_of(other)._pool
     if pool is None or not pool._open:
         pool = current_pool(stream._device)
+    elif open_scopes.load() and (chosen := scoped_pool(pool._device.context.ordinal)) is not None:
+        pool = <MemPool>chosen
     return allocate_pooled(buf, pool, stream, pool._backing, 0)
 
 

@@ -339,7 +339,10 @@ cdef class DeviceBuffer(Buffer):
         return array
 
     def copy(self, stream=None):
-        """Queue a copy into a new, writable buffer from the same pool, and return that."""
+        """Queue a copy into a new, writable buffer from the same pool, and return that.
+
+        Inside `use_pool`, it is from the pool of that block.
+        """
         cdef Stream chosen = choose_stream(self, stream)
         cdef Buffer twin = blank(type(self))
         require_open(self)

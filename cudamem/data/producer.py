@@ -20,6 +20,7 @@ from cudamem.data.nesting import take_apart
 from cudamem.driver.loader import device_count
 from cudamem.io.arrays import host_view, native_dtype, on_gpu
 from cudamem.io.outputs import Output, Upload
+from cudamem.memory.pool_scope import PoolScope, current_scope
 from cudamem.runtime.stream import Stream
 from cudamem.runtime.threads import relax_thread
 
@@ -40,12 +41,12 @@ def _host_array(leaf: Any) -> Any:
     return None if array is None or array.dtype.hasobject or array.dtype.kind in "SU" else array
 
 
-def _upload(leaf: Any, output: Output, stream: Stream) -> Any:
+def _upload(leaf: Any, output: Output, stream: Stream, scope: PoolScope | None) -> Any:
     array = _host_array(leaf)
     if array is None or not output.has_dtype(native_dtype(array.dtype)):
         return leaf
     # The blocking form, since the iterable is free to use its memory again.
-    return output.upload(DeviceBuffer.from_host, array, stream)
+    return output.upload(DeviceBuffer.from_host, array, stream, scope)
 
 
 class _Bell:
@@ -66,9 +67,9 @@ class _Entry:
     def __init__(self, error: BaseException | None = None) -> None:
         self.error, self.failed = error, False
 
-    def fill(self, batch: Any, output: Output, stream: Stream) -> None:
+    def fill(self, batch: Any, output: Output, stream: Stream, scope: PoolScope | None) -> None:
         leaves, self._build = take_apart(batch)
-        self._leaves = [_upload(leaf, output, stream) for leaf in leaves]
+        self._leaves = [_upload(leaf, output, stream, scope) for leaf in leaves]
 
     def deliver(self, output: Output) -> Any:
         if any(isinstance(leaf, Upload) and leaf.lost for leaf in self._leaves):
@@ -95,6 +96,8 @@ class Producer:
         """Whether it reads no further ahead until its own loop goes on."""
         self.exiting = False
         self._depth, self._output, self._stream = depth, output, stream
+        self._ordinal = output.device.ordinal
+        self._scope: PoolScope | None = None  # the consumer's `use_pool`, at its latest batch
         self._stopping = self._ended = self._pulling = False
         self._again: list[Any] = []
         self._ready: deque[_Entry] = deque()
@@ -120,7 +123,7 @@ class Producer:
                 self._pull(fresh)
             if batch := self._again or fresh:
                 entry = _Entry()
-                entry.fill(batch[0], self._output, self._stream)
+                entry.fill(batch[0], self._output, self._stream, self._scope)
                 self._ready.append(entry)
                 batch.clear()
                 del entry
@@ -183,6 +186,7 @@ class Producer:
     def take(self) -> Any:
         """Return the next batch. Whatever interrupts this, the batch is still next."""
         ready, entry = self._ready, None
+        self._scope = current_scope(self._ordinal)
         try:
             while entry is None:
                 self._await_entry()

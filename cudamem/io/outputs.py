@@ -13,6 +13,7 @@ from cudamem.buffers.device import DeviceBuffer
 from cudamem.buffers.items import dtype_name
 from cudamem.io.arrays import as_stream, call_relaxed, copy_out, has_dlpack_type, ready_on
 from cudamem.memory.pool import MemPool, get_pool
+from cudamem.memory.pool_scope import PoolScope
 from cudamem.runtime.device import Device
 from cudamem.runtime.stream import Stream
 
@@ -128,14 +129,20 @@ class Output:
         if not self.has_dtype(dtype):
             raise TypeError(f"{self._name} has no dtype {dtype_name(dtype)}; use output='cudamem'")
 
-    def pool(self) -> MemPool:
-        """Return the pool for buffers."""
-        return get_pool(self._ordinal) if self._pool is None else self._pool
+    def pool(self, scope: PoolScope | None = None) -> MemPool:
+        """Return the pool for buffers. A thread that works for another passes that one's scope."""
+        return self._pool or (scope and scope.pool) or get_pool(self._ordinal)
 
-    def upload(self, send: Callable[..., DeviceBuffer], array: Any, stream: Stream) -> Upload:
+    def upload(
+        self,
+        send: Callable[..., DeviceBuffer],
+        array: Any,
+        stream: Stream,
+        scope: PoolScope | None = None,
+    ) -> Upload:
         """Start a host array on its way, by `DeviceBuffer.from_host` or its `_async` form."""
         fits = self._narrows(array.dtype) and _survives_narrowing(np.asarray(array))
-        return Upload(partial(send, array, stream=stream), self.pool(), fits)
+        return Upload(partial(send, array, stream=stream), self.pool(scope), fits)
 
     def _narrows(self, dtype: np.dtype[Any]) -> bool:
         wide = self._name == "jax" and dtype.name in ("int64", "uint64", "float64", "complex128")

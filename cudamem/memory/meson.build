@@ -7,6 +7,7 @@ foreach name : [
   'pool_scope',
   'reclaim',
   'resource',
+  'shared_pools',
   'sleep',
   'unpooled',
 ]

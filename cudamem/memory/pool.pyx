@@ -151,8 +151,8 @@ cdef class MemPool(Pool):
         if not self._open or forked:
             return False
         self._open = False
-        set_limit(self.arena(), &self._arena.release_threshold, 0)
         end_scopes(self._arena)
+        set_limit(self.arena(), &self._arena.release_threshold, 0)
         self._saved = None
         if self._device.default_pool is self:
             self._device.default_pool = _displaced.pop(self._device.context.ordinal, None)

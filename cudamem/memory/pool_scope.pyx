@@ -1,6 +1,7 @@
 """The pools that threads have chosen with `use_pool`. Native clients read them without the GIL."""
 
 cimport cython
+from libc.stdint cimport uint64_t
 from libcpp.vector cimport vector
 
 from cudamem.driver.guards cimport LightLock, ScopeGuard, locked
@@ -8,14 +9,19 @@ from cudamem.driver.loader cimport forked
 from cudamem.memory.allocator.allocation cimport PAGES, SLABS
 from cudamem.memory.peers cimport open_to_peers
 from cudamem.memory.pool_base cimport Pool
+from cudamem.memory.shared_pools cimport share_pool
 
 
-cdef extern from "pythread.h" nogil:
-    unsigned long PyThread_get_thread_ident()
+cdef extern from * nogil:
+    """
+    static thread_local uint64_t thread_number = 0;
+    """
+    # Given at its first scope. The system's own numbers pass from dead threads to new ones.
+    uint64_t thread_number
 
 
 cdef struct Scope:
-    unsigned long thread
+    uint64_t thread
     ScopedArena chosen
     void* owner  # the PoolScope, which keeps the pool
 
@@ -23,28 +29,40 @@ cdef struct Scope:
 cdef cppclass Scopes:
     LightLock lock
     vector[Scope] items  # oldest first
+    uint64_t threads  # that have had one
 
 cdef Scopes* _all = new Scopes()
 
 
 cdef Scope* _innermost(int ordinal) noexcept nogil:
     """The calling thread's scope on a device, or NULL. The lock is held."""
-    cdef unsigned long thread = PyThread_get_thread_ident()
     cdef size_t index = _all.items.size()
     while index:
         index -= 1
         scope = &_all.items[index]
-        if (scope.thread == thread and scope.chosen.arena.context.ordinal == ordinal
+        if (scope.thread == thread_number and scope.chosen.arena.context.ordinal == ordinal
                 and not scope.chosen.arena.lost_to_reset):
             return scope
     return NULL
 
 
-cdef object scoped_pool(int ordinal):
-    """The pool that the calling thread has chosen on a device, or None."""
+cdef PoolScope _current(int ordinal):
+    if forked or open_scopes.load() == 0:
+        return None
     cdef ScopeGuard _lock = locked(_all.lock)
     cdef Scope* scope = _innermost(ordinal)
-    return None if scope == NULL else (<PoolScope>scope.owner).pool
+    return None if scope == NULL else <PoolScope>scope.owner
+
+
+def current_scope(int ordinal):
+    """Return the calling thread's scope on a device, or None."""
+    return _current(ordinal)
+
+
+cdef object scoped_pool(int ordinal):
+    """The pool that the calling thread has chosen on a device, or None."""
+    cdef PoolScope scope = _current(ordinal)
+    return None if scope is None else scope._pool
 
 
 cdef ScopedArena scoped_arena(int ordinal) noexcept nogil:
@@ -79,22 +97,32 @@ cdef void end_scopes(Arena* arena) noexcept:
 cdef class PoolScope:
     """The calling thread's choice of `pool`, until any thread calls `close`."""
 
-    cdef Pool pool
+    cdef Pool _pool  # None once closed
 
     def __cinit__(self, Pool pool not None):
+        global thread_number
         cdef ScopedArena chosen
         chosen.backing = PAGES if pool.backing == "pages" else SLABS
         chosen.open_to_peers = open_to_peers(pool)
-        chosen.arena = pool.open_arena()
-        chosen.arena.shared.store(True)
-        self.pool = pool
+        share_pool(pool)
+        chosen.arena = pool.open_arena()  # last, since it may close whenever the GIL is released
+        self._pool = pool
         cdef ScopeGuard _lock = locked(_all.lock)
-        _all.items.push_back(Scope(PyThread_get_thread_ident(), chosen, <void*>self))
+        if thread_number == 0:
+            _all.threads += 1
+            thread_number = _all.threads
+        _all.items.push_back(Scope(thread_number, chosen, <void*>self))
         open_scopes.store(_all.items.size())
 
     def __dealloc__(self):
         _end(<void*>self, NULL)
 
+    @property
+    def pool(self):
+        """The chosen pool, or None if the scope or the pool has ended."""
+        return self._pool if self._pool is not None and self._pool.in_service() else None
+
     def close(self):
         """End the scope."""
         _end(<void*>self, NULL)
+        self._pool = None
