@@ -109,7 +109,7 @@ cdef CUresult _set_grant(Arena* arena, int ordinal, int flags) noexcept nogil:
     cdef CUmemAccessDesc change = arena.access[0]
     change.location.id = ordinal
     change.flags = <CUmemAccess_flags>flags
-    if arena.page_segment != NULL and not arena.asleep:
+    if arena.page_segment != NULL and not arena.lost_to_reset:
         entered = enter_context(arena.context)
         status = entered.status or grant_pages(arena, change)
         if status != CUDA_SUCCESS:

@@ -50,6 +50,7 @@ cdef double _GRACE = 0.25  # seconds, for word that an importer has let go
 # Both are multiples of every page size. Pageable chunks are larger, since each copy of them ends
 # with the link idle.
 cdef uint64_t _PINNED_CHUNK = 64 * MIB, _PAGEABLE_CHUNK = 1024 * MIB
+cdef set _changing = set()  # the ids of the pools that are inside `sleep` or `wake`
 
 
 cdef struct Chunk:  # a run of pages
@@ -226,7 +227,7 @@ cdef CUresult _try_waking(void* state, Shortage* shortage) noexcept nogil:
 
 cdef int _set_asleep(MemPool pool, bint asleep) except -1:
     cdef ScopeGuard lock = lock_holding_gil(pool.arena())
-    pool._arena.asleep = asleep
+    pool._arena.asleep = asleep or pool._arena.lost_to_reset
     lock.reset()
     if asleep:
         sleeping_pools[id(pool)] = weakref.ref(pool)
@@ -282,6 +283,7 @@ cdef int _fall_asleep(MemPool pool, bint keep, bint pinned) except -1:
         _hold = _hold_pages(pool._arena)
         if keep:
             saved.download(pinned)
+        pool.open_arena()  # if it has closed meanwhile, nobody could wake it
     except BaseException:
         if not saved.contents.chunks.empty():
             with nogil:
@@ -293,34 +295,42 @@ cdef int _fall_asleep(MemPool pool, bint keep, bint pinned) except -1:
     return _give_pages_up(saved)
 
 
+cdef int _wake_up(MemPool pool) except -1:
+    cdef Saved saved = pool._saved
+    cdef ScopeGuard _hold
+    pool._device.wrap().synchronize()
+    status = <CUresult>allocate_or_reclaim(_try_waking, &saved.contents)
+    if status == CUDA_ERROR_OUT_OF_MEMORY:
+        raise pool.shortage(pool._arena.page_bytes)
+    check(status, "waking a pool")
+    if saved.contents.chunks.empty() and pool._debugger is not None:
+        _hold = _hold_pages(pool._arena)
+        pool._debugger.rearm()
+    pool._saved = None
+    return _set_asleep(pool, asleep=False)
+
+
+cdef int _change(MemPool pool, bint asleep, bint keep, bint pinned) except -1:
+    pool.open_arena()  # before the lock, which a forked child may find held
+    with pool._sleep_lock:
+        if id(pool) in _changing:  # a signal handler or a finaliser has interrupted this thread
+            raise RuntimeError("this pool is in the middle of a sleep() or wake()")
+        _changing.add(id(pool))
+        try:
+            pool.open_arena()  # it may have closed meanwhile
+            if not pool._arena.asleep:
+                return _fall_asleep(pool, keep, pinned) if asleep else 0
+            # An earlier `sleep` may have failed halfway.
+            return _give_pages_up(pool._saved) if asleep else _wake_up(pool)
+        finally:
+            _changing.remove(id(pool))
+
+
 def sleep(MemPool pool not None, bint keep, bint pinned):
     """What `MemPool.sleep` does."""
-    pool.open_arena()
-    with pool._sleep_lock:
-        pool.open_arena()  # it may have closed meanwhile
-        if pool._arena.asleep:
-            _give_pages_up(pool._saved)  # in case an earlier call failed halfway
-        else:
-            _fall_asleep(pool, keep, pinned)
+    _change(pool, asleep=True, keep=keep, pinned=pinned)
 
 
 def wake(MemPool pool not None):
     """What `MemPool.wake` does."""
-    cdef Saved saved
-    cdef ScopeGuard _hold
-    pool.open_arena()
-    with pool._sleep_lock:
-        pool.open_arena()  # it may have closed meanwhile
-        if not pool._arena.asleep:
-            return
-        saved = pool._saved
-        pool._device.wrap().synchronize()
-        status = <CUresult>allocate_or_reclaim(_try_waking, &saved.contents)
-        if status == CUDA_ERROR_OUT_OF_MEMORY:
-            raise pool.shortage(pool._arena.page_bytes)
-        check(status, "waking a pool")
-        if saved.contents.chunks.empty() and pool._debugger is not None:
-            _hold = _hold_pages(pool._arena)
-            pool._debugger.rearm()
-        pool._saved = None
-        _set_asleep(pool, asleep=False)
+    _change(pool, asleep=False, keep=False, pinned=False)

@@ -37,11 +37,19 @@ def driver_free():
     return cm.Device().memory_info()[0]
 
 
+def pinned_bytes():
+    return cm.pinned_pool().stats().used_current
+
+
+either_memory = pytest.mark.parametrize("pinned", [False, True], ids=["pageable", "pinned"])
+
+
 class TestRoundTrip:
-    def test_contents_and_addresses_come_back(self, pool):
+    @either_memory
+    def test_contents_and_addresses_come_back(self, pool, pinned):
         pairs = populate(pool)
         addresses, before = [buf.ptr for buf, _ in pairs], pool.stats()
-        pool.sleep()
+        pool.sleep(pinned=pinned)
         assert pool.asleep
         assert (pool.stats().reserved_current, pool.stats().by_owner) == (0, before.by_owner)
         assert "asleep" in repr(pool)
@@ -62,10 +70,11 @@ class TestRoundTrip:
         buf[-2:].memset(1)
         assert buf[-2:].to_host().tolist() == [1, 1]
 
-    def test_twice_each_with_a_buffer_dropped_between(self, pool):
+    @either_memory
+    def test_twice_each_with_a_buffer_dropped_between(self, pool, pinned):
         for dropped in range(5):
             pairs = populate(pool)
-            pool.sleep()
+            pool.sleep(pinned=pinned)
             pool.sleep(keep=False)
             del pairs[dropped]
             pool.wake()
@@ -73,22 +82,24 @@ class TestRoundTrip:
             assert intact(pairs)
             del pairs
 
-    def test_trimming_and_limits_while_asleep_lose_nothing(self, pool):
+    @either_memory
+    def test_trimming_and_limits_while_asleep_lose_nothing(self, pool, pinned):
         pairs = populate(pool)
-        pool.sleep()
+        pool.sleep(pinned=pinned)
         del pairs[0]
         pool.trim_to(0)
         pool.release_threshold = 0
         pool.wake()
         assert intact(pairs)
 
-    def test_queued_work_on_any_stream_is_kept(self, pool):
+    @either_memory
+    def test_queued_work_on_any_stream_is_kept(self, pool, pinned):
         cuda = rawcuda.driver()
         ours, theirs = pool.allocate(4, cm.Stream()), pool.allocate(4)
         with rawcuda.Scope(cuda) as own:
             ours.memset(1)
             cuda.memset(theirs.ptr, 2, 4, own.stream())
-            pool.sleep()
+            pool.sleep(pinned=pinned)
             pool.wake()
         assert (ours.to_host().tolist(), theirs.to_host().tolist()) == ([1] * 4, [2] * 4)
 
@@ -129,24 +140,154 @@ class TestRoundTrip:
             pool.sleep(keep=False)
             assert pool.stats().reserved_current == 0
 
-    def test_an_empty_pool(self, pool):
-        pool.sleep()
+    @either_memory
+    def test_an_empty_pool(self, pool, pinned):
+        pool.sleep(pinned=pinned)
         pool.wake()
         assert pool.allocate(1).nbytes == 1
 
+    @either_memory
     @pytest.mark.parametrize("end", ["wake", "close", "discard"])
-    def test_no_host_memory_stays(self, pool, end):
+    def test_no_host_memory_stays(self, pool, end, pinned):
         with pool.allocate(16 * MIB):
-            pinned = cm.pinned_pool().stats().used_current
+            before = pinned_bytes()
             tracemalloc.start()
             try:
-                pool.sleep(keep=end != "discard")
+                pool.sleep(keep=end != "discard", pinned=pinned)
                 if end != "discard":
                     getattr(pool, end)()
                 assert tracemalloc.get_traced_memory()[0] < MIB
             finally:
                 tracemalloc.stop()
-            assert cm.pinned_pool().stats().used_current == pinned
+            assert pinned_bytes() == before
+
+
+class TestPinned:
+    @pytest.mark.parametrize("dropped", [(), (0,), (1,), (1, 2), (0, 2, 4), (0, 1, 2, 3)])
+    def test_several_chunks_with_frees_while_asleep(self, pool, dropped):
+        """The chunks are of 64 MiB, so each of these buffers ends inside one."""
+        buffers = {n: pool.allocate(size * MIB + 512) for n, size in enumerate([9, 70, 3, 50, 20])}
+
+        def marks():
+            for n, buf in buffers.items():
+                for offset in (*range(0, buf.nbytes, 2 * MIB), buf.nbytes - 8):
+                    yield buf[offset : offset + 8], random_bytes(8, n + offset)
+
+        for place, data in marks():
+            place.copy_from(data)
+        del place
+        pool.sleep(pinned=True)
+        for n in dropped:
+            del buffers[n]
+        pool.wake()
+        assert intact(marks())
+        assert pool.stats().cached < 4 * MIB * len(buffers)
+
+    def test_the_second_sleep_pins_nothing(self, pool):
+        with pool.allocate(70 * MIB):
+            before, reserved = pinned_bytes(), []
+            for _ in range(3):
+                pool.sleep(pinned=True)
+                assert pinned_bytes() == before + 70 * MIB
+                reserved.append(cm.pinned_pool().stats().reserved_current)
+                pool.wake()
+                assert pinned_bytes() == before
+            assert len(set(reserved)) == 1
+
+    def test_dropping_a_sleeping_pool_returns_the_memory(self):
+        before, pool = pinned_bytes(), cm.MemPool()
+        buf = pool.allocate(MIB)
+        pool.sleep(pinned=True)
+        del buf, pool
+        settle()
+        assert pinned_bytes() == before
+
+    @pytest.mark.parametrize("room", [0, 64 * MIB])
+    def test_without_enough_it_raises_and_stays_awake(self, pool, room):
+        pairs, _ballast, pins = populate(pool), pool.allocate(64 * MIB), cm.pinned_pool()
+        settle()
+        pins.trim_to(0)
+        before, limit = pinned_bytes(), pins.max_size
+        pins.max_size = pins.stats().reserved_current + room
+        try:
+            with pytest.raises(cm.OutOfMemoryError, match="pinned"):
+                pool.sleep(pinned=True)
+            assert (pool.asleep, pinned_bytes(), intact(pairs)) == (False, before, True)
+            pool.sleep()
+            pool.wake()
+        finally:
+            pins.max_size = limit
+        assert intact(pairs)
+
+    def test_a_debug_pools_guards_come_back(self):
+        with cm.MemPool(debug=True) as pool:
+            pairs = populate(pool)
+            pool.sleep(pinned=True)
+            pool.wake()
+            pool.check()
+            assert intact(pairs)
+
+    @pytest.mark.sim
+    def test_the_contents_survive_a_reset_of_the_device_that_pinned_them(self):
+        script = """
+            cm.PinnedHostBuffer(2**22).close()
+            pool = cm.MemPool(1)
+            buf = cm.DeviceBuffer.full(8, 7, "uint8", pool=pool)
+            pool.sleep(pinned=True)
+            cm.Device(0).reset()
+            cm.pinned_pool().trim_to(0)
+            pool.wake()
+            print(buf.to_host()[0], cm.testing.races())
+        """
+        assert run_script(script, CUDAMEM_SIM_DEVICES=2) == "7 []\n"
+
+
+@pytest.mark.sim
+class TestMidway:
+    """Something happens between two of the driver calls that sleeping or waking makes."""
+
+    DOWNLOAD, UPLOAD = "cuMemcpyDtoHAsync_v2", "cuMemcpyHtoDAsync_v2"
+
+    @pytest.mark.parametrize("symbol", [DOWNLOAD, UPLOAD])
+    def test_a_free_and_a_trim_unmap_nothing_that_is_copied(self, pool, symbol):
+        pairs = populate(pool)
+        with during(symbol, 4, lambda: (pairs.pop(0)[0].close(), pool.trim_to(0)), after=True):
+            pool.sleep(pinned=True)
+            pool.wake()
+        assert intact(pairs)
+
+    @pytest.mark.parametrize("symbol", [DOWNLOAD, UPLOAD])
+    def test_a_signal_handler_may_not_sleep_or_wake(self, pool, symbol):
+        pairs = populate(pool)
+
+        def interrupt():
+            for call in (pool.sleep, pool.wake):
+                with pytest.raises(RuntimeError, match="in the middle"):
+                    call()
+
+        with during(symbol, 4, interrupt):
+            pool.sleep(pinned=True)
+            pool.wake()
+        assert intact(pairs)
+
+    def test_closing_leaves_the_buffers_awake(self, pool):
+        pairs, before = populate(pool), pinned_bytes()
+        with during(self.DOWNLOAD, 4, pool.close), pytest.raises(ValueError, match="closed"):
+            pool.sleep(pinned=True)
+        assert (intact(pairs), pinned_bytes()) == (True, before)
+
+    def test_a_grant_reaches_the_pages_that_are_back_already(self):
+        script = f"""
+            from support.driver_table import during
+            from support.two_devices import peer_can_write
+            pool = cm.MemPool(0)
+            buf = pool.allocate("66MiB")
+            pool.sleep(pinned=True)
+            with during({self.UPLOAD!r}, 4, lambda: pool.set_access(1, "read_write")):
+                pool.wake()
+            print(peer_can_write(buf[:8]), peer_can_write(buf[-8:]))
+        """
+        assert run_script(script, CUDAMEM_SIM_DEVICES=2) == "True True\n"
 
 
 class TestWhileAsleep:
@@ -185,7 +326,8 @@ class TestWhileAsleep:
         cm.Device().synchronize()
         assert driver_free() >= before - PAGE_TABLES
 
-    def test_another_thread_either_works_or_is_told(self, pool):
+    @either_memory
+    def test_another_thread_either_works_or_is_told(self, pool, pinned):
         stop, stream = threading.Event(), cm.Stream()
 
         def work():
@@ -200,7 +342,7 @@ class TestWhileAsleep:
             working = thread.submit(work)
             try:
                 for _ in range(8):
-                    pool.sleep()
+                    pool.sleep(pinned=pinned)
                     pool.wake()
                     stop.wait(0.002)
             finally:
@@ -219,11 +361,12 @@ class TestFailures:
         pool.sleep()
         assert pool.stats().reserved_current == 0
 
-    def test_a_wake_without_room_raises_and_a_later_one_works(self, pool):
+    @either_memory
+    def test_a_wake_without_room_raises_and_a_later_one_works(self, pool, pinned):
         cuda = rawcuda.driver()
         large = 64 * MIB if cm.testing.is_simulated() else 1024 * MIB
         pairs, ballast = populate(pool), pool.allocate(large)
-        pool.sleep()
+        pool.sleep(pinned=pinned)
         with rawcuda.Scope(cuda) as own:
             own.memory(2 * MIB)
             with pytest.raises(cm.OutOfMemoryError):  # after which nobody has a cache to give up
@@ -252,7 +395,8 @@ class TestFailures:
     @pytest.mark.sim
     @pytest.mark.filterwarnings("ignore:.*failed with:RuntimeWarning")
     @pytest.mark.parametrize("step", ["sleep", "wake"])
-    def test_a_failure_at_any_driver_call_loses_nothing(self, pool, step):
+    @either_memory
+    def test_a_failure_at_any_driver_call_loses_nothing(self, pool, step, pinned):
         cm.Device().synchronize()
         others = cm.testing.handles()["pages"]
         kept = [pool.allocate(2 * MIB) for _ in range(4)]
@@ -263,9 +407,9 @@ class TestFailures:
             for end in ends:
                 end.memset(nth % 256)
             if step == "wake":
-                pool.sleep()
+                pool.sleep(pinned=pinned)
             with cm.testing.fail("*", nth) as fault, contextlib.suppress(cm.CudaError):
-                getattr(pool, step)()
+                pool.sleep(pinned=pinned) if step == "sleep" else pool.wake()
             if step == "sleep":  # asking again must finish the job
                 pool.sleep()
                 assert cm.testing.handles()["pages"] <= others, nth

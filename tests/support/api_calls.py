@@ -230,6 +230,7 @@ GOOD = {
     "owner": "someone",
     "PinnedHostBuffer.__dlpack__.stream": None,
     "pool": World.pool,
+    "sleep.pinned": True,
     "record.path": "trace.csv",
     "reshape.shape": (-1, 2),
     "save.path": "saved.npy",

@@ -30,7 +30,8 @@ WITHOUT_THE_DRIVER = [
 ]
 NEEDING_A_THREAD = ["awaiting", "callbacks", "exporting", "holding", "prefetching"]
 NEEDING_PINNED_MEMORY = [
-    *("pinned_buffers", "pinned_by_the_driver", "the_pinned_pool", "holding", "a_loader")
+    *("pinned_buffers", "pinned_by_the_driver", "the_pinned_pool", "holding", "a_loader"),
+    "a_pool_asleep_in_pinned_memory",
 ]
 
 

@@ -311,19 +311,26 @@ cdef CUresult trim_pages(Arena* arena, uint64_t target, bint overshoot) noexcept
     return status
 
 
-cdef void mapped_runs(
-    Arena* arena, uint64_t start, uint64_t end, vector[uint64_t]* runs
+cdef void _list_runs(
+    Arena* arena, uint64_t start, uint64_t end, bint closed_too, vector[uint64_t]* runs
 ) noexcept nogil:
-    """Append the start and end of each unbroken run of the pages between two addresses."""
     cdef PageCursor cursor = arena.pages.lower_bound(start)
     cdef uint64_t address
     while cursor != arena.pages.end() and dereference(cursor).first < end:
         address = dereference(cursor).first
-        if runs.empty() or runs.back() != address:
-            runs.push_back(address)
-            runs.push_back(0)
-        runs[0][runs.size() - 1] = address + dereference(cursor).second.size
+        if closed_too or dereference(cursor).second.mapped:
+            if runs.empty() or runs.back() != address:
+                runs.push_back(address)
+                runs.push_back(0)
+            runs[0][runs.size() - 1] = address + dereference(cursor).second.size
         preincrement(cursor)
+
+
+cdef void mapped_runs(
+    Arena* arena, uint64_t start, uint64_t end, vector[uint64_t]* runs
+) noexcept nogil:
+    """Append the start and end of each unbroken run of the pages between two addresses."""
+    _list_runs(arena, start, end, closed_too=True, runs=runs)
 
 
 cdef CUresult _set_access(
@@ -332,14 +339,17 @@ cdef CUresult _set_access(
     cdef vector[uint64_t] runs
     cdef size_t run
     cdef CUresult status = CUDA_SUCCESS
-    mapped_runs(arena, start, end, &runs)
+    _list_runs(arena, start, end, closed_too=False, runs=&runs)
     for run in range(0, runs.size(), 2):
         status = status or cu.cuMemSetAccess(runs[run], runs[run + 1] - runs[run], grants, count)
     return status
 
 
 cdef CUresult grant_pages(Arena* arena, CUmemAccessDesc grant) noexcept nogil:
-    """Change one device's access to every mapping. The context is current."""
+    """Change one device's access to every mapping, even in a pool that is half asleep.
+
+    The context is current.
+    """
     cdef CUresult status = _set_access(arena, 0, UNLIMITED, &grant, 1)
     for entry in arena.stitches:
         if status == CUDA_SUCCESS and entry.second.mapped:

@@ -60,6 +60,24 @@ def a_sleeping_pool(kit):
 
 
 @scenario
+def a_pool_asleep_in_pinned_memory(kit):
+    pool = cm.MemPool()
+    buf = cm.DeviceBuffer.from_host(SMALL, pool=pool)
+    yield
+    pool.sleep(pinned=True)
+    pool.wake()
+    same(buf, SMALL)
+
+
+@scenario
+def a_chosen_pool(kit):
+    with cm.use_pool(cm.MemPool(initial_size=MIB)) as pool:
+        twin, lent = kit.buf.copy(), client("chooser").allocate(8, kit.second.handle)
+    assert pool.stats().used_current == twin.nbytes + lent.size
+    same(twin, SMALL)
+
+
+@scenario
 def driver_pools(kit):
     pool = cm.DriverMemPool(max_size=64 * MIB)
     buf = pool.allocate(len(SMALL), kit.second)
