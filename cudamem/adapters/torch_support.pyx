@@ -89,6 +89,8 @@ cdef void _drop_pool(HeldPool pool) noexcept nogil:
 
 
 cdef void _notice_stream(cudamem_client* client, int device, void* stream) noexcept nogil:
+    if forked:  # a child drops tensors too, and another thread may have held a lock
+        return
     cdef Arena* arena = client_source(<NativeClient*>client, device).arena
     if open_context(arena.context) == CUDA_SUCCESS:
         notice_capture(arena.context, <CUstream>stream)
@@ -97,6 +99,8 @@ cdef void _notice_stream(cudamem_client* client, int device, void* stream) noexc
 
 cdef int _record_stream(cudamem_client* client, void* ptr, int device, void* stream) noexcept nogil:
     cdef NativeClient* native = <NativeClient*>client
+    if ptr == NULL or forked:
+        return CUDA_SUCCESS
     cdef Arena* arena = client_source(native, device).arena
     cdef CUresult status = open_context(arena.context)
     status = status or client_record_in(native, <uint64_t>ptr, arena.context, <CUstream>stream)
@@ -120,6 +124,8 @@ cdef bool _count_foreign(HeldPool pool, size_t nbytes) noexcept nogil:
 
 
 cdef void _uncount_foreign(HeldPool pool, size_t nbytes) noexcept nogil:
+    if forked:
+        return
     cdef ScopeGuard _lock = lock_arena(<Arena*>pool.arena)
     (<Arena*>pool.arena).held_outside -= nbytes
 

@@ -21,6 +21,7 @@ struct cudamem_torch_support {
   void (*reserved)(int device, uint64_t* current, uint64_t* high);
 
   // Calls that, in order, describe the shared pools' memory. Each byte ends up in one range.
+  // A sleeping pool keeps its ranges, since its blocks lie in them, but adds nothing to `reserved`.
   void (*list_ranges)(int device, cudamem_range_visitor, void* argument);
 
   // Reports every later change to those ranges, until it is called with NULL.

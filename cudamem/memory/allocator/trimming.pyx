@@ -338,7 +338,9 @@ cdef CUresult _trim_excess(Arena* arena, WaitPolicy policy) noexcept nogil:
     cdef CUresult status = _shed_excess(arena, policy)
     if policy >= SYNCHRONIZED and not arena.free_lists.empty():
         _forget_dead_streams(arena)
-    if arena.abandoned.load() and arena.segments.empty() and _unregister(arena):
+    # Any reference but the list's and the caller's may be a client's, which can still allocate.
+    if (arena.abandoned.load() and arena.segments.empty() and arena.references.load() == 2
+            and _unregister(arena)):
         arena_release(arena)
     return status
 
