@@ -7,6 +7,7 @@ import json
 import math
 import mmap
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -43,20 +44,55 @@ def npy(path: Path, shape: tuple[int, ...], dtype: str = "|u1") -> Path:
     return _write(path, header.getvalue(), math.prod(shape) * np.dtype(dtype).itemsize)
 
 
-def safetensors(path: Path, names: list[str], nbytes: int) -> Path:
-    """Make a safetensors file with `nbytes` in all, in equal bfloat16 matrices."""
-    each, width = nbytes // len(names), 4096
-    entries = {
-        name: {
-            "dtype": "BF16",
-            "shape": [each // 2 // width, width],
-            "data_offsets": [index * each, (index + 1) * each],
-        }
-        for index, name in enumerate(names)
-    }
+def _safetensors(path: Path, shapes: dict[str, tuple[int, ...]]) -> Path:
+    entries, nbytes = {}, 0
+    for name, shape in shapes.items():
+        start, nbytes = nbytes, nbytes + 2 * math.prod(shape)
+        entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, nbytes]}
     text = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
     text += b" " * (-len(text) % 8)
     return _write(path, len(text).to_bytes(8, "little") + text, nbytes)
+
+
+def safetensors(path: Path, names: list[str], nbytes: int) -> Path:
+    """Make a safetensors file with `nbytes` in all, in equal bfloat16 matrices."""
+    each, width = nbytes // len(names), 4096
+    return _safetensors(path, dict.fromkeys(names, (each // 2 // width, width)))
+
+
+@contextlib.contextmanager
+def llama_checkpoint(folder: Path, layers: int) -> Iterator[Path]:
+    """Give a short-lived folder that transformers loads as a Llama; 3.4 GB with 24 layers."""
+    width, hidden, vocabulary = 2048, 8192, 49152
+    config = {
+        "model_type": "llama",
+        "dtype": "bfloat16",
+        "hidden_size": width,
+        "intermediate_size": hidden,
+        "num_attention_heads": 32,
+        "num_hidden_layers": layers,
+        "tie_word_embeddings": True,
+        "vocab_size": vocabulary,
+    }
+    layer = {
+        **{f"self_attn.{part}_proj": (width, width) for part in "qkvo"},
+        **{f"mlp.{part}_proj": (hidden, width) for part in ("gate", "up")},
+        "mlp.down_proj": (width, hidden),
+        **{f"{part}_layernorm": (width,) for part in ("input", "post_attention")},
+    }
+    shapes = {
+        "embed_tokens": (vocabulary, width),
+        **{f"layers.{i}.{name}": shape for i in range(layers) for name, shape in layer.items()},
+        "norm": (width,),
+    }
+    folder.mkdir()
+    try:
+        (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+        named = {f"model.{name}.weight": shape for name, shape in shapes.items()}
+        _safetensors(folder / "model.safetensors", named)
+        yield folder
+    finally:
+        shutil.rmtree(folder)
 
 
 @contextlib.contextmanager

@@ -66,6 +66,18 @@ def one_cpu_per_core() -> list[int]:
     return list(cores.values())
 
 
+def hold_to_two_cpus() -> None:
+    """Keep this thread, and those that it starts, on two physical cores."""
+    os.sched_setaffinity(0, one_cpu_per_core()[-2:])
+
+
+def move_to_last_cpu() -> None:
+    """Move this thread to the last CPU that it may use, and leave it free to move on."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(allowed)})
+    os.sched_setaffinity(0, allowed)
+
+
 def resident_bytes() -> int:
     """Return the RAM that this process occupies."""
     pages = int(Path("/proc/self/statm").read_text(encoding="ascii").split()[1])

@@ -24,6 +24,12 @@ def is_rate(unit: str) -> bool:
     return unit.endswith("/s")
 
 
+def size_in_words(nbytes: int) -> str:
+    """Return a whole number of KiB, MiB or GiB, such as "64 KiB"."""
+    units = ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB"))
+    return next(f"{nbytes // n} {unit}" for n, unit in units if nbytes >= n)
+
+
 @dataclass(frozen=True)
 class Trace:
     """A program's allocations as (slot, nbytes) events; nbytes is None where a slot is freed."""

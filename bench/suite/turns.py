@@ -46,6 +46,7 @@ class Variant:
     make: Callable[[], Program]
     install: Callable[[], object] = tuple
     reserved: Callable[[], int] | None = None
+    compared: bool = True  # False for other work that only sets the pace, such as the link
 
 
 def _pin(cpu: int) -> None:
@@ -58,7 +59,7 @@ class _Player:
     """A variant's process, which sets up at once and then waits for requests."""
 
     def __init__(self, variant: Variant, timeout: float) -> None:
-        self.outcome = Outcome()
+        self.outcome, self.compared = Outcome(), variant.compared
         self._inbox, self._outbox = multiprocessing.Pipe(duplex=False)
         self._answers = in_child(lambda: self._serve(variant), timeout)
         self.answer()
@@ -122,7 +123,7 @@ def _record(player: _Player, index: int, answer: Any, reference: Any, tolerance:
     if answer is None:
         return
     player.outcome.seconds.append(answer[0])
-    checked = reference is not None and answer is not reference
+    checked = player.compared and reference is not None and answer is not reference
     if checked and (difference := _difference(answer[1], reference[1], tolerance)):
         player.fail(f"in round {index}, {difference}", wrong_bytes=True)
 
@@ -150,14 +151,31 @@ def one_by_one(variants: list[Variant], settings: Settings) -> list[Outcome]:
     return outcomes
 
 
-def take_turns(variants: list[Variant], settings: Settings, window: float) -> list[Outcome]:
-    """Time the variants for `window` seconds, from a process without CUDA.
+def take_turns(
+    variants: list[Variant],
+    settings: Settings,
+    window: float,
+    warm_up: int = _WARM_UP,
+    least: int = _LEAST,
+) -> list[Outcome]:
+    """Time the variants for `window` seconds and `least` rounds, from a process without CUDA.
 
     Every round's results must agree with the first variant's. One that raises, dies, hangs or
     disagrees gets an error, and the others go on.
     """
-    warm_up, least = (1, 2) if settings.smoke else (_WARM_UP, _LEAST)
-    window *= 0 if settings.smoke else 3 if settings.full else 1
+    if settings.smoke:
+        return _play(variants, settings, window=0, warm_up=1, least=2)
+    return _play(variants, settings, window * (3 if settings.full else 1), warm_up, least)
+
+
+def take_fixed_turns(variants: list[Variant], settings: Settings, rounds: int) -> list[Outcome]:
+    """As `take_turns`, for programs whose every round has its own work. All are timed."""
+    return _play(variants, settings, window=0, warm_up=0, least=rounds)
+
+
+def _play(
+    variants: list[Variant], settings: Settings, window: float, warm_up: int, least: int
+) -> list[Outcome]:
     with contextlib.ExitStack() as stack:
         players = [
             stack.enter_context(contextlib.closing(_Player(variant, settings.timeout)))

@@ -6,6 +6,7 @@ rows and their targets, and `cases(library, settings)` gives what one library me
 
 from suite.groups import (
     calls,
+    copies,
     data,
     dropin,
     footprint,
@@ -15,6 +16,7 @@ from suite.groups import (
     startup,
     sweep,
     transfers,
+    untouched,
 )
 
 GROUPS = {
@@ -28,4 +30,6 @@ GROUPS = {
     "pool": pool,
     "dropin": dropin,
     "memory": memory,
+    "untouched": untouched,
+    "copies": copies,
 }

@@ -1,7 +1,6 @@
 """Pageable copies of every size, taking turns with the plain driver call in the same process."""
 
 import importlib
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +11,7 @@ import numpy as np
 from suite import checks, machine
 from suite.libraries.base import Library
 from suite.limits import limit_timers
-from suite.model import GIB, KIB, MIB, Case, Cell, Row, Settings, Target
+from suite.model import GIB, KIB, MIB, Case, Cell, Row, Settings, Target, size_in_words
 from suite.timing import Timer, rates, sample, statement_timer
 
 _SEAMS = [36 * KIB, 196 * KIB]  # just past where the engine changes its way, and weakest
@@ -34,12 +33,11 @@ class _Point:
 
     @property
     def row(self) -> Row:
-        units = ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB"))
-        count, unit = next((self.nbytes // n, unit) for n, unit in units if self.nbytes >= n)
+        size = size_in_words(self.nbytes)
         prefix, suffix = ("sweep_2cpus", " with 2 CPUs") if self.two_cpus else ("sweep", "")
         return Row(
-            f"{prefix}_{self.work}_{count}{unit.lower()}",
-            f"{self.work} {count} {unit}{suffix}",
+            f"{prefix}_{self.work}_{size.replace(' ', '').lower()}",
+            f"{self.work} {size}{suffix}",
             "GB/s",
             (Target("speedup", 1, "baseline"),),
         )
@@ -56,13 +54,10 @@ def rows(settings: Settings) -> list[Row]:
 def cases(library: Library, settings: Settings) -> Iterator[Case]:
     """Yield cudamem's cases."""
     if library.name == "cudamem":
+        two_cpus = {"process": "2 CPUs", "before": machine.hold_to_two_cpus}
         for point in _POINTS:
-            held = {"process": "2 CPUs", "before": _hold_to_two_cpus} if point.two_cpus else {}
+            held = two_cpus if point.two_cpus else {}
             yield Case((point.row.name,), partial(_measure, library, point, settings), **held)
-
-
-def _hold_to_two_cpus() -> None:
-    os.sched_setaffinity(0, machine.one_cpu_per_core()[-2:])
 
 
 def _plain_names(buf: Any, a: np.ndarray) -> dict[str, Any]:

@@ -21,6 +21,7 @@ class Way:
     `buf`, `other` and `count` to the kernel in `code`. Loading a file has its `path`. Batches of
     `n` rows come from `source`: `setup` makes the loader, the statement gives one epoch, and
     `reset` ends it. To sleep, `setup` makes `count` `buffers` of `n` bytes, and `reset` wakes them.
+    The copies that `cm.install` may take over are expressions that give their destination.
     """
 
     work: str

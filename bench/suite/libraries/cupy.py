@@ -28,6 +28,8 @@ class Cupy(Library):
         Way("upload", "buf = None; buf = asarray(a); wait()", "asarray", setup=_FILL_CACHE),
         Way("download", "buf.get(out=a)"),
         Way("download_new", "buf.get()"),
+        Way("own_upload", "asarray(a)", "asarray"),
+        Way("own_download", "cupy.asnumpy(buf)", "asnumpy"),
         Way("pin", "alloc_pinned_memory(n)", reset=_EMPTY_CACHE),
         Way("pin", "cupy.cuda.PinnedMemory(n)", "no pool", "extra"),
         Way("load_npy", "cupy.load(path)"),

@@ -32,6 +32,10 @@ class Torch(Library):
         Way("download", "host.copy_(buf)", setup=_HOST),
         Way("download", f"host.copy_({_PINNED}.copy_(buf))", "pin_memory", setup=_HOST),
         Way("download_new", "buf.cpu().numpy()"),
+        Way("own_upload", "host.cuda()", "cuda", setup=_HOST),
+        Way("own_upload", "buf.copy_(host)", "copy_in", setup=_HOST),
+        Way("own_download", "buf.cpu()", "cpu"),
+        Way("own_download", "host.copy_(buf)", "copy_out", setup=_HOST),
         Way("pin", _PINNED, reset=_EMPTY_CACHE),
         Way("batches", "epoch()", "pinned ring", setup=_RING.format("uint8")),
         # index_select shares whole rows out among its threads only if they have few elements.

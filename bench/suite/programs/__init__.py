@@ -1,1 +1,1 @@
-"""The drop-in group's programs. Each library's module imports it, and knows nothing of cudamem."""
+"""Programs that take turns. Each module imports its library, and knows nothing of cudamem."""

@@ -4,6 +4,7 @@ import cupy
 import numpy as np
 
 from suite.model import MIB
+from suite.programs.arrays import Filter
 from suite.programs.base import Call, Program
 
 _SIDE = 4096
@@ -66,3 +67,18 @@ class Analytics(Program):
     def reserved(self) -> int:
         # The pool shrinks only when memory runs out, so its size is its peak.
         return cupy.get_default_memory_pool().total_bytes()
+
+
+class Blur(Filter):
+    """Upload a 256 MiB image, apply a Gaussian filter, and download the result."""
+
+    def __init__(self) -> None:
+        from cupyx.scipy.ndimage import gaussian_filter  # slow, and only this program needs it
+
+        super().__init__(8192)
+        self.filter = gaussian_filter
+        self.reset()
+        self.step(0)  # compiles the kernels
+
+    def step(self, index: int) -> None:
+        self.output = cupy.asnumpy(self.filter(cupy.asarray(self.image), sigma=2))

@@ -7,6 +7,7 @@ from numba import cuda
 
 from suite import driver
 from suite.model import MIB
+from suite.programs.arrays import Filter
 from suite.programs.base import Call, Program
 
 _SIDES = (6144, 4096, 5120, 4608)  # one grid for each stream
@@ -81,3 +82,18 @@ class Diffusion(Program):
         for index in range(3):
             self.step(index, lambda: free.append(driver.free_memory()))
         return free[0] - min(free)
+
+
+class Smooth(Filter):
+    """Upload a 206 MB grid, apply a stencil, and download the result."""
+
+    def __init__(self) -> None:
+        super().__init__(7168)
+        self.reset()
+        self.step(0)  # compiles the kernel
+
+    def step(self, index: int) -> None:
+        old, side = cuda.to_device(self.image), len(self.image)
+        new = cuda.device_array_like(old)
+        _sweep[(side // _BLOCK[0], side // _BLOCK[1]), _BLOCK](old, new)
+        self.output = new.copy_to_host()

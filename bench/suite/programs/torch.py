@@ -92,6 +92,17 @@ class _Block(nn.Module):
         return x + self.feed_forward(x)
 
 
+def language_model(layers: int, width: int, vocabulary: int) -> nn.Module:
+    """Return a causal transformer from tokens to logits."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a kernel for each length
+    return nn.Sequential(
+        nn.Embedding(vocabulary, width),
+        *(_Block(width) for _ in range(layers)),
+        nn.LayerNorm(width),
+        nn.Linear(width, vocabulary),
+    )
+
+
 class Transformer(_Training):
     """Four layers, on batches of 24 sequences whose length varies."""
 
@@ -99,13 +110,7 @@ class Transformer(_Training):
     lengths: tuple[int, ...] = (896, 333, 640, 471)
 
     def build(self) -> tuple[nn.Module, list[tuple[Tensor, Tensor]]]:
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a kernel for each length
-        model = nn.Sequential(
-            nn.Embedding(self.vocabulary, self.width),
-            *(_Block(self.width) for _ in range(self.layers)),
-            nn.LayerNorm(self.width),
-            nn.Linear(self.width, self.vocabulary),
-        )
+        model = language_model(self.layers, self.width, self.vocabulary)
         texts = [torch.randint(self.vocabulary, (self.sequences, n + 1)) for n in self.lengths]
         return model, [(text[:, :-1], text[:, 1:]) for text in texts]
 
