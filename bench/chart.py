@@ -1,104 +1,10 @@
-"""Draw the headline rows of a benchmark's JSON: cudamem beside the best peer."""
+"""Draw a benchmark's JSON: untouched programs under cudamem, or its calls beside the best peer."""
 
 import argparse
-from dataclasses import dataclass
 from pathlib import Path
 
-from matplotlib import style
-from matplotlib.figure import Figure
-
 from suite import documents
-from suite.model import is_rate
-
-_HEADLINES = {
-    "allocate": "Allocate and free 1 MiB",
-    "upload": "Upload a 1 GiB array",
-    "download_new": "Download into a new array",
-    "pin": "Pin 2.1 GiB",
-    "load_npy": "Load a 1 GiB file",
-    "load_safetensors": "Load 4 GiB of safetensors",
-    "batches_images": "Shuffled batches, 147 KiB rows",
-    "batches_records": "Shuffled batches, 4 KiB rows",
-}
-_NAMES = {
-    "cupy": "CuPy",
-    "torch": "PyTorch",
-    "rmm": "RMM",
-    "cuda-core": "cuda.core",
-    "kvikio": "KvikIO",
-}
-# Mid tones on a clear background, to be read on white and on black.
-_OURS, _THEIRS, _TEXT = "#2f81f7", "#9198a1", "#767e88"
-_STYLE = {
-    "svg.hashsalt": "cudamem",  # the identifiers are otherwise random
-    "svg.fonttype": "none",
-    "font.sans-serif": ["Helvetica", "Arial", "DejaVu Sans"],
-    "font.size": 9.5,
-    "text.color": _TEXT,
-}
-_BAR = 0.36
-
-
-@dataclass(frozen=True)
-class Pair:
-    """One row's two figures."""
-
-    title: str
-    unit: str
-    ours: float
-    peer: str
-    theirs: float
-
-    @property
-    def speedup(self) -> float:
-        """How many times as fast as the peer cudamem is."""
-        return self.ours / self.theirs if is_rate(self.unit) else self.theirs / self.ours
-
-
-def pairs(document: documents.Document) -> list[Pair]:
-    """Return the headline rows that have both figures. Every setting of a peer counts."""
-    rows, found = {row["name"]: row for row in document["rows"]}, []
-    for row in (rows[name] for name in _HEADLINES if name in rows):
-        cells = [cell for cell in row["cells"] if cell["median"]]
-        title, unit = _HEADLINES[row["name"]], row["unit"]
-        candidates = [
-            Pair(title, unit, ours["median"], peer["library"], peer["median"])
-            for ours in cells
-            if ours["role"] == "subject"
-            for peer in cells
-            if peer["role"] in ("peer", "extra")
-        ]
-        found += sorted(candidates, key=lambda pair: pair.speedup)[:1]
-    return found
-
-
-def _label(name: str, value: float, unit: str) -> str:
-    return f"{_NAMES.get(name, name)}  {value:,.{0 if value >= 100 else 1}f} {unit}"
-
-
-def draw(chosen: list[Pair], card: str, path: Path) -> None:
-    """Write the chart. Each pair has its own scale, on which the faster bar is full."""
-    with style.context(["default", _STYLE]):
-        figure = Figure(figsize=(7.6, 0.46 * (len(chosen) + 1)))
-        axes = figure.add_axes((0.29, 0, 0.71, 1))
-        axes.set(xlim=(0, 1.55), ylim=(len(chosen) - 0.45, -1.3))
-        axes.axis("off")
-        heading = f"Speed beside the best peer ({card}); longer is faster"
-        axes.text(0, -0.9, heading, va="center")
-        for y, pair in enumerate(chosen):
-            axes.text(-0.03, y, pair.title, ha="right", va="center")
-            bars = (
-                (-1, min(pair.speedup, 1), _OURS, _label("cudamem", pair.ours, pair.unit)),
-                (1, min(1 / pair.speedup, 1), _THEIRS, _label(pair.peer, pair.theirs, pair.unit)),
-            )
-            for side, length, colour, label in bars:
-                middle = y + side * _BAR * 0.55
-                axes.barh(middle, length, _BAR, color=colour)
-                axes.text(
-                    length + 0.015, middle, label, va="center", color=_TEXT if side > 0 else colour
-                )
-        undated = {"Date": None, "Creator": None} if path.suffix == ".svg" else None
-        figure.savefig(path, transparent=True, metadata=undated)
+from suite.charts import peers, programs
 
 
 def main() -> None:
@@ -106,12 +12,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="written by run.py")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE.svg")
+    parser.add_argument(
+        "--peers", action="store_true", help="draw the calls, as for results without programs"
+    )
     options = parser.parse_args()
     try:
         document = documents.read(options.results)
-        if not (chosen := pairs(document)):
+        chart = programs if programs.entries(document) and not options.peers else peers
+        if not (chosen := chart.entries(document)):
             raise ValueError(f"{options.results} has no headline row with cudamem and a peer")
-        draw(chosen, document["machine"]["gpu"], options.output)
+        chart.draw(chosen, document["machine"]["gpu"], options.output)
     except (OSError, ValueError) as error:
         parser.error(str(error))
 

@@ -140,3 +140,34 @@ def test_the_chart_has_the_best_peer_and_is_the_same_each_time(tmp_path):
         *("Allocate and free 1 MiB", "cudamem 100 ns", "CuPy 500 ns"),
         *("Upload a 1 GiB array", "cudamem 50.0 GB/s", "PyTorch 24.0 GB/s"),
     ]
+
+
+def test_the_chart_has_the_programs_where_they_were_measured(tmp_path):
+    pytest.importorskip("matplotlib")
+    results = Results(MACHINE, select(Settings(), ["untouched", "memory"]))
+    figures = {
+        "run_cuda": {"peer": 8, "subject": 50, "limit": 55},
+        "run_cpu": {"peer": 1.4},
+        "run_training": {"peer": 50, "subject": 51},
+        "run_training_reserved": {"peer": 1000, "subject": 1100},
+        "large_training": {"baseline": 50, "peer": 36, "subject": 35},
+    }
+    cells = [Cell(row, r, "", r, [value]) for row in figures for r, value in figures[row].items()]
+    results.add({}, cells, 1)
+    save(tmp_path, results=documents.merge(VERSION_1, results.document(), []))
+
+    def texts(*options):
+        result = python(BENCH / "chart.py", "results.json", "-o", "a.svg", *options, cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+        found = ET.parse(tmp_path / "a.svg").findall(".//{*}text")
+        return [" ".join(text.text.split()) for text in found]
+
+    assert texts() == [
+        "Own time over time under cudamem run (card)",
+        *("x.cuda(), 1 GiB", "6.2x (8.0 GB/s to 50.0 GB/s)"),
+        *("Training, bound by the GPU", "0.98x (50.0 ms to 51.0 ms)"),
+        "GPU memory saved",
+        *("Training, bound by the GPU", "10% more (1,000 MiB to 1,100 MiB)"),
+        *("Training 1B parameters", "30% less (50.0 GiB to 35.0 GiB; expandable segments 36.0)"),
+    ]
+    assert "Allocate and free 1 MiB" in texts("--peers")
