@@ -63,6 +63,7 @@ cdef extern from "cuda.h" nogil:
         CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
 
     ctypedef enum CUdevice_attribute:
+        CU_DEVICE_ATTRIBUTE_MAX_PITCH
         CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
         CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
         CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
@@ -84,6 +85,9 @@ cdef extern from "cuda.h" nogil:
 
     ctypedef enum CUstreamCaptureMode:
         CU_STREAM_CAPTURE_MODE_RELAXED
+
+    ctypedef enum CUmemorytype:
+        CU_MEMORYTYPE_UNIFIED
 
     ctypedef enum CUmemAllocationType:
         CU_MEM_ALLOCATION_TYPE_PINNED
@@ -165,6 +169,19 @@ cdef extern from "cuda.h" nogil:
         CUmemLocation location
         size_t maxSize
         unsigned short usage
+
+    ctypedef struct CUDA_MEMCPY2D:
+        CUmemorytype srcMemoryType, dstMemoryType
+        CUdeviceptr srcDevice, dstDevice
+        size_t srcPitch, dstPitch
+        size_t WidthInBytes, Height
+
+    ctypedef struct CUDA_MEMCPY3D:
+        CUmemorytype srcMemoryType, dstMemoryType
+        CUdeviceptr srcDevice, dstDevice
+        size_t srcPitch, dstPitch
+        size_t srcHeight, dstHeight
+        size_t WidthInBytes, Height, Depth
 
     ctypedef struct CUmemPoolPtrExportData:
         unsigned char reserved[64]
@@ -306,6 +323,8 @@ cdef extern from "cudamem/driver_table.hpp" namespace "cudamem" nogil:
         CUresult cuMemcpyDtoHAsync(void*, CUdeviceptr, size_t, CUstream)
         CUresult cuMemcpyDtoDAsync(CUdeviceptr, CUdeviceptr, size_t, CUstream)
         CUresult cuMemcpyPeerAsync(CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, size_t, CUstream)
+        CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D*, CUstream)
+        CUresult cuMemcpy3DAsync(const CUDA_MEMCPY3D*, CUstream)
         CUresult cuMemsetD8Async(CUdeviceptr, unsigned char, size_t, CUstream)
         CUresult cuMemsetD16Async(CUdeviceptr, unsigned short, size_t, CUstream)
         CUresult cuMemsetD32Async(CUdeviceptr, unsigned, size_t, CUstream)

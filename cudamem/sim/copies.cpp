@@ -16,6 +16,8 @@ namespace {
 constexpr size_t kInlineUpload = 64 << 10;
 // Work of this size runs without the lock.
 constexpr size_t kLongWork = 256 << 10;
+// As CU_DEVICE_ATTRIBUTE_MAX_PITCH reports.
+constexpr size_t kMaxPitch = INT32_MAX;
 
 // What a function's signature allows an address to be. Pinned and managed memory is always allowed.
 enum class Side { kDevice, kHost, kEither };
@@ -26,6 +28,14 @@ struct Endpoint {
 
   uintptr_t address;
   Side side;
+  size_t pitch = 0, plane_pitch = 0;
+};
+
+struct Extent {
+  Extent(size_t width, size_t height = 1, size_t depth = 1)
+      : width(width), height(height), depth(depth) {}
+
+  size_t width, height, depth;
 };
 
 Span locate(Endpoint endpoint, size_t size, Use use, const Context& context) {
@@ -39,6 +49,30 @@ Span locate(Endpoint endpoint, size_t size, Use use, const Context& context) {
   }
   if (!is_host_memory(endpoint.address, size)) refuse_address(endpoint.address);
   return {{endpoint.address, size, reinterpret_cast<char*>(endpoint.address), {}, 0, nullptr}};
+}
+
+// The rows alone, so that the gaps between them race with nothing. All must be in one allocation.
+Span locate_box(Endpoint endpoint, Extent extent, Use use, const Context& context) {
+  size_t rows, planes, size;
+  require(!__builtin_mul_overflow(extent.height - 1, endpoint.pitch, &rows) &&
+          !__builtin_mul_overflow(extent.depth - 1, endpoint.plane_pitch, &planes) &&
+          !__builtin_add_overflow(rows, planes, &size) &&
+          !__builtin_add_overflow(size, extent.width, &size));
+  const Span all = locate(endpoint, size, use, context);
+  if (size == extent.width * extent.height * extent.depth) return all;
+  Span span;
+  auto piece = all.begin();
+  for (size_t row = 0; row < extent.height * extent.depth; ++row) {
+    uintptr_t at = endpoint.address + row / extent.height * endpoint.plane_pitch +
+                   row % extent.height * endpoint.pitch;
+    for (const uintptr_t end = at + extent.width; at < end; at += span.back().size) {
+      while (at >= piece->address + piece->size) ++piece;
+      const size_t skip = at - piece->address;
+      span.push_back({at, std::min(end - at, piece->size - skip), piece->data + skip,
+                      piece->storage, piece->offset + skip, piece->region});
+    }
+  }
+  return span;
 }
 
 bool pageable(const Span& span) { return !span.front().storage; }
@@ -110,7 +144,7 @@ void enqueue_copy(Stream& stream, const Span& to, const Span& from, size_t size)
     if (print && *print != fingerprint(source)) {
       report("changed in flight: the host wrote to [%#zx, %#zx) before %s on stream %" PRIu64
              " had read it",
-             source.address, source.address + size, function, id);
+             source.address, source.address + source.size, function, id);
     }
     std::optional<LongWork> unlocked;
     if (size >= kLongWork) unlocked.emplace();
@@ -118,16 +152,17 @@ void enqueue_copy(Stream& stream, const Span& to, const Span& from, size_t size)
   });
 }
 
-void copy(Endpoint destination, Endpoint source, size_t size, CUstream handle) {
+void copy(Endpoint destination, Endpoint source, Extent extent, CUstream handle) {
   Stream& stream = use_stream(handle);
-  if (size == 0) return;
-  const Span to = locate(destination, size, Use::kWrite, stream.context);
-  const Span from = locate(source, size, Use::kRead, stream.context);
+  if (extent.width == 0 || extent.height == 0 || extent.depth == 0) return;
+  const Span to = locate_box(destination, extent, Use::kWrite, stream.context);
+  const Span from = locate_box(source, extent, Use::kRead, stream.context);
+  const size_t size = extent.width * extent.height * extent.depth;
   if (stream.capture) {
     // Whatever is at these addresses when the graph is launched is what gets copied.
     return capture_work(stream, [=](Stream& stream) {
-      enqueue_copy(stream, locate(destination, size, Use::kWrite, stream.context),
-                   locate(source, size, Use::kRead, stream.context), size);
+      enqueue_copy(stream, locate_box(destination, extent, Use::kWrite, stream.context),
+                   locate_box(source, extent, Use::kRead, stream.context), size);
     });
   }
   stream.order_with_legacy();
@@ -137,7 +172,9 @@ void copy(Endpoint destination, Endpoint source, size_t size, CUstream handle) {
   } else if (!pageable(from)) {
     enqueue_copy(stream, to, from, size);
   } else if (size <= kInlineUpload) {
-    enqueue(stream, {}, to, [to, snapshot = std::string(from.front().data, size)]() mutable {
+    std::string snapshot;
+    for (const Piece& piece : from) snapshot.append(piece.data, piece.size);
+    enqueue(stream, {}, to, [to, snapshot = std::move(snapshot)]() mutable {
       if (!gone(to)) move_bytes(to, {{0, snapshot.size(), snapshot.data(), {}, 0, nullptr}});
     });
   } else {
@@ -148,6 +185,35 @@ void copy(Endpoint destination, Endpoint source, size_t size, CUstream handle) {
     enqueue(stream, {}, {}, [] {});
     force({copied});
   }
+}
+
+// One side of a 2-D or 3-D copy, as its descriptor gives it. CUDA arrays are not simulated.
+struct Pitched {
+  CUmemorytype type;
+  const void* host;
+  CUdeviceptr device;
+  size_t pitch, x, y;
+  size_t height = 0, z = 0;
+
+  Endpoint endpoint(Extent extent) const {
+    require(type == CU_MEMORYTYPE_HOST || type == CU_MEMORYTYPE_DEVICE ||
+            type == CU_MEMORYTYPE_UNIFIED);
+    if (extent.height > 1 || extent.depth > 1) {
+      require(pitch <= kMaxPitch && x <= pitch && extent.width <= pitch - x);
+    }
+    require(extent.depth <= 1 || (y <= height && extent.height <= height - y));
+    Endpoint start = type == CU_MEMORYTYPE_HOST     ? Endpoint(host)
+                     : type == CU_MEMORYTYPE_DEVICE ? Endpoint(device)
+                                                    : Endpoint(device, Side::kEither);
+    start.pitch = pitch;
+    require(!__builtin_mul_overflow(pitch, height, &start.plane_pitch));
+    start.address += z * start.plane_pitch + y * pitch + x;
+    return start;
+  }
+};
+
+void copy_pitched(const Pitched& to, const Pitched& from, Extent extent, CUstream handle) {
+  copy(to.endpoint(extent), from.endpoint(extent), extent, handle);
 }
 
 // `pattern` is the value repeated to four bytes. Pieces start on whole elements.
@@ -246,6 +312,28 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr fro
     find_context(to_context);
     find_context(from_context);
     copy(to, from, size, stream);
+  });
+}
+
+CUresult cuMemcpy2DAsync_v2(const CUDA_MEMCPY2D* box, CUstream stream) {
+  return call(__func__, [&] {
+    require(box);
+    copy_pitched({box->dstMemoryType, box->dstHost, box->dstDevice, box->dstPitch, box->dstXInBytes,
+                  box->dstY},
+                 {box->srcMemoryType, box->srcHost, box->srcDevice, box->srcPitch, box->srcXInBytes,
+                  box->srcY},
+                 {box->WidthInBytes, box->Height}, stream);
+  });
+}
+
+CUresult cuMemcpy3DAsync_v2(const CUDA_MEMCPY3D* box, CUstream stream) {
+  return call(__func__, [&] {
+    require(box && !box->reserved0 && !box->reserved1 && box->srcLOD == 0 && box->dstLOD == 0);
+    copy_pitched({box->dstMemoryType, box->dstHost, box->dstDevice, box->dstPitch, box->dstXInBytes,
+                  box->dstY, box->dstHeight, box->dstZ},
+                 {box->srcMemoryType, box->srcHost, box->srcDevice, box->srcPitch, box->srcXInBytes,
+                  box->srcY, box->srcHeight, box->srcZ},
+                 {box->WidthInBytes, box->Height, box->Depth}, stream);
   });
 }
 

@@ -139,6 +139,8 @@ const Entry functions[] = {
     ROW(cuMemcpyDtoHAsync, _v2, 3020, kContext),
     ROW(cuMemcpyDtoDAsync, _v2, 3020, kContext),
     ROW(cuMemcpyPeerAsync, , 4000, kContext),
+    ROW(cuMemcpy2DAsync, _v2, 3020, kContext),
+    ROW(cuMemcpy3DAsync, _v2, 3020, kContext),
     ROW(cuMemsetD8Async, , 3020, kInit),
     ROW(cuMemsetD16Async, , 3020, kInit),
     ROW(cuMemsetD32Async, , 3020, kInit),

@@ -85,6 +85,8 @@
   X(cuMemcpyDtoHAsync, 3020)                           \
   X(cuMemcpyDtoDAsync, 3020)                           \
   X(cuMemcpyPeerAsync, 4000)                           \
+  X(cuMemcpy2DAsync, 3020)                             \
+  X(cuMemcpy3DAsync, 3020)                             \
   X(cuMemsetD8Async, 3020)                             \
   X(cuMemsetD16Async, 3020)                            \
   X(cuMemsetD32Async, 3020)                            \

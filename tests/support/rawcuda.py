@@ -42,6 +42,8 @@ _V2 = {
     "cuMemGetInfo",
     "cuMemHostGetDevicePointer",
     "cuMemHostRegister",
+    "cuMemcpy2DAsync",
+    "cuMemcpy3DAsync",
     "cuMemcpyDtoDAsync",
     "cuMemcpyDtoH",
     "cuMemcpyDtoHAsync",
