@@ -1,4 +1,4 @@
-foreach name : ['files', 'pipelined', 'route', 'staging', 'stream_ordered', 'strided']
+foreach name : ['files', 'pipelined', 'pitched', 'route', 'staging', 'stream_ordered', 'strided']
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/transfer', kwargs: extension)
 endforeach
 
