@@ -12,8 +12,10 @@ from cudamem.buffers.base cimport (
 )
 from cudamem.buffers.host cimport host_array, host_side
 from cudamem.buffers.interop.array_interface cimport import_gpu_array
+from cudamem.buffers.interop.foreign cimport ForeignArray
 from cudamem.buffers.items cimport BYTE, ItemType
 from cudamem.buffers.operation cimport (
+    Operand,
     Operation,
     after_queueing,
     before_queueing,
@@ -37,6 +39,7 @@ from cudamem.runtime.sync.release_queue cimport IF_IDLE, keep_until
 from cudamem.runtime.sync.timeline cimport add_point, is_captured, poll_all, stream_synchronize
 from cudamem.runtime.upcalls cimport housekeeping
 from cudamem.transfer.pipelined cimport Copy, queue_dma
+from cudamem.transfer.pitched cimport PitchedPlan, plan_pitched, queue_pitched
 from cudamem.transfer.route cimport (
     DIRECT,
     STAGED_BLOCKING,
@@ -49,6 +52,8 @@ from cudamem.transfer.route cimport (
 from cudamem.transfer.strided cimport is_plain
 
 import numpy as np
+
+from cudamem.driver.errors import NotSupportedError
 
 cdef object _ndarray = np.ndarray
 
@@ -269,19 +274,97 @@ cdef int _copy_on(
     return check(status, "copying between device buffers")
 
 
-cdef int _copy_device(Buffer buf, Buffer other, bint into_buf, object stream, bint wait) except -1:
-    cdef Buffer target = buf if into_buf else other, source = other if into_buf else buf, spare
+cdef inline Stream _stream_between(Buffer buf, Buffer other, object stream):
     cdef Stream chosen = None if stream is None else resolve_stream(stream, buf._stream._device)
     require_open(other)
     # Between devices, a stream of either will do.
-    chosen = choose_stream(
+    return choose_stream(
         other if chosen is not None and chosen._device is other._stream._device else buf, chosen)
+
+
+cdef int _copy_device(Buffer buf, Buffer other, bint into_buf, object stream, bint wait) except -1:
+    cdef Buffer target = buf if into_buf else other, source = other if into_buf else buf, spare
+    cdef Stream chosen = _stream_between(buf, other, stream)
     cdef Buffer exported = buf if wait and stream is None else None
     if target._ptr == source._ptr or not _overlaps(buf, range_of(other, READ)):
         return _copy_on(chosen, target, source, wait, exported)
     spare = _spare_for(buf, chosen)
     _copy_on(chosen, spare, source, wait=False, exported=exported)
     return _copy_on(chosen, target, spare, wait)
+
+
+cdef inline int _ordinal(Stream stream) noexcept:
+    return stream._device.context.ordinal
+
+
+cdef Buffer _spare_beside(Buffer buf, ForeignArray array, Stream stream):
+    """Room for the packed items of `array`, on its device, which is that of `stream`."""
+    cdef Buffer spare = Buffer.__new__(Buffer)
+    spare._item, spare._nbytes = BYTE, buf._nbytes
+    allocate_beside(spare, buf if _ordinal(buf._stream) == _ordinal(stream) else array, stream)
+    return spare
+
+
+cdef int _copy_pitched(
+    Stream stream, Buffer packed, ForeignArray array, PitchedPlan* plan, bint wait,
+    Buffer exported=None,
+) except -1:
+    """Like `_copy_on`, for a strided array and a buffer apart from it on the same device."""
+    cdef Buffer scratch = _spare_beside(packed, array, stream) if plan.mirrors else packed
+    cdef Operation op
+    cdef Operand[3] operands
+    cdef CUresult status
+    begin(&op, stream, packed._nbytes)
+    op.operands = operands
+    try:
+        use(&op, array, not plan.packing, first_contents=False)
+        use(&op, packed, plan.packing or plan.mirrors, first_contents=False)
+        if plan.mirrors:
+            use(&op, scratch, WRITE, first_contents=False)
+        if exported is not None and not is_captured(op.timeline):
+            find_library_work(root_of(exported), &op.awaited)
+        with nogil:
+            status = before_queueing(&op)
+            status = status or queue_pitched(plan, packed._ptr, scratch._ptr, op.handle)
+            status = _finish(&op, status, wait and not is_captured(op.timeline))
+    finally:
+        end(&op)
+    return check(status, "copying a strided GPU array")
+
+
+cdef int _copy_strided(
+    Buffer buf, ForeignArray array, bint into_buf, object stream, bint wait
+) except -1:
+    _check_match(buf, array.item, array.item_shape, array.layout.nbytes)
+    if buf._readonly if into_buf else array._readonly:
+        refuse_write()
+    if not into_buf and array.may_repeat_items():
+        raise ValueError("several items of the destination share one place, as in a broadcast, "
+                         "or its axes are interleaved")
+    cdef Stream chosen = _stream_between(buf, array, stream)
+    # The driver's pitched copies are used only within the array's own device.
+    cdef Stream near = chosen if _ordinal(chosen) == _ordinal(array._stream) else array._stream
+    cdef Buffer exported = buf if wait and stream is None else None
+    cdef PitchedPlan plan
+    check(plan_pitched(&plan, &array.layout, into_buf, near._device.context.device),
+          "planning the copy of a strided GPU array")
+    if (_ordinal(buf._stream) == _ordinal(near) and not _overlaps(buf, range_of(array, READ))
+            and (into_buf or not plan.mirrors)):
+        return _copy_pitched(chosen, buf, array, &plan, wait, exported)
+    if near is not chosen and chosen.is_capturing:
+        raise NotSupportedError("a copy with a strided array on another device than the stream's "
+                                "cannot be captured in a graph; make the array contiguous first")
+    cdef Buffer spare = _spare_beside(buf, array, near)
+    if into_buf:
+        if near is not chosen:
+            near.wait(chosen)
+        _copy_pitched(near, spare, array, &plan, wait=False, exported=exported)
+        return _copy_on(chosen, buf, spare, wait)
+    _copy_on(chosen, spare, buf, wait=False, exported=exported)
+    _copy_pitched(near, spare, array, &plan, wait)
+    if near is not chosen:
+        chosen.wait(near)
+    return 0
 
 
 cdef int copy_any(Buffer buf, object other, bint into_buf, object stream, bint blocking) except -1:
@@ -294,7 +377,7 @@ cdef int copy_any(Buffer buf, object other, bint into_buf, object stream, bint b
     elif isinstance(other, _ndarray):
         return _copy_array(buf, host_array(other), into_buf, stream, blocking)
     else:
-        side = Buffer.__new__(Buffer)
+        side = ForeignArray.__new__(ForeignArray)
         chosen = (reopened(buf._stream) if stream is None
                   else resolve_stream(stream, buf._stream._device))
         foreign = import_gpu_array(side, other, chosen, strict=False)
@@ -304,6 +387,8 @@ cdef int copy_any(Buffer buf, object other, bint into_buf, object stream, bint b
                 raise TypeError(f"cannot copy {'from' if into_buf else 'to'} "
                                 f"{type(other).__name__}: it is not an array or a buffer")
             return _copy_array(buf, array, into_buf, stream, blocking)
+        if (<ForeignArray>side).is_strided():
+            return _copy_strided(buf, <ForeignArray>side, into_buf, stream, blocking)
     _check_match(buf, side._item, side._shape, side._nbytes)
     if side._on_host and side._ptr != buf._ptr and _overlaps(buf, range_of(side, READ)):
         return _copy_over_itself(buf, side, into_buf, stream, blocking)

@@ -234,9 +234,8 @@ def test_every_legal_spelling_is_accepted(entries):
 @pytest.mark.parametrize("strides", [(4, 8), (24, 8), (16, 4), (0, 4), (-12, 4)], ids=str)
 def test_an_array_that_is_not_c_contiguous_is_refused_with_advice(strides):
     foreign = Foreign.over(cm.DeviceBuffer((2, 3), "float32"), strides=strides)
-    for use in (cm.asbuffer, cm.DeviceBuffer((2, 3), "float32").copy_from):
-        with pytest.raises(ValueError, match="C-contiguous.*ascontiguousarray"):
-            use(foreign)
+    with pytest.raises(ValueError, match="C-contiguous.*ascontiguousarray"):
+        cm.asbuffer(foreign)
 
 
 @pytest.mark.parametrize(

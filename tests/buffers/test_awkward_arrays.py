@@ -170,6 +170,9 @@ def test_a_gpu_array_of_any_strides(strides, dlpack):
     array = Foreign(buf.ptr, (2, 3), "int32", keep=buf, strides=strides)
     if dlpack:
         array = Producer(buf.ptr, (2, 3), code=0, bits=32, strides=[s // 4 for s in strides])
+    copied = like(expected)
+    copied.copy_from(array)
+    assert_same(copied.to_host(), expected)
     if strides == (12, 4):
         assert_same(cm.asbuffer(array).to_host(), expected)
     else:

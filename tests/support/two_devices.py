@@ -10,8 +10,9 @@ import pytest
 import cudamem as cm
 from cudamem.adapters.client import client
 from support import MIB, random_bytes, rawcuda
-from support.buffers import held_briefly
+from support.buffers import assert_same, held_briefly, is_stuck
 from support.driver import is_open
+from support.strided import Twins
 
 SCENARIOS = []
 
@@ -260,3 +261,24 @@ def a_peers_work_on_exported_memory_is_waited_for():
     del buf
     assert not cm.DeviceBuffer.zeros(8 * MIB, pool=pool).to_host().any()
     cuda.synchronize(theirs)
+
+
+@scenario
+def a_strided_array_may_be_on_another_device():
+    for select in (np.transpose, np.flip):
+        for dlpack in (False, True):
+            twins = Twins((20, 30), "int32", select, dlpack=dlpack, device=1)
+            for suffix in ("", "_async"):
+                twins.check_reading("copy_from" + suffix, stream=cm.Stream(0))
+                twins.check_writing("copy_to" + suffix, stream=cm.Stream(0))
+    ours, theirs = cm.Stream(0), cm.Stream(1)
+    buf = cm.DeviceBuffer.zeros((20, 30), "int32", stream=ours)
+    buf.copy_from(twins.array, theirs)
+    assert_same(buf.to_host(), twins.view)
+    with cm.testing.hold(theirs):
+        twins.memory.zero(theirs)
+        buf.copy_to_async(twins.array)
+        assert is_stuck(ours)
+    assert_same(twins.memory.to_host(), twins.whole)
+    with pytest.raises(cm.NotSupportedError, match="another device"), cm.Graph.capture(ours):
+        buf.copy_from_async(twins.array)

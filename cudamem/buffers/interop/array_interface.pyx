@@ -17,7 +17,8 @@ from cudamem.buffers.interop.dlpack cimport (
     import_dlpack,
     stream_on,
 )
-from cudamem.buffers.items cimport is_c_order, item_type
+from cudamem.buffers.interop.foreign cimport set_strides
+from cudamem.buffers.items cimport item_type
 from cudamem.buffers.operation cimport order_stream_after
 from cudamem.driver.capturing cimport NOT_CAPTURING, capture_state
 from cudamem.driver.cuda cimport CUDA_SUCCESS
@@ -34,7 +35,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from cudamem.buffers.interop.dlpack import _NOT_CONTIGUOUS
 from cudamem.buffers.interop.tensors import current_stream, is_tensor
 from cudamem.buffers.items import is_native
 from cudamem.runtime.options import parse_integer
@@ -143,8 +143,7 @@ cdef int _read_layout(Buffer target, object source, object interface) except -1:
         strides = [parse_integer(stride, "a stride") for stride in strides]
         if len(strides) != len(shape):
             raise ValueError(f"strides {strides} do not match shape {shape}")
-        if not is_c_order(shape_of(target), strides, target._item.size):
-            raise ValueError(_NOT_CONTIGUOUS)
+        set_strides(target, strides, 1)
     return 0
 
 
@@ -181,7 +180,8 @@ cdef int _import(Buffer target, source, interface, stream, bint strict) except -
 cdef bint import_gpu_array(Buffer target, object source, object stream, bint strict) except -1:
     """Open `target` on another library's GPU array. False if `source` is not one.
 
-    DLPack comes first, because it names bfloat16 and tells the producer our stream.
+    DLPack comes first, because it names bfloat16 and tells the producer our stream. Only a
+    ForeignArray takes an array that is not C-contiguous.
     """
     if hasattr(source, "__dlpack_device__") and dlpack_is_on_gpu(source):
         try:

@@ -26,7 +26,8 @@ from cudamem.buffers.base cimport (
     root_of,
     set_layout,
 )
-from cudamem.buffers.items cimport ItemType, is_c_order, is_padded, item_type_of_dlpack
+from cudamem.buffers.interop.foreign cimport set_strides
+from cudamem.buffers.items cimport ItemType, is_padded, item_type_of_dlpack
 from cudamem.buffers.operation cimport await_libraries, host_access, order_stream_after
 from cudamem.driver.cuda cimport CU_STREAM_LEGACY, CU_STREAM_PER_THREAD
 from cudamem.driver.guards cimport ContextGuard
@@ -39,6 +40,8 @@ from cudamem.runtime.stream cimport default_stream, resolve_stream
 from cudamem.runtime.sync.registry cimport OURS, Timeline, enter_context
 from cudamem.runtime.sync.timeline cimport fence, fence_without_handle, point_now
 from cudamem.runtime.threads cimport python_is_running
+
+import sys
 
 import numpy as np
 
@@ -81,10 +84,7 @@ cdef struct Versioned:
     uint64_t flags
     Tensor tensor
 
-_NOT_CONTIGUOUS = (
-    "only C-contiguous GPU arrays can be used without a copy; make one first, with "
-    "cupy.ascontiguousarray(array) or tensor.contiguous()"
-)
+cdef dict _modules = sys.modules
 
 
 cdef void _end_export(void* managed, void* root) noexcept nogil:
@@ -234,8 +234,8 @@ cdef object export_dlpack(Buffer buf, stream, max_version, dl_device, copy):
 
 
 @cython.final
-@cython.internal
 @cython.no_gc
+@cython.internal
 cdef class ImportedTensor:
     """The tensor in a capsule. Once taken, it is returned to its library when this object dies.
 
@@ -388,12 +388,15 @@ cdef int import_dlpack(Buffer target, object source, object stream, bint strict)
     cdef ImportedTensor imported = ImportedTensor(capsule)
     _require_gpu(imported.tensor.device_type)
     set_layout(target, imported.shape, imported.item)
-    if imported.strides is not None and not is_c_order(imported.shape, imported.strides, 1):
-        raise ValueError(_NOT_CONTIGUOUS)
-    if target._nbytes and device_of_range(imported.address, target._nbytes) < 0:
-        raise ValueError(f"the DLPack tensor names {target._nbytes} bytes at "
-                         f"{imported.address:#x}, which no GPU can reach")
     target._ptr = imported.address
+    # CuPy divides its strides by the item size as unsigned numbers, and drops the remainder.
+    if isinstance(source, getattr(_modules.get("cupy"), "ndarray", ())):
+        set_strides(target, source.strides, 1)
+    elif imported.strides is not None:
+        set_strides(target, imported.strides, imported.item.size)
+    if target._nbytes and device_of_range(target._ptr, target._nbytes) < 0:
+        raise ValueError(f"the DLPack tensor names {target._nbytes} bytes at "
+                         f"{target._ptr:#x}, which no GPU can reach")
     target._imported = True
     target._readonly = imported.readonly if imported.versioned != NULL else _says_read_only(source)
     if chosen is None:

@@ -1,10 +1,10 @@
-foreach name : ['array_interface', 'dlpack']
+foreach name : ['array_interface', 'dlpack', 'foreign']
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/buffers/interop', kwargs: extension)
 endforeach
 
 py.install_sources(
   '__init__.py',
-  'dlpack.pyi',
+  'foreign.pyi',
   'tensors.py',
   subdir: 'cudamem/buffers/interop',
 )

@@ -19,6 +19,7 @@ from support.faults.kit import (
     same,
     scenario,
 )
+from support.strided import Twins
 
 
 @scenario
@@ -285,3 +286,21 @@ def array_interface(kit):
     foreign = Foreign.over(buf, stream=buf.__cuda_array_interface__["stream"])
     same(cm.asbuffer(foreign, stream=kit.first), SMALL)
     kit.buf[::1].copy_to(foreign)
+
+
+@scenario
+def strided_gpu_arrays(kit):
+    box = Twins((4, 5, 6), "int16", lambda whole: whole[:, :3, :4], stream=kit.first)
+    square = Twins((2, 2), "int16", np.transpose)
+    yield
+    box.check_reading(stream=kit.second)
+    box.check_writing("copy_to_async")
+    square.memory.copy_from(square.array)
+    same(square.memory, square.view)
+
+
+@scenario
+def a_reversed_gpu_array(kit):
+    twins = Twins(64, "int16", np.flip)
+    yield
+    twins.check_writing(stream=kit.second)

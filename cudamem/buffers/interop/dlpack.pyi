@@ -1,1 +1,0 @@
-_NOT_CONTIGUOUS: str
