@@ -10,6 +10,10 @@ cdef extern from "cudamem.h":
         CUDAMEM_LASTING_STREAMS
         CUDAMEM_UNKNOWN_STREAMS
         CUDAMEM_SLABS
+        CUDAMEM_MAY_WAIT
+        CUDAMEM_SYNCHRONOUS
+        CUDAMEM_NEVER_WAIT
+        CUDAMEM_DECLINED
 
     ctypedef struct cudamem_client
 
@@ -35,5 +39,9 @@ cdef extern from "cudamem.h":
         int (*reset_peaks)(cudamem_client*, int device) noexcept nogil
         int (*set_limit)(cudamem_client*, int device, uint64_t nbytes) noexcept nogil
         int (*trim)(cudamem_client*, int device) noexcept nogil
+        int (*upload)(cudamem_client*, void* target, const void* source, size_t nbytes, int device,
+                      void* stream, int waiting) noexcept nogil
+        int (*download)(cudamem_client*, void* target, const void* source, size_t nbytes,
+                        int device, void* stream) noexcept nogil
 
     const cudamem_api* cudamem_import() except NULL

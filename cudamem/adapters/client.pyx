@@ -16,6 +16,8 @@ from cudamem.adapters.native_client cimport (
     client_stats,
     client_trim,
 )
+from cudamem.adapters.native_pinned cimport bind_pinned
+from cudamem.adapters.routing cimport api_download, api_upload
 from cudamem.capi cimport (
     CUDAMEM_API_VERSION,
     CUDAMEM_LASTING_STREAMS,
@@ -93,6 +95,10 @@ cdef class Client:
         """The cudamem_client pointer. Call `bind` before native code allocates through it."""
         return <uintptr_t>self.native
 
+    def fence_frees_over_context(self):
+        """Let a freed block leave its stream only after all of the context's earlier work."""
+        self.native.owns_timelines = True
+
     def use(self, MemPool pool):
         """Take new memory on the device of `pool` from it; with None, from the default pools."""
         if pool is None:
@@ -116,6 +122,7 @@ cdef class Client:
             pools.append(pool)
         for ordinal, pool in reversed(list(enumerate(pools))):
             client_bind(self.native, ordinal, pool._arena, _backing_for(self, pool))
+        bind_pinned()
         self.pools = pools
         for ordinal, peer in list(self.peers or ()):
             if pools[ordinal].access(peer) != Access.READ_WRITE:
@@ -248,7 +255,8 @@ cdef int _trim(cudamem_client* native, int device) noexcept nogil:
 
 
 cdef cudamem_api _api = cudamem_api(CUDAMEM_API_VERSION, _open_client, _allocate, _free,
-                                    _record_stream, _stats, _reset_peaks, _set_limit, _trim)
+                                    _record_stream, _stats, _reset_peaks, _set_limit, _trim,
+                                    api_upload, api_download)
 
 API_ADDRESS = <uintptr_t>&_api
 _C_API = PyCapsule_New(&_api, "cudamem_api", NULL)

@@ -11,13 +11,15 @@ from typing import Any
 import cupy
 from cupy import cuda
 
-from cudamem.adapters import cupy_memory
+from cudamem.adapters import cupy_copies, cupy_memory
 from cudamem.adapters.client import client
 from cudamem.adapters.cupy_memory import Usage, device_usage, pinned_usage, set_class
 from cudamem.memory.pinned import pinned_pool
 from cudamem.memory.pool import MemPool
 
 _UNLIMITED = 2**64 - 1
+
+route_copies, copy_obstacle = cupy_copies.route_copies, cupy_copies.obstacle
 
 _client = client("cupy")
 _former_allocator: Any = None  # None unless installed

@@ -1,4 +1,7 @@
-foreach name : ['client', 'cupy_memory', 'native_client', 'torch_support']
+foreach name : [
+  'client', 'cupy_copies', 'cupy_memory', 'native_client', 'native_pinned', 'numba_copies',
+  'routing', 'torch_support',
+]
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/adapters', kwargs: extension)
 endforeach
 
@@ -7,12 +10,15 @@ py.install_sources(
   'client.pyi',
   'cuda_core.py',
   'cupy.py',
+  'cupy_copies.pyi',
   'cupy_memory.pyi',
   'numba.py',
+  'numba_copies.pyi',
   'numba_cuda_mlir.py',
   'numba_plugin.py',
   'registry.py',
   'rmm.py',
+  'routing.pyi',
   'torch.py',
   'torch_build.py',
   'torch_holders.py',
@@ -27,9 +33,11 @@ py.install_sources(
   'torch_shim/allocator.cpp',
   'torch_shim/blocks.hpp',
   'torch_shim/common.hpp',
+  'torch_shim/copies.cpp',
   'torch_shim/forwarder.hpp',
   'torch_shim/history.hpp',
   'torch_shim/ledger.hpp',
+  'torch_shim/pinned.hpp',
   'torch_shim/private_pools.hpp',
   'torch_shim/segments.hpp',
   'torch_shim/sharing.hpp',

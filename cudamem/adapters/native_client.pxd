@@ -9,7 +9,7 @@ from cudamem.memory.allocator.allocation cimport Allocation, Backing
 from cudamem.memory.allocator.arena cimport Shortage
 from cudamem.memory.allocator.blocks cimport Arena
 from cudamem.memory.allocator.trimming cimport ArenaPointer
-from cudamem.runtime.sync.registry cimport Context
+from cudamem.runtime.sync.registry cimport Context, Timeline
 
 
 cdef struct Source:  # where a client's new blocks come from
@@ -25,6 +25,7 @@ cdef struct DeviceUsage:  # what one client has on one device
     uint64_t allocations
     uint64_t total_allocations
     uint64_t limit
+    Timeline* default_stream  # made when first needed, if `owns_timelines`; holds a reference
 
 
 cdef cppclass ClientAllocation:
@@ -39,6 +40,7 @@ cdef cppclass NativeClient:  # what cudamem.h calls a client; never destroyed
     LightLock lock
     int owner_id
     unsigned flags
+    bint owns_timelines  # see `_own_timeline`
     bint names_peers  # it says which devices need each other's memory
     vector[DeviceUsage] devices
     unordered_map[uint64_t, ClientAllocation] live  # by address
@@ -55,6 +57,7 @@ cdef struct ClientRequest:
 
 cdef void client_bind(NativeClient*, int device, Arena*, Backing) noexcept nogil
 cdef CUresult client_device(NativeClient*, int* device) noexcept nogil
+cdef CUresult client_context(NativeClient*, int device, Context** found) noexcept nogil
 cdef Source client_source(NativeClient*, int device) noexcept nogil
 cdef void list_shared_arenas(int device, vector[ArenaPointer]* found) noexcept nogil
 cdef CUresult client_allocate_cached(ClientRequest*) noexcept nogil

@@ -4,8 +4,11 @@ from cython.operator cimport dereference
 from libcpp.utility cimport move
 
 from cudamem.capi cimport CUDAMEM_LASTING_STREAMS, CUDAMEM_SLABS, CUDAMEM_UNKNOWN_STREAMS
+from cudamem.driver.capturing cimport capture_state
 from cudamem.driver.cuda cimport (
+    CU_STREAM_LEGACY,
     CU_STREAM_PER_THREAD,
+    CUDA_ERROR_INVALID_CONTEXT,
     CUDA_ERROR_INVALID_VALUE,
     CUDA_ERROR_NOT_INITIALIZED,
     CUDA_ERROR_NOT_READY,
@@ -14,7 +17,7 @@ from cudamem.driver.cuda cimport (
     CUcontext,
     CUdevice,
 )
-from cudamem.driver.guards cimport ScopeGuard, locked
+from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked
 from cudamem.driver.loader cimport cu, forked
 from cudamem.memory.allocator.allocation cimport (
     SLABS,
@@ -40,9 +43,11 @@ from cudamem.runtime.sync.capture_probe cimport any_capture_running
 from cudamem.runtime.sync.registry cimport (
     FOREIGN,
     SyncSet,
-    Timeline,
+    enter_context,
     release_timeline,
     retain_timeline,
+    timeline_new,
+    timeline_of_stream,
 )
 from cudamem.runtime.sync.timeline cimport is_captured, point_now
 
@@ -54,7 +59,8 @@ cdef void client_bind(
     arena.references.fetch_add(1)
     cdef ScopeGuard _lock = locked(native.lock)
     while native.devices.size() <= <size_t>device:
-        native.devices.push_back(DeviceUsage(Source(NULL, backing, False), 0, 0, 0, 0, UNLIMITED))
+        native.devices.push_back(
+            DeviceUsage(Source(NULL, backing, False), 0, 0, 0, 0, UNLIMITED, NULL))
     cdef Source* source = &native.devices[device].source
     if source.arena != NULL:
         arena_release(source.arena)
@@ -76,6 +82,16 @@ cdef CUresult client_device(NativeClient* native, int* device) noexcept nogil:
             status = cu.cuCtxGetDevice(&found)
         device[0] = found
     return status if <size_t>device[0] < native.devices.size() else CUDA_ERROR_INVALID_VALUE
+
+
+cdef CUresult client_context(NativeClient* native, int device, Context** found) noexcept nogil:
+    """A valid device's context, which it opens if need be."""
+    if forked:  # a child drops tensors too, and another thread may have held a lock
+        return CUDA_ERROR_NOT_INITIALIZED
+    cdef ScopeGuard lock = locked(native.lock)
+    found[0] = native.devices[device].source.arena.context
+    lock.reset()
+    return open_context(found[0]) if found[0].handle == NULL else CUDA_SUCCESS
 
 
 cdef inline Source _source_locked(NativeClient* native, int device) noexcept nogil:
@@ -134,13 +150,47 @@ cdef void _cancel_reservation(ClientRequest* wanted, int device) noexcept nogil:
     wanted.client.devices[device].used -= wanted.nbytes
 
 
+cdef inline Timeline* _own_default_timeline(NativeClient* native, Context* context) noexcept nogil:
+    cdef ScopeGuard _lock = locked(native.lock)
+    cdef Timeline** kept = &native.devices[context.ordinal].default_stream
+    if kept[0] == NULL or kept[0].context != context:  # as after a reset
+        release_timeline(kept[0])
+        kept[0] = timeline_new(context, CU_STREAM_LEGACY, FOREIGN, 0)
+    return retain_timeline(kept[0])
+
+
+cdef inline CUresult _own_timeline(
+    NativeClient* native, Context* context, CUstream stream, Timeline** found
+) noexcept nogil:
+    """Like `timeline_of_handle`, but a second one for the stream, fenced only over the context.
+
+    PyTorch reuses a block only on the stream that made it, and programs rely on that: they may drop
+    a tensor that another stream still reads, and only then make the first stream wait. So before
+    such a block goes anywhere else, all the context's work must have passed its free.
+    """
+    cdef unsigned long long stream_id = 0
+    if stream == NULL or stream == CU_STREAM_LEGACY:
+        found[0] = _own_default_timeline(native, context)
+        return CUDA_SUCCESS
+    cdef ContextGuard entered = enter_context(context)
+    if entered.status or capture_state(stream) or cu.cuStreamGetId(stream, &stream_id):
+        return timeline_of_handle(context, stream, found)
+    found[0] = timeline_of_stream(stream, ~stream_id)
+    return CUDA_ERROR_INVALID_CONTEXT if found[0] == NULL else CUDA_SUCCESS
+
+
 cdef inline CUresult _take_block(
     ClientRequest* wanted, Arena* arena, Request* request, Shortage* shortage, Block** block
 ) noexcept nogil:
     cdef CUresult status = CUDA_SUCCESS
     if arena.context.handle == NULL:
         status = CUDA_ERROR_NOT_READY if shortage == NULL else open_context(arena.context)
-    if not (wanted.client.flags & CUDAMEM_UNKNOWN_STREAMS or wanted.segment_source != NULL):
+    if wanted.client.flags & CUDAMEM_UNKNOWN_STREAMS or wanted.segment_source != NULL:
+        pass
+    elif wanted.client.owns_timelines:
+        status = status or _own_timeline(
+            wanted.client, arena.context, wanted.stream, &request.timeline)
+    else:
         status = status or timeline_of_handle(arena.context, wanted.stream, &request.timeline)
     if status != CUDA_SUCCESS:
         return status
@@ -279,11 +329,17 @@ cdef Context* _context_of(NativeClient* native, uint64_t address) noexcept nogil
     return native.live[address].arena.context
 
 
+cdef inline bint _is_same_stream(Timeline* a, Timeline* b) noexcept nogil:
+    return (a.context == b.context and a.handle.load() == b.handle.load() != CU_STREAM_PER_THREAD
+            and not is_captured(a) and not is_captured(b))
+
+
 cdef CUresult _record(NativeClient* native, uint64_t address, Timeline* timeline) noexcept nogil:
     cdef ScopeGuard _lock = locked(native.lock)
     if not native.live.count(address):
         return CUDA_ERROR_INVALID_VALUE
-    if native.live[address].allocation.timeline != timeline:
+    cdef Timeline* own = native.live[address].allocation.timeline
+    if own != timeline and not (native.owns_timelines and _is_same_stream(own, timeline)):
         add_recorded_stream(&native.live[address].allocation, timeline)
     return CUDA_SUCCESS
 

@@ -4,11 +4,16 @@
 installed without Numba. So importing this module imports neither.
 """
 
+from functools import partial
+
 from cudamem.adapters import numba_plugin
 from cudamem.adapters.numba_plugin import MemoryManager
 from cudamem.memory.pool import MemPool
 
 _numba_memory_manager = MemoryManager
+
+route_copies = partial(numba_plugin.route_copies, "numba.cuda")
+copy_obstacle = partial(numba_plugin.copy_obstacle, "numba.cuda")
 
 
 def install(pool: MemPool | None) -> None:

@@ -1,7 +1,12 @@
 """The adapter for numba-cuda-mlir. Its memory counts as Numba's."""
 
+from functools import partial
+
 from cudamem.adapters import numba_plugin
 from cudamem.memory.pool import MemPool
+
+route_copies = partial(numba_plugin.route_copies, "numba_cuda_mlir.cuda")
+copy_obstacle = partial(numba_plugin.copy_obstacle, "numba_cuda_mlir.cuda")
 
 
 def install(pool: MemPool | None) -> None:

@@ -14,6 +14,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from cudamem.adapters import numba_copies
 from cudamem.adapters.client import SLABS, UNKNOWN_STREAMS, client
 from cudamem.driver.errors import OutOfMemoryError
 from cudamem.memory.pool import MemPool
@@ -168,3 +169,13 @@ def uninstall(package: str) -> None:
         _switch(driver, former)
     if not _former:  # they share the client
         _client.use(None)
+
+
+def route_copies(package: str, routing: bool) -> None:
+    """Start or stop routing that Numba's host copies."""
+    numba_copies.route_copies(_find_driver(package), routing)
+
+
+def copy_obstacle(package: str) -> str | None:
+    """Return why that Numba's copies cannot be routed, or None if they can."""
+    return numba_copies.obstacle(_find_driver(package))

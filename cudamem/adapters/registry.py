@@ -1,6 +1,7 @@
 """Installing cudamem as other libraries' allocator.
 
-Each adapter is a module with `install(pool)` and `uninstall()`, both safe to repeat.
+Each adapter is a module with `install(pool)` and `uninstall()`, both safe to repeat. One whose
+library copies host memory also has `route_copies(routing)` and `copy_obstacle()`.
 `_cudamem_startup.libraries` lists them, and waits for their libraries to be imported.
 """
 
@@ -9,15 +10,28 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 
 from _cudamem_startup.libraries import BY_DEFAULT, LIBRARIES, Adapter, check_names
 from cudamem.driver.errors import CudaError
 from cudamem.memory.pool import MemPool
 from cudamem.memory.use_pool import check_pool_for_libraries
+from cudamem.runtime.options import env_flag
 
 _installed: set[Adapter] = set()
 # For an adapter that is yet to be installed: the pool that it was given for each device.
 _chosen_pools: dict[Adapter, dict[int, MemPool]] = {}
+_own_copies: set[Adapter] = set()  # those that were installed with `copies=False`
+
+
+def copies_are_allowed() -> bool:
+    """Return whether the environment lets host copies be routed."""
+    return not env_flag("CUDAMEM_NO_COPIES")
+
+
+def _route_copies(module: ModuleType, routing: bool) -> None:
+    if hasattr(module, "route_copies"):
+        module.route_copies(routing)
 
 
 def _is_imported(adapter: Adapter) -> bool:
@@ -54,22 +68,27 @@ def install_adapter(adapter: Adapter) -> None:
     adapter.stop_waiting()
     pools = list(filter(_in_service, _chosen_pools.pop(adapter, {}).values()))
     module = import_module(adapter.module)
+    routing = adapter not in _own_copies and copies_are_allowed()
     for pool in pools or (None,):
         module.install(pool)
     _installed.add(adapter)
+    _route_copies(module, routing)
 
 
-def install(*names: str, pool: MemPool | None = None) -> tuple[str, ...]:
+def install(*names: str, pool: MemPool | None = None, copies: bool = True) -> tuple[str, ...]:
     """Make libraries allocate from cudamem, and return their names.
 
     `names` are of "cupy", "numba", "torch", "cuda.core" and "rmm", which are imported now. With
     none, it takes CuPy, Numba and PyTorch, each as it is imported, and prints a line for one that
     must keep its allocator. They use `pool` on its device, and else each device's default pool.
-    Arrays that exist already stay valid.
+    Arrays that exist already stay valid. With `copies`, their large copies of pageable memory go
+    through cudamem's copy engine.
     """
     check_names(names)
     if pool is not None:
         check_pool_for_libraries(pool)
+    if not isinstance(copies, bool):
+        raise TypeError(f"copies must be True or False, not {type(copies).__name__}")
     for name in names:
         check_present(name)
     covered = []
@@ -78,6 +97,7 @@ def install(*names: str, pool: MemPool | None = None) -> tuple[str, ...]:
         present = list(filter(_is_present, adapters))
         at_once = (list(filter(_is_imported, present)) or present[:1]) if names else []
         for adapter in adapters:
+            (_own_copies.discard if copies else _own_copies.add)(adapter)
             if pool is None:
                 _chosen_pools.pop(adapter, None)
             else:
@@ -102,8 +122,22 @@ def uninstall(*names: str) -> None:
             adapter.stop_waiting()
             _chosen_pools.pop(adapter, None)
             if adapter in _installed:
-                import_module(adapter.module).uninstall()
+                module = import_module(adapter.module)
+                _route_copies(module, routing=False)
+                module.uninstall()
                 _installed.discard(adapter)
+
+
+def copy_obstacles() -> dict[str, str | None]:
+    """Import each library that is present, and say why its copies cannot be routed, if so."""
+    found: dict[str, str | None] = {}
+    for name in BY_DEFAULT:
+        for adapter in filter(_is_present, LIBRARIES[name]):
+            try:
+                found[adapter.trigger] = import_module(adapter.module).copy_obstacle()
+            except Exception as error:  # it cannot be imported, or cannot take cudamem at all
+                found[adapter.trigger] = str(error).strip().partition("\n")[0]
+    return found
 
 
 def get_include() -> str:

@@ -1,6 +1,8 @@
 """PyTorch's CUDA allocator. PyTorch itself is imported only by `install`."""
 
+import contextlib
 import functools
+import gc
 import itertools
 import os
 import threading
@@ -12,13 +14,14 @@ from cudamem.adapters import torch_sharing
 from cudamem.adapters.client import LASTING_STREAMS, client
 from cudamem.adapters.torch_build import Target, build
 from cudamem.adapters.torch_holders import largest_holders
-from cudamem.adapters.torch_library import Reply, Shim
+from cudamem.adapters.torch_library import Reply, Shim, has_copy_hook
 from cudamem.memory.pool import MemPool
 
 # For history that was on before installing, since PyTorch does not tell its settings.
 _INHERITED_HISTORY = {"stacks": "python", "max_entries": 1_000_000}
 
 _client = client("torch", LASTING_STREAMS)
+_client.fence_frees_over_context()
 _lock = threading.RLock()
 _shim: Shim | None = None
 # PyTorch says which devices need each other's memory, once for each pair.
@@ -67,6 +70,12 @@ def _continue_from_native(torch: Any, shim: Shim) -> None:
     # Graph trees check that each of their storages has the current allocator's deleter.
     for name in ("_has_Standard_Deleter", "_free_And_Remove_DeleterFn"):
         setattr(torch._C, name, _adopting(shim, getattr(torch._C, name)))
+    # A storage grows through the allocator that made it, as FSDP's do at every step.
+    with torch._C.DisableTorchFunction():
+        for item in gc.get_objects():
+            if issubclass(type(item), torch.Tensor) and item.is_cuda:
+                with contextlib.suppress(RuntimeError):  # it has no storage of its own
+                    shim.adopt(item.untyped_storage()._cdata)
     if torch._C._cuda_isHistoryEnabled():
         torch.cuda.memory._record_memory_history(**_INHERITED_HISTORY)
 
@@ -115,3 +124,21 @@ def uninstall() -> None:
     """Make PyTorch allocate from its own cache again."""
     if _shim is not None:
         _shim.serve(False)
+        torch = import_module("torch")
+        if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.empty_cache()  # which PyTorch's own allocator could not reach
+
+
+def route_copies(routing: bool) -> None:
+    """Start or stop routing PyTorch's host copies, and serving its pinned memory."""
+    if _shim is not None:
+        _shim.route_copies(routing)
+
+
+def copy_obstacle() -> str | None:
+    """Return why PyTorch's copies cannot be routed, if so. It may compile the shim."""
+    torch = import_module("torch")
+    _require_native_allocator(torch)
+    if has_copy_hook(build(Target.of(torch))):
+        return None
+    return f"PyTorch {torch.__version__} lacks the hook that cudamem uses"

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,14 @@ from cudamem.adapters.registry import get_include
 
 OLDEST, NEWEST = (2, 8), (2, 16)  # the releases that the shim is checked against
 
-_SOURCES = Path(__file__).with_name("torch_shim")
+SOURCES = Path(__file__).with_name("torch_shim")
 _CLASSES = {  # whose virtual functions the shim overrides
-    "c10/core/Allocator.h": "struct C10_API Allocator",
-    "c10/cuda/CUDACachingAllocator.h": "class CUDAAllocator",
+    "ATen/core/CachingHostAllocator.h": r"struct TORCH_API Host(?:Allocator|Stats) ",
+    "c10/core/Allocator.h": r"struct C10_API Allocator ",
+    "c10/cuda/CUDACachingAllocator.h": r"class CUDAAllocator ",
 }
 _FLAGS = ("-std=c++2a", "-O2", "-DNDEBUG", "-w", "-shared", "-fPIC", "-fvisibility=hidden")
-_LIBRARIES = ("-lc10", "-lc10_cuda")
+_LIBRARIES = ("-lc10", "-lc10_cuda", "-ltorch_cpu")
 
 # NVIDIA's runtime wheel, which PyTorch depends on, includes two headers that come only with nvcc.
 # Host code needs nothing of them but these annotations.
@@ -82,7 +84,7 @@ def cache_folder() -> Path:
 def _key(target: Target) -> str:
     # Machines that share a home folder may differ in processor or C library.
     machine = (platform.machine(), platform.libc_ver())
-    paths = [*sorted(_SOURCES.iterdir()), Path(get_include(), "cudamem.h")]
+    paths = [*sorted(SOURCES.iterdir()), Path(get_include(), "cudamem.h")]
     sources = [path.read_bytes() for path in paths]
     recipe = (_FLAGS, _LIBRARIES, _STAND_INS)
     facts = (target.version, target.cuda_major, target.cxx11_abi, machine, sources, recipe)
@@ -129,8 +131,8 @@ def _features(headers: Path) -> list[str]:
     code = ""
     for name, start in _CLASSES.items():
         text = re.sub(r"//.*", "", (headers / name).read_text(errors="replace"))
-        code += text.partition(start)[2].partition("\n};")[0]
-    shim = "".join(path.read_text() for path in _SOURCES.iterdir())
+        code += "".join(re.findall(start + r".*?\n};", text, re.DOTALL))
+    shim = "".join(path.read_text() for path in SOURCES.iterdir())
     words = set(re.findall(r"\bHAS_(\w+)", shim)) & set(re.findall(r"\w+", code))
     return [f"-DHAS_{word}" for word in sorted(words)]
 
@@ -149,18 +151,17 @@ def _command(target: Target) -> list[str]:
         "-DTORCH_RELEASE={}{:02}".format(*target.release),
         *_features(headers),
         *(f"-I{folder}" for folder in (get_include(), headers, _cuda_headers(target))),
-        str(_SOURCES / "allocator.cpp"),
     ]
 
 
-def compile_shim(target: Target, output: Path, *options: str) -> None:
-    """Compile the allocator to `output`, with further compiler `options`, or raise RuntimeError.
+def run_compiler(target: Target, output: Path, *arguments: str) -> None:
+    """Make `output` from the files and options in `arguments`, or raise RuntimeError.
 
     Stand-in headers are written beside `output`, so give it a folder of its own.
     """
-    command = [*_command(target), *options, f"-I{output.parent}", "-o", str(output)]
+    command = [*_command(target), *arguments, f"-I{output.parent}", "-o", str(output)]
     stand_ins = output.parent / "crt"
-    stand_ins.mkdir()
+    stand_ins.mkdir(parents=True)
     for name, text in _STAND_INS.items():
         (stand_ins / name).write_text(text)
     done = subprocess.run(command, capture_output=True, errors="replace", check=False)
@@ -170,6 +171,24 @@ def compile_shim(target: Target, output: Path, *options: str) -> None:
             f"for {_dotted(OLDEST)} to {_dotted(NEWEST)}.\n{shlex.join(command)}\n"
             f"{done.stderr[:4000]}"
         )
+
+
+def link_options(target: Target) -> list[str]:
+    """Return PyTorch's libraries. No search path is recorded, since PyTorch has loaded them."""
+    return [f"-L{target.folder / 'lib'}", *_LIBRARIES]
+
+
+def _compile(target: Target, folder: Path) -> list[str]:
+    """Return the object files. A PyTorch that copies in another way still gets the allocator."""
+
+    def compile_one(name: str) -> str:
+        output = folder / name / f"{name}.o"
+        run_compiler(target, output, "-c", str(SOURCES / f"{name}.cpp"))
+        return str(output)
+
+    with ThreadPoolExecutor() as threads:
+        allocator, copies = (threads.submit(compile_one, name) for name in ("allocator", "copies"))
+        return [allocator.result(), *([] if copies.exception() else [copies.result()])]
 
 
 def build(target: Target) -> Path:
@@ -190,7 +209,6 @@ def build(target: Target) -> Path:
     # Each process builds apart and then renames, so none waits for a lock or loads half a file.
     with scratch as folder:
         output = Path(folder, library.name)
-        # No search path is recorded: PyTorch has loaded these, and the CUDA runtime, already.
-        compile_shim(target, output, f"-L{target.folder / 'lib'}", *_LIBRARIES)
+        run_compiler(target, output, *_compile(target, Path(folder)), *link_options(target))
         output.replace(library)
     return library

@@ -59,6 +59,12 @@ def _answering(function: Callable[..., Reply]) -> Callable[..., bool]:
     return call
 
 
+def has_copy_hook(path: Path) -> bool:
+    """Return whether the shim at `path` can route this PyTorch's copies."""
+    ask = getattr(ctypes.CDLL(str(path)), "cudamem_torch_has_copy_hook", None)
+    return ask is not None and bool(ctypes.cast(ask, CFUNCTYPE(c_bool))())
+
+
 class Shim:
     """Making one puts the shim in front of PyTorch's allocator, for the rest of the process.
 
@@ -70,6 +76,7 @@ class Shim:
         self, path: Path, client: Client, has_listeners: bool, **callbacks: Callable[..., Reply]
     ) -> None:
         self._library = library = ctypes.CDLL(str(path))
+        self._can_route = has_copy_hook(path)
         self._callbacks = _Python(
             *(kind(_answering(callbacks[name])) for name, kind in _Python._fields_)
         )
@@ -84,6 +91,11 @@ class Shim:
         """Choose whether new memory comes from cudamem, or from PyTorch's own allocator."""
         self._library.cudamem_torch_serve(serving)
 
+    def route_copies(self, routing: bool) -> None:
+        """Choose whether host copies and pinned memory are cudamem's, where they can be."""
+        if self._can_route:
+            self._library.cudamem_torch_route_copies(c_bool(routing))
+
     def start(self) -> None:
         """Say that the client has been bound to its pools."""
         answer = _Answer()
@@ -91,5 +103,5 @@ class Shim:
             raise RuntimeError(bytes(answer.text)[: answer.length].decode(errors="replace"))
 
     def adopt(self, storage: int) -> None:
-        """Give the shim's deleter to the StorageImpl at an address."""
+        """Make the shim the allocator of the StorageImpl at an address, if PyTorch's own was."""
         self._library.cudamem_torch_adopt(storage)

@@ -8,3 +8,4 @@ cdef class PinnedHostBuffer(Buffer):
 
 cdef PinnedHostBuffer new_pinned(object shape, ItemType item)
 cdef object as_requested(object array, object dtype, object copy)
+cdef PinnedHostBuffer new_shared_pinned(object nbytes)

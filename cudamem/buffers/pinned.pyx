@@ -42,6 +42,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, cu
+from cudamem.memory.allocator.allocation cimport SHARED_SLABS
 from cudamem.memory.pinned cimport the_pinned_pool
 from cudamem.memory.resource cimport Resource
 from cudamem.memory.unpooled cimport registered_memory, write_combined_memory
@@ -88,6 +89,14 @@ cdef int _allocate(Buffer pin, object shape, ItemType item, int flags) except -1
 
 cdef inline int _flags(bint portable, bint mapped, bint write_combined) noexcept:
     return _PORTABLE * portable | _MAPPED * mapped | _WRITE_COMBINED * write_combined
+
+
+cdef PinnedHostBuffer new_shared_pinned(object nbytes):
+    """For a library whose own pinned memory a fork would share."""
+    cdef PinnedHostBuffer pin = PinnedHostBuffer.__new__(PinnedHostBuffer)
+    pin._allocation.backing = SHARED_SLABS
+    _allocate(pin, nbytes, BYTE, _PORTABLE)
+    return pin
 
 
 cdef PinnedHostBuffer new_pinned(object shape, ItemType item):

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import numpy as np
 
 import cudamem as cm
+from cudamem.adapters import registry
 from cudamem.runtime import host
 from cudamem.runtime.options import format_size
 from cudamem.runtime.properties import runtime_version
@@ -46,6 +47,16 @@ def _describe(device: cm.Device) -> None:
             print(f"  {title}: {', '.join(names)}")
 
 
+def _describe_routing() -> None:
+    if not registry.copies_are_allowed():
+        print("Host copies: left alone, since CUDAMEM_NO_COPIES is set")
+    elif host.copy_threads() < 2:
+        print("Host copies: left alone, since there is only one thread for copies")
+    else:
+        for name, obstacle in registry.copy_obstacles().items():
+            print(f"Host copies of {name}: {f'left alone; {obstacle}' if obstacle else 'routed'}")
+
+
 def run() -> int:
     """Print what cudamem finds on this machine. Having no GPU is a finding, not a failure."""
     print(f"cudamem {cm.__version__}, Python {platform.python_version()}, NumPy {np.__version__}")
@@ -65,4 +76,5 @@ def run() -> int:
     print(f"Runtime: {_version(runtime_version())}")
     for ordinal in range(cm.device_count()):
         _describe(cm.Device(ordinal))
+    _describe_routing()
     return 0

@@ -28,7 +28,8 @@ def _add_run_options(command: argparse.ArgumentParser) -> None:
         help="save a trace of device 0's pool, as .csv or .csv.gz; "
         "other devices and processes get files beside it",
     )
-    option("--report", action="store_true", help="print each pool's statistics at exit")
+    option("--report", action="store_true", help="print the pools' and copies' figures at exit")
+    option("--no-copies", action="store_true", help="leave the libraries' host copies alone")
     option("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     option("command", nargs=argparse.REMAINDER, help="the program, and its arguments")
 
@@ -43,6 +44,7 @@ def _add_run_options(command: argparse.ArgumentParser) -> None:
             max_size=args.max_size,
             record=args.record,
             report=args.report,
+            copies=not args.no_copies,
         )
 
     command.set_defaults(run=start)

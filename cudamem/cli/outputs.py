@@ -19,10 +19,12 @@ from typing import cast
 
 from _cudamem_startup import LEDGER, RECORD, REPORT, is_main, options
 from _cudamem_startup.libraries import say
+from cudamem.adapters.routing import routed
 from cudamem.driver.errors import CudaError
 from cudamem.memory.pool import MemPool, default_pool_watchers
 from cudamem.memory.pool_base import Pool
 from cudamem.memory.recording import Recorder, empty_trace, has_rows, recording
+from cudamem.runtime.options import format_size
 
 _driver_process = 0  # the process that made a default pool; a fork of it can use no pool
 _finished_process = 0
@@ -108,12 +110,22 @@ def _allocations(pool: Pool) -> int | None:
         return None
 
 
+def _routing_report() -> list[str]:
+    rows = [
+        f"  {way:<10}{format_size(nbytes):>12} in {copies:,} {'copy' if copies == 1 else 'copies'}"
+        f", at {nbytes / seconds / 1e9:.1f} GB/s"
+        for way, (copies, nbytes, seconds) in zip(("uploads", "downloads"), routed(), strict=True)
+        if copies
+    ]
+    return ["\n".join(["Routed copies", *rows])] if rows else []
+
+
 def _report() -> bool:
     """Print the statistics of each pool that was used, and return whether there was one."""
     # Asking the collector finds the program's own pools too, and loads no driver.
     gc.unfreeze()
     pools = [item for item in gc.get_objects() if issubclass(type(item), Pool)]
-    reports = sorted(pool.report() for pool in pools if _allocations(pool))
+    reports = sorted(pool.report() for pool in pools if _allocations(pool)) + _routing_report()
     if reports:
         identity = _identity()
         label = ", ".join(map(" ".join, identity))

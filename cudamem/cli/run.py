@@ -69,11 +69,14 @@ def run(
     max_size: str | None = None,
     record: str | None = None,
     report: bool = False,
+    copies: bool = True,
 ) -> NoReturn:
     """Replace this process with a script, a module or a command, which `command` starts with."""
     target = command[0]
     chosen = libraries.parse(names)
     variables = children.variables(names) | _output_variables(record, report)
+    if not copies:
+        variables["CUDAMEM_NO_COPIES"] = "1"
     if max_size is not None:
         variables["CUDAMEM_MAX_SIZE"] = str(parse_size(max_size, "--max-size"))
     if "PYTHONPATH" in variables and Path(loader.__file__).parents[2] == Path(sys.path[0]):

@@ -1,4 +1,4 @@
-/* cudamem's allocator, for native code in a Python process. There is nothing to link against.
+/* cudamem's allocator and copies, for native code in a Python process. Nothing need be linked.
  *
  *   const cudamem_api* api = cudamem_import();                  once, with the GIL
  *   cudamem_client* client = api->open_client("mylib", 0);      once, with the GIL
@@ -16,7 +16,7 @@
 #include <stdint.h>
 
 /* Later versions only add to the end of cudamem_api. */
-#define CUDAMEM_API_VERSION 1
+#define CUDAMEM_API_VERSION 2
 
 /* Flags of a client. */
 enum {
@@ -28,6 +28,17 @@ enum {
   /* Each of its blocks is a whole cuMemAlloc allocation, as cuIpcGetMemHandle needs. */
   CUDAMEM_SLABS = 4
 };
+
+/* How long an upload may wait. Its source has always been read when it returns. */
+enum {
+  CUDAMEM_MAY_WAIT = 0,    /* like cudaMemcpyAsync, it may wait for earlier work on the stream */
+  CUDAMEM_SYNCHRONOUS = 1, /* it waits for that work, and then until the data has arrived */
+  CUDAMEM_NEVER_WAIT = 2   /* on a busy stream, it takes pinned memory for the whole source */
+};
+
+/* A copy's answer when the driver would be as quick, or must decide: for little data, memory that
+ * is not pageable, or a stream that is being captured. Nothing has been done. */
+#define CUDAMEM_DECLINED 801
 
 typedef struct cudamem_client cudamem_client;
 
@@ -73,6 +84,14 @@ typedef struct cudamem_api {
 
   /* Returns to the driver the cache of each pool that clients have used on the device. */
   int (*trim)(cudamem_client*, int device);
+
+  /* Since version 2: copies between pageable memory and a device, in the order of `stream`. Unless
+   * one gives 0, make the copy yourself. They keep the GIL if the caller holds it. A download has
+   * arrived when it returns. */
+  int (*upload)(cudamem_client*, void* target, const void* source, size_t nbytes, int device,
+                void* stream, int waiting);
+  int (*download)(cudamem_client*, void* target, const void* source, size_t nbytes, int device,
+                  void* stream);
 } cudamem_api;
 
 #ifdef Py_PYTHON_H

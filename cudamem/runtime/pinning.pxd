@@ -4,4 +4,9 @@ from cudamem.driver.cuda cimport CUresult
 from cudamem.runtime.sync.registry cimport Context
 
 cdef CUresult register_memory(Context*, char* base, uint64_t size) noexcept nogil
-cdef CUresult pin_memory(Context*, uint64_t size, uint64_t* address) noexcept nogil
+cdef enum OnFork:  # what a child process gets
+    COPIED  # at once, since the pages are pinned; only this kind has huge pages, and pins quickly
+    SHARED
+    ABSENT
+
+cdef CUresult pin_memory(Context*, uint64_t size, OnFork, uint64_t* address) noexcept nogil

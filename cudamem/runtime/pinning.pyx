@@ -1,10 +1,12 @@
 """Page-locking host memory, for the pinned pool and the staging buffers."""
 
 from posix.mman cimport (
+    MADV_DONTFORK,
     MADV_HUGEPAGE,
     MAP_ANONYMOUS,
     MAP_FAILED,
     MAP_PRIVATE,
+    MAP_SHARED,
     PROT_READ,
     PROT_WRITE,
     madvise,
@@ -54,16 +56,18 @@ cdef void _touch(void* argument) noexcept nogil:
             offset += SMALL_PAGE
 
 
-cdef char* _map_huge(uint64_t size, int numa_node) noexcept nogil:
+cdef char* _map_huge(uint64_t size, int numa_node, OnFork on_fork) noexcept nogil:
     cdef unsigned long nodes
-    cdef char* raw = <char*>mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE,
-                                 MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+    cdef int flags = (MAP_SHARED if on_fork == SHARED else MAP_PRIVATE) | MAP_ANONYMOUS
+    cdef char* raw = <char*>mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, flags, -1, 0)
     if <void*>raw == MAP_FAILED:
         return NULL
     cdef char* base = <char*>round_up(<uint64_t>raw, HUGE_PAGE)
     if base != raw:
         munmap(raw, base - raw)
     munmap(base + size, HUGE_PAGE - (base - raw))
+    if on_fork == ABSENT:
+        madvise(base, size, MADV_DONTFORK)
     # Both are only advice: without them the memory is slower to pin or to reach, no more.
     madvise(base, size, MADV_HUGEPAGE)
     if 0 <= numa_node < 64:
@@ -78,14 +82,16 @@ cdef CUresult register_memory(Context* context, char* base, uint64_t size) noexc
         base, size, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP)
 
 
-cdef CUresult pin_memory(Context* context, uint64_t size, uint64_t* address) noexcept nogil:
+cdef CUresult pin_memory(
+    Context* context, uint64_t size, OnFork on_fork, uint64_t* address
+) noexcept nogil:
     """Get pinned memory that every context can use. `size` is a multiple of 4096.
 
     The driver's own call faults in small pages on one thread. Huge pages that several threads
     have touched already leave it almost nothing to do.
     """
     cdef Touching job
-    job.base = _map_huge(size, context.numa_node)
+    job.base = _map_huge(size, context.numa_node, on_fork)
     if job.base == NULL:
         return CUDA_ERROR_OUT_OF_MEMORY
     job.size = size

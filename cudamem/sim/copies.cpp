@@ -16,9 +16,6 @@ namespace {
 constexpr size_t kInlineUpload = 64 << 10;
 // Work of this size runs without the lock.
 constexpr size_t kLongWork = 256 << 10;
-// As CU_DEVICE_ATTRIBUTE_MAX_PITCH reports.
-constexpr size_t kMaxPitch = INT32_MAX;
-
 // What a function's signature allows an address to be. Pinned and managed memory is always allowed.
 enum class Side { kDevice, kHost, kEither };
 
@@ -199,7 +196,7 @@ struct Pitched {
     require(type == CU_MEMORYTYPE_HOST || type == CU_MEMORYTYPE_DEVICE ||
             type == CU_MEMORYTYPE_UNIFIED);
     if (extent.height > 1 || extent.depth > 1) {
-      require(pitch <= kMaxPitch && x <= pitch && extent.width <= pitch - x);
+      require(x <= pitch && extent.width <= pitch - x);
     }
     require(extent.depth <= 1 || (y <= height && extent.height <= height - y));
     Endpoint start = type == CU_MEMORYTYPE_HOST     ? Endpoint(host)

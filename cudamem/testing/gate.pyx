@@ -12,7 +12,7 @@ from cudamem.driver.cuda cimport (
 from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, cu
 from cudamem.runtime.device cimport any_device
-from cudamem.runtime.pinning cimport pin_memory, register_memory
+from cudamem.runtime.pinning cimport ABSENT, pin_memory, register_memory
 from cudamem.runtime.stream cimport (
     Stream,
     resolve_stream,
@@ -53,7 +53,7 @@ cdef int _pin_words() except -1:
     cdef uint64_t page = 0
     cdef CUresult status
     with nogil:
-        status = pin_memory(context, WORDS * sizeof(uint32_t), &page)
+        status = pin_memory(context, WORDS * sizeof(uint32_t), ABSENT, &page)
     check(status, "pinning a page")
     if _words == NULL:  # unless another thread got here first
         _words = <uint32_t*>page

@@ -26,6 +26,7 @@ cdef extern from "cudamem/cpu.hpp" namespace "cudamem" nogil:
     void touch(char*)
 
 cdef enum:
+    PATIENCE = 32  # turns, or some tens of microseconds
     MAX_PLACES = 1024  # pieces in a ring
     LOOKAHEAD = 64 * MIB
     LARGEST_PIECE = 256 * KIB  # the link idles while the first are filled
@@ -43,6 +44,7 @@ cdef cppclass Pipeline:
     uint64_t count  # of pieces
     uint64_t places
     uint64_t batch  # the most pieces in one transfer
+    int helpers
     bint demoting  # a download's pieces leave the helpers' caches once they are read
     atomic[uint64_t] claimed
     atomic[uint64_t] open_until  # the pieces before this one may be moved
@@ -110,9 +112,11 @@ cdef bint _fault_ahead(Pipeline* pipeline) noexcept nogil:
 
 
 cdef void _help(void* argument) noexcept nogil:
+    """A helper leaves when it has nothing to do, and is invited again when more pieces open."""
     cdef Pipeline* pipeline = <Pipeline*>argument
     cdef int idle_turns = 0
-    while pipeline.claimed.load() < pipeline.count and not pipeline.over.load():
+    while (pipeline.claimed.load() < pipeline.count and not pipeline.over.load()
+           and idle_turns < PATIENCE):
         if _fault_ahead(pipeline) or _move_one(pipeline):
             idle_turns = 0
         else:
@@ -156,6 +160,7 @@ cdef CUresult _finish_transfer(Pipeline* pipeline, bint wait) noexcept nogil:
                                       + (pipeline.places if pipeline.copy.upload else 0),
                                       pipeline.goal))
         pipeline.in_flight.pop_front()
+        workers.post(&pipeline.task, pipeline.helpers)
     return status
 
 
@@ -188,10 +193,11 @@ cdef CUresult _drive(Pipeline* pipeline) noexcept nogil:
     return status
 
 
-cdef bint _is_untouched(Layout* host) noexcept nogil:
+cdef bint is_untouched(uint64_t low, uint64_t high) noexcept nogil:
+    """Whether a range seems new: no memory has been faulted in at its middle."""
     cdef unsigned char resident = 1
-    cdef uint64_t middle = (host.low + host.nbytes // 2) // 65536 * 65536
-    return is_plain(host) and mincore(<void*>middle, 1, &resident) == 0 and not resident & 1
+    cdef uint64_t middle = (low + (high - low) // 2) // 65536 * 65536
+    return mincore(<void*>middle, 1, &resident) == 0 and not resident & 1
 
 
 cdef void _plan(Pipeline* pipeline, uint64_t ring_size) noexcept nogil:
@@ -211,7 +217,8 @@ cdef void _plan(Pipeline* pipeline, uint64_t ring_size) noexcept nogil:
     pipeline.demoting = (thread_limit > FEW_THREADS and not host.past_cache
                          and 2 * MIB <= pipeline.nbytes < <uint64_t>thread_limit * MIB)
     pipeline.untouched.store(host.high)
-    if not pipeline.copy.upload and host.nbytes >= 8 * MIB and _is_untouched(host):
+    if (not pipeline.copy.upload and host.nbytes >= 4 * MIB and is_plain(host)
+            and is_untouched(host.low, host.high)):
         pipeline.untouched.store(round_up(host.low, HUGE_PAGE))
     pipeline.piece -= pipeline.piece % host.itemsize
     pipeline.count = pipeline.goal = (pipeline.nbytes + pipeline.piece - 1) // pipeline.piece
@@ -247,7 +254,8 @@ cdef CUresult run_pipelined(Copy* copy, Feed* feed, char* ring, uint64_t ring_si
     cdef uint64_t threads = thread_limit
     if feed == NULL and pipeline.untouched.load() == copy.host.high:
         threads -= threads // 8
-    workers.post(&pipeline.task, <int>min(pipeline.count // 2, threads) - 1)
+    pipeline.helpers = <int>min(pipeline.count // 2, threads) - 1
+    workers.post(&pipeline.task, pipeline.helpers)
     cdef CUresult status = _drive(pipeline)
     pipeline.over.store(True)
     workers.join(&pipeline.task)

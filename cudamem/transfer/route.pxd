@@ -23,6 +23,8 @@ cdef struct CopyRequest:
     bint first_contents  # of a buffer that was made for this copy
 
 cdef Route choose_route(Layout*, CopyRequest, Pinning* pinning) noexcept nogil
+cdef bint is_pageable(Layout*) noexcept nogil
+cdef bint upload_from_side_buffer(Copy*, Pinning, CUresult* status) noexcept nogil
 cdef CUresult copy_pipelined(Copy*, Feed*) noexcept nogil
 cdef CUresult copy_blocking(Copy*, Pinning) noexcept nogil
 cdef CUresult copy_async(

@@ -18,10 +18,18 @@ from cudamem.driver.cuda cimport (
     CUpointer_attribute,
 )
 from cudamem.driver.loader cimport cu
+from cudamem.runtime.sync.registry cimport Timeline
 from cudamem.runtime.sync.timeline cimport stream_synchronize
 from cudamem.runtime.units cimport ALIGNMENT, round_up
 from cudamem.transfer.pipelined cimport ONE_PIECE, queue_dma, run_pipelined
-from cudamem.transfer.staging cimport StagingBuffer, main_staging, return_staging, try_side_staging
+from cudamem.transfer.staging cimport (
+    LARGEST_SIDE_BUFFER,
+    StagingBuffer,
+    main_staging,
+    return_staging,
+    try_side_staging,
+    wait_for_own_side_staging,
+)
 from cudamem.transfer.stream_ordered cimport queue_stream_ordered
 from cudamem.transfer.strided cimport MAX_SWAPPED_ITEM, is_plain, scatter
 
@@ -47,6 +55,16 @@ cdef Pinning _pinning_of(Layout* host) noexcept nogil:
     return PINNED if kind == CU_MEMORYTYPE_HOST and host.high <= start + size else NEEDS_STAGING
 
 
+cdef bint is_pageable(Layout* host) noexcept nogil:
+    """Whether the driver knows neither end of an array."""
+    cdef unsigned first = 0, last = 0
+    cdef CUpointer_attribute asked = CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    cdef void* answers[2]
+    answers[0], answers[1] = &first, &last
+    return not (cu.cuPointerGetAttributes(1, &asked, &answers[0], host.low) or first
+                or cu.cuPointerGetAttributes(1, &asked, &answers[1], host.high - 1) or last)
+
+
 cdef Route choose_route(Layout* host, CopyRequest request, Pinning* pinning) noexcept nogil:
     if request.first_contents and request.blocking and host.nbytes <= SMALL:
         pinning[0] = NOT_QUERIED
@@ -62,12 +80,15 @@ cdef bint _copy_directly(Copy* copy, CUresult* status) noexcept nogil:
     return status[0] != CUDA_ERROR_INVALID_VALUE  # as when the array's end has been registered
 
 
-cdef bint _upload_from_side_buffer(Copy* copy, Pinning pinning, CUresult* status) noexcept nogil:
+cdef inline uint64_t _room_for(Layout* host) noexcept nogil:
+    """Pieces are cut between items, which can leave a part of the staging buffer unused."""
+    return round_up(
+        host.nbytes if host.itemsize == 1 else 2 * host.nbytes + MAX_SWAPPED_ITEM, ALIGNMENT)
+
+
+cdef bint upload_from_side_buffer(Copy* copy, Pinning pinning, CUresult* status) noexcept nogil:
     """Take the array's bytes now and leave the rest to the stream, if there is room for them."""
-    cdef uint64_t nbytes = copy.host.nbytes
-    # Pieces are cut between items, which can leave a part of the staging buffer unused.
-    cdef uint64_t room = round_up(
-        nbytes if copy.host.itemsize == 1 else 2 * nbytes + MAX_SWAPPED_ITEM, ALIGNMENT)
+    cdef uint64_t nbytes = copy.host.nbytes, room = _room_for(copy.host)
     cdef StagingBuffer* staging = try_side_staging(copy.timeline.context, room, copy.timeline)
     if staging == NULL:
         if pinning == NOT_QUERIED:
@@ -77,6 +98,23 @@ cdef bint _upload_from_side_buffer(Copy* copy, Pinning pinning, CUresult* status
     status[0] = run_pipelined(copy, NULL, staging.memory + staging.taken, staging.size)
     staging.taken += room
     return_staging(staging, copy.timeline, nbytes > SMALL)
+    return True
+
+
+cdef bint _upload_through_side_ring(Copy* copy, CUresult* status) noexcept nogil:
+    """Use a whole side buffer as a ring, waiting for the stream only as far as that needs room.
+
+    The last transfers are still running on return, so the next upload fills the other meanwhile.
+    """
+    cdef Timeline* timeline = copy.timeline
+    cdef StagingBuffer* staging = try_side_staging(timeline.context, LARGEST_SIDE_BUFFER, NULL)
+    if staging == NULL and wait_for_own_side_staging(LARGEST_SIDE_BUFFER, timeline):
+        staging = try_side_staging(timeline.context, LARGEST_SIDE_BUFFER, NULL)
+    if staging == NULL:
+        return False
+    status[0] = run_pipelined(copy, NULL, staging.memory, staging.size)
+    staging.taken = min(_room_for(copy.host), staging.size)
+    return_staging(staging, timeline, fence_now=True)
     return True
 
 
@@ -109,7 +147,8 @@ cdef CUresult copy_blocking(Copy* copy, Pinning pinning) noexcept nogil:
     if copy.upload:
         done = ((pinning == PAGEABLE and copy.host.nbytes <= INLINE
                  and _copy_directly(copy, &status))
-                or _upload_from_side_buffer(copy, pinning, &status))
+                or upload_from_side_buffer(copy, pinning, &status)
+                or _upload_through_side_ring(copy, &status))
     else:
         done = copy.host.nbytes <= ONE_PIECE and _download_whole(copy, &status)
     return status if done else copy_pipelined(copy, NULL)
@@ -155,7 +194,7 @@ cdef CUresult copy_async(
     """Queue a copy. Unless `host_ready`, the array may be touched only in stream order."""
     cdef CUresult status = CUDA_SUCCESS
     host_in_use[0] = not (
-        copy.upload and host_ready and _upload_from_side_buffer(copy, pinning, &status))
+        copy.upload and host_ready and upload_from_side_buffer(copy, pinning, &status))
     if host_in_use[0] and not queue_stream_ordered(copy, ordered, &status):
         return copy_pipelined(copy, NULL)  # it waits, as the driver's own copy would
     return status

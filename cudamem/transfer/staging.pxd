@@ -17,8 +17,9 @@ cdef cppclass StagingBuffer:
 cdef StagingBuffer* main_staging(Context*) noexcept nogil
 cdef StagingBuffer* try_side_staging(Context*, uint64_t size, Timeline* user) noexcept nogil
 cdef StagingBuffer* stream_ordered_staging(Timeline*, int* number) noexcept nogil
+cdef bint wait_for_own_side_staging(uint64_t size, Timeline* user) noexcept nogil
 cdef void return_staging(StagingBuffer*, Timeline* user, bint fence_now) noexcept nogil
 
 cdef enum:
     STREAM_ORDERED_BUFFERS = 4
-    LARGEST_SIDE_BUFFER = 16 << 20
+    LARGEST_SIDE_BUFFER = 32 << 20

@@ -5,18 +5,19 @@ an upload return before its stream has run. The others serve stream-ordered copi
 refuses to pin, the copy runs without one.
 """
 
+from libc.stdint cimport UINT64_MAX
 from libcpp.atomic cimport atomic
 
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
 from cudamem.driver.guards cimport ScopeGuard, locked, try_locked
-from cudamem.runtime.pinning cimport pin_memory, register_memory
+from cudamem.runtime.pinning cimport ABSENT, pin_memory, register_memory
 from cudamem.runtime.sync.registry cimport (
     FOREIGN,
     context_is_alive,
     release_timeline,
     retain_timeline,
 )
-from cudamem.runtime.sync.timeline cimport fence, point_now, poll
+from cudamem.runtime.sync.timeline cimport fence, host_wait, point_now, poll
 from cudamem.runtime.units cimport MIB
 
 cdef enum:
@@ -37,8 +38,8 @@ cdef void _set_sizes() noexcept nogil:
     _area.main.size = 64 * MIB  # downloads need it all, and uploads half
     for index in range(SIDE_BUFFERS):  # smallest first
         _area.side[index].size = 2 * MIB if index < 8 else LARGEST_SIDE_BUFFER
-    for index in range(STREAM_ORDERED_BUFFERS):
-        _area.ordered[index].size = 32 * MIB
+    for index in range(STREAM_ORDERED_BUFFERS):  # the last two are used only on a crowded link
+        _area.ordered[index].size = (32 if index < 2 else 16) * MIB
 
 
 cdef inline bint _is_idle(StagingBuffer* staging) noexcept nogil:
@@ -52,7 +53,7 @@ cdef bint _pin(StagingBuffer* staging, Context* context) noexcept nogil:
         staging.refusals -= 1
         return False
     if staging.memory == NULL:
-        status = pin_memory(context.primary, staging.size, &address)
+        status = pin_memory(context.primary, staging.size, ABSENT, &address)
         staging.memory = <char*>address
     else:  # a reset has unpinned it
         status = register_memory(context.primary, staging.memory, staging.size)
@@ -104,8 +105,23 @@ cdef StagingBuffer* try_side_staging(
     return NULL
 
 
+cdef bint wait_for_own_side_staging(uint64_t size, Timeline* user) noexcept nogil:
+    """Wait until the oldest side buffer of this size that `user` reads is idle, if there is one."""
+    cdef StagingBuffer* staging
+    cdef ScopeGuard lock
+    cdef uint64_t epoch = UINT64_MAX
+    cdef int index
+    for index in range(SIDE_BUFFERS):
+        staging = &_area.side[index]
+        lock = try_locked(staging.lock)
+        if lock.active() and staging.size >= size and staging.last_use.timeline == user:
+            epoch = min(epoch, staging.last_use.epoch)
+    lock.reset()
+    return epoch != UINT64_MAX and host_wait(SyncPoint(user, epoch)) == CUDA_SUCCESS
+
+
 cdef StagingBuffer* stream_ordered_staging(Timeline* timeline, int* number) noexcept nogil:
-    """The stream's own buffer, else an idle one, else one that it must queue behind."""
+    """The buffer that the stream is using, else the first idle one, else one to queue behind."""
     cdef StagingBuffer* staging
     cdef ScopeGuard lock
     cdef int attempt
@@ -113,8 +129,9 @@ cdef StagingBuffer* stream_ordered_staging(Timeline* timeline, int* number) noex
         number[0] = attempt % STREAM_ORDERED_BUFFERS
         staging = &_area.ordered[number[0]]
         lock = try_locked(staging.lock)
-        if lock.active() and (staging.last_use.timeline == timeline
-                              or (attempt >= STREAM_ORDERED_BUFFERS and _is_idle(staging))):
+        if lock.active() and (
+                _is_idle(staging) if attempt >= STREAM_ORDERED_BUFFERS
+                else staging.last_use.timeline == timeline and not _is_idle(staging)):
             return _pinned(staging, timeline.context, &lock)
     lock.reset()
     number[0] = _area.turn.fetch_add(1) % STREAM_ORDERED_BUFFERS

@@ -26,14 +26,16 @@ struct Task {
 // Its threads are detached, so an instance must never be destroyed.
 class Workers {
  public:
-  // Invites up to `helpers` threads to run `task`.
+  // Invites threads to run `task`, until it has `helpers`. It may be repeated after some have left.
   void post(Task* task, int helpers) {
-    if (helpers <= 0) return;
+    if (helpers <= task->active) return;
     std::unique_lock<std::mutex> lock(mutex_);
+    const int missing = helpers - task->active - task->seats;
+    if (missing <= 0) return;
     while (threads_ < helpers && start_thread()) ++threads_;
-    task->seats = helpers;
-    open_.push_back(task);
-    seats_ += helpers;
+    if (task->seats == 0) open_.push_back(task);
+    task->seats += missing;
+    seats_ += missing;
     wake_some(lock);
   }
 

@@ -55,7 +55,7 @@ def test_the_header_is_plain_c_without_python(tmp_path):
 
 
 def test_the_table_has_the_headers_version(cython):
-    assert cython.versions == (1, 1)
+    assert cython.versions == (2, 2)
 
 
 def test_memory_is_usable_aligned_and_named(api, pool, cuda):

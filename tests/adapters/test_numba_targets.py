@@ -7,8 +7,6 @@ from importlib.util import find_spec
 import pytest
 from support import rawcuda, run_python, run_script
 
-import cudamem as cm
-
 BY_VARIABLE = {"NUMBA_CUDA_MEMORY_MANAGER": "cudamem.adapters.numba"}
 PROGRAM = ["-m", "support.numba_checks"]
 WAYS = {
@@ -22,12 +20,7 @@ PACKAGES = ["numba.cuda", "numba_cuda_mlir.cuda", "numba.cuda numba_cuda_mlir.cu
 
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
-    """The variables that give Numba and cuda-python the simulator, if that is in use."""
-    if not cm.testing.is_simulated():
-        return {}
-    link = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
-    link.symlink_to(rawcuda.library_path())
-    return {"NUMBA_CUDA_DRIVER": link, "LD_LIBRARY_PATH": link.parent}
+    return rawcuda.driver_variables(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.fixture(scope="module", params=PACKAGES)

@@ -22,9 +22,10 @@ WAYS = "plain", "cudamem"
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory):
+def finished():
     """Gives the process of a module, run one way. They all start at once."""
-    options = {"XDG_CACHE_HOME": tmp_path_factory.mktemp("cache"), "timeout": 280}
+    run_python("-c", "import cudamem; cudamem.install('torch')")  # or each would compile the shim
+    options = {"OMP_NUM_THREADS": 2, "timeout": 250}
     options["TORCHINDUCTOR_COMPILE_THREADS"] = 1  # its workers take longer to start than to help
     options["CUDA_DEVICE_MAX_CONNECTIONS"] = None  # so many contexts would run out of queues
     runs = {}

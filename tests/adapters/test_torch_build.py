@@ -21,7 +21,7 @@ with open(sys.argv[0] + ".options", "w") as options:
     options.write(" ".join(sys.argv))
 with open(sys.argv[sys.argv.index("-o") + 1], "w", buffering=1) as output:
     output.write("first half\\n")
-    if "--fail" in sys.argv:
+    if "--fail" in sys.argv or ("--no-copies" in sys.argv and output.name.endswith("copies.o")):
         sys.exit("no such member")
     time.sleep(0.1)
     output.write("second half\\n")
@@ -39,6 +39,7 @@ class TestBuild:
     @pytest.fixture
     def target(self, tmp_path, monkeypatch):
         files = {
+            "torch/include/ATen/core/CachingHostAllocator.h": "",
             "torch/include/c10/core/Allocator.h": "",
             "torch/include/c10/cuda/CUDACachingAllocator.h": HEADER,
             "nvidia/cu99/include/cuda_runtime_api.h": "#define CUDART_VERSION  99010\n",
@@ -56,14 +57,14 @@ class TestBuild:
         monkeypatch.setenv("CXX", "no-such-compiler")
         assert torch_build.build(target) == library
         assert list((tmp_path / "cache" / "cudamem").iterdir()) == [library]
-        assert (tmp_path / "compiler.py.runs").read_text() == "x"
+        assert (tmp_path / "compiler.py.runs").read_text() == "xxx"  # two files, and the link
 
     def test_another_version_abi_or_source_compiles_again(self, target, tmp_path, monkeypatch):
         changes = [{}, {"version": "2.12.0"}, {"cxx11_abi": False}]
         built = {torch_build.build(dataclasses.replace(target, **change)) for change in changes}
-        sources = shutil.copytree(torch_build._SOURCES, tmp_path / "sources")
+        sources = shutil.copytree(torch_build.SOURCES, tmp_path / "sources")
         (sources / "ledger.hpp").write_text("")
-        monkeypatch.setattr(torch_build, "_SOURCES", sources)
+        monkeypatch.setattr(torch_build, "SOURCES", sources)
         assert len(built | {torch_build.build(target)}) == 4
 
     def test_features_come_from_the_class_and_not_from_comments(self, target, tmp_path):
@@ -87,6 +88,14 @@ class TestBuild:
         with pytest.raises(RuntimeError, match="(?s)could not compile.*2.11.0.*no such member"):
             torch_build.build(target)
         assert os.listdir(torch_build.cache_folder()) == []
+
+    def test_a_pytorch_without_the_copy_hook_gets_the_allocator(
+        self, target, tmp_path, monkeypatch
+    ):
+        monkeypatch.setenv("CXX", os.environ["CXX"] + " --no-copies")
+        assert torch_build.build(target).read_text() == WHOLE
+        linked = (tmp_path / "compiler.py.options").read_text()
+        assert "allocator.o" in linked and "copies.o" not in linked
 
     @pytest.mark.parametrize("named", ["", "no-such-compiler"])
     def test_no_compiler(self, target, tmp_path, monkeypatch, named):

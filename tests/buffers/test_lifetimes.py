@@ -154,7 +154,7 @@ def test_a_buffer_outlives_its_stream_and_its_pool():
     assert values(buf) == values(buf.copy()) == values(cm.asbuffer(buf)) == {1, 2}
 
 
-@pytest.mark.parametrize("size", [100, 40 * KIB, MIB, 17 * MIB])
+@pytest.mark.parametrize("size", [100, 40 * KIB, MIB, 33 * MIB])
 @pytest.mark.parametrize("wrap", [np.array, bytearray, cm.PinnedHostBuffer.from_host])
 def test_a_temporary_source_survives_churn_of_host_memory(wrap, size):
     stream = cm.Stream()
@@ -173,7 +173,7 @@ def test_a_temporary_source_survives_churn_of_host_memory(wrap, size):
 @pytest.mark.parametrize("wait", ["stream", "device", "event", "to_host"])
 def test_a_host_array_is_kept_until_its_copy_has_run_and_no_longer(method, wait):
     stream = cm.Stream()
-    buf, array = cm.DeviceBuffer(17 * MIB, stream=stream), np.zeros(17 * MIB, "uint8")
+    buf, array = cm.DeviceBuffer(33 * MIB, stream=stream), np.zeros(33 * MIB, "uint8")
     reference = weakref.ref(array)
     with cm.testing.hold(stream):
         getattr(buf, method)(array)

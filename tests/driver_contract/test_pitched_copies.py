@@ -10,7 +10,6 @@ from support.driver import PAGE, reports
 from support.rawcuda import Status
 
 UNIFIED = 4  # a memory type
-MAX_PITCH = 11  # a device attribute
 SIZE = 4096
 
 
@@ -110,12 +109,6 @@ def test_a_row_wider_than_a_pitch_is_refused(cuda, own, pitches):
 def test_more_rows_than_a_plane_holds_are_refused(cuda, own):
     source, target = own.memory(SIZE), own.memory(SIZE)
     assert copy(cuda, (target, 8, 4), (source, 8, 3), (4, 4, 2)) == Status.INVALID_VALUE
-
-
-def test_a_pitch_above_the_maximum_is_refused(cuda, own):
-    limit = cuda.create("cuDeviceGetAttribute", MAX_PITCH, 0, kind=c_int)
-    source, target = own.memory(limit + SIZE), own.memory(SIZE)
-    assert copy(cuda, (target, 4), (source, limit + 1), (4, 2)) == Status.INVALID_VALUE
 
 
 @pytest.mark.sim

@@ -261,7 +261,7 @@ def test_from_host_waits_for_a_download_into_its_source(make, side):
 
 @pytest.mark.parametrize("side", HOST_SIDES)
 def test_a_blocking_download_waits_for_queued_uses_of_its_destination(side):
-    stream, size = cm.Stream(), 17 * MIB  # too much for an upload to take at once
+    stream, size = cm.Stream(), 33 * MIB  # too much for an upload to take at once
     host, target, news = side(1, size), device_buffer(0, size), device_buffer(2, size)
     with held_briefly(stream):
         target.copy_from_async(host, stream=stream)

@@ -413,3 +413,11 @@ def driver():
     cuda = _load()
     cuda.make_current()
     return cuda
+
+
+def driver_variables(folder):
+    """The variables that give Numba and cuda-python the simulator, if that is in use."""
+    if os.environ.get("CUDAMEM_DRIVER") != "sim":
+        return {}
+    (folder / "libcuda.so.1").symlink_to(library_path())
+    return {"NUMBA_CUDA_DRIVER": folder / "libcuda.so.1", "LD_LIBRARY_PATH": folder}

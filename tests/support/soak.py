@@ -41,7 +41,7 @@ libc = ctypes.CDLL(None)
 
 def start_everything(world):
     """Have the copy engine pin all of its staging and start its threads, as it would some day."""
-    data = np.zeros(17 * MIB, np.uint8)
+    data = np.zeros(33 * MIB, np.uint8)
     streams = [cm.Stream() for _ in range(14)]
     buffers = [cm.DeviceBuffer(len(data), stream=stream) for stream in streams]
     buffers[0].copy_from(data)

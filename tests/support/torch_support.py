@@ -13,6 +13,14 @@ class HeldPool(Structure):
     _fields_ = (("arena", c_void_p), ("backing", c_int), ("scoped", c_bool))
 
 
+class PinnedBlock(Structure):
+    _fields_ = (("ptr", c_void_p), ("arena", c_void_p), ("block", c_void_p))
+
+
+class DeviceStream(Structure):
+    _fields_ = (("device", c_int), ("handle", c_void_p))
+
+
 class Support(Structure):
     _fields_ = (
         ("reserved", CFUNCTYPE(None, c_int, c_void_p, c_void_p)),
@@ -25,18 +33,34 @@ class Support(Structure):
         ("allocate_segment", CFUNCTYPE(c_int, c_void_p, HeldPool, c_void_p, c_size_t, c_bool)),
         ("count_foreign", CFUNCTYPE(c_bool, HeldPool, c_size_t)),
         ("uncount_foreign", CFUNCTYPE(None, HeldPool, c_size_t)),
+        ("allocate_pinned", CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_int)),
+        ("free_pinned", CFUNCTYPE(None, c_void_p, PinnedBlock, c_void_p, c_size_t)),
+        ("trim_pinned", CFUNCTYPE(c_int)),
+        ("pinned_reserved", CFUNCTYPE(c_uint64)),
+        ("advise_new_memory", c_void_p),
+        ("count_routed", c_void_p),
+        ("is_asleep", CFUNCTYPE(c_bool, HeldPool)),
+        ("release_cache", CFUNCTYPE(c_int, c_int, c_uint64)),
     )
 
 
-class _ApiUpToFree(Structure):
+_COPY = c_int, c_void_p, c_void_p, c_void_p, c_size_t, c_int, c_void_p
+
+
+class Api(Structure):
     _fields_ = (
         ("version", c_int),
         ("open_client", c_void_p),
         ("allocate", c_void_p),
         ("free", CFUNCTYPE(c_int, c_void_p, c_void_p)),
+        ("unused", c_void_p * 5),
+        ("upload", CFUNCTYPE(*_COPY, c_int)),
+        ("download", CFUNCTYPE(*_COPY)),
     )
 
 
+MAY_WAIT, SYNCHRONOUS, NEVER_WAIT, DECLINED = 0, 1, 2, 801
+api = Api.from_address(API_ADDRESS)
 support = Support.from_address(SUPPORT_ADDRESS)
 
 
@@ -57,8 +81,23 @@ class Library:
         ptr = c_uint64()
         return support.allocate_segment(self.address, pool, byref(ptr), nbytes, fixed), ptr.value
 
+    def upload(self, address, array, stream=0, waiting=MAY_WAIT):
+        source = array.ctypes.data
+        return api.upload(self.address, address, source, array.nbytes, 0, stream, waiting)
+
+    def download(self, array, address, stream=0):
+        return api.download(self.address, array.ctypes.data, address, array.nbytes, 0, stream)
+
+    def allocate_pinned(self, nbytes, device=0):
+        block = PinnedBlock()
+        return support.allocate_pinned(self.address, byref(block), nbytes, device), block
+
+    def free_pinned(self, block, *streams):
+        users = (DeviceStream * len(streams))(*((0, stream) for stream in streams))
+        support.free_pinned(self.address, block, users, len(streams))
+
     def free(self, ptr):
-        return _ApiUpToFree.from_address(API_ADDRESS).free(self.address, ptr)
+        return api.free(self.address, ptr)
 
 
 class Ranges:

@@ -135,7 +135,7 @@ def test_an_array_that_is_partly_registered(third, size, blocking):
         assert_same(array, data)
 
 
-@pytest.mark.parametrize("size", [100, 40 * KIB, MIB, 10 * MIB, 20 * MIB])
+@pytest.mark.parametrize("size", [100, 40 * KIB, MIB, 10 * MIB, 20 * MIB, 70 * MIB])
 def test_a_blocking_upload_is_done_with_its_source_on_return(size):
     stream = cm.Stream()
     buf = cm.DeviceBuffer(size, stream=stream)
@@ -178,11 +178,11 @@ def test_more_queued_uploads_than_there_are_staging_buffers(noise, size):
 def test_a_held_stream_that_has_the_staging_buffers_does_not_stall_another(noise, scratch):
     held, free = new_streams(2)
     waiting = cm.DeviceBuffer((14, 100 * KIB), stream=held)
-    buf = cm.DeviceBuffer(20 * MIB, stream=free)
+    buf = cm.DeviceBuffer(40 * MIB, stream=free)
     with cm.testing.hold(held):
         for row in waiting:
             row.copy_from_async(noise[: 100 * KIB])
-        for size in (100 * KIB, 20 * MIB):
+        for size in (100 * KIB, 40 * MIB):
             source, target = noise[17 : 17 + size], scratch[:size]
             buf[:size].copy_from(source)
             assert_same(buf[:size].to_host(), source)
@@ -197,10 +197,10 @@ def test_many_python_threads_copy_at_once(noise):
     start = threading.Barrier(len(streams))
 
     def work(number):
-        buf = cm.DeviceBuffer(17 * MIB, stream=streams[number])
-        result = np.empty(17 * MIB, "uint8")
+        buf = cm.DeviceBuffer(33 * MIB, stream=streams[number])
+        result = np.empty(33 * MIB, "uint8")
         start.wait()
-        for turn, size in enumerate([KIB, 17 * MIB, 300 * KIB, 3 * MIB, 17 * MIB, 40 * KIB]):
+        for turn, size in enumerate([KIB, 33 * MIB, 300 * KIB, 3 * MIB, 33 * MIB, 40 * KIB]):
             source = noise[100 * number + turn :][:size]
             upload(buf[:size], source, blocking=(number + turn) % 2)
             download(buf[:size], result[:size], blocking=(number + turn) % 3)

@@ -108,7 +108,12 @@ class Allocator final : public Forwarder {
     }
     native->emptyCache(id);
     for (DeviceIndex device = 0; device < std::ssize(supplied); ++device) {
-      if (id == kDefaultPool || supplier->bytes(device) < supplied[device]) trim(device);
+      const uint64_t returned = excess(supplied[device], supplier->bytes(device));
+      if (id == kDefaultPool) {
+        check(trim(device), "emptying the cache");
+      } else if (returned) {
+        trim(device, returned);  // in a destructor, so it must not throw
+      }
     }
   }
 
@@ -289,9 +294,6 @@ class Allocator final : public Forwarder {
 
 using namespace cudamem;
 
-// torch_library.py calls these. One that gives false has filled `answer`.
-#define EXPORT extern "C" __attribute__((visibility("default")))
-
 // Puts the shim in front of the native allocator. It only forwards until it is told to serve.
 EXPORT void cudamem_torch_wrap(const cudamem_api* table, const cudamem_torch_support* more,
                                cudamem_client* owner, const Python* callbacks,
@@ -315,10 +317,13 @@ EXPORT void cudamem_torch_wrap(const cudamem_api* table, const cudamem_torch_sup
 EXPORT void cudamem_torch_serve(bool value) noexcept { serving = value; }
 
 // Says that the client has its pools. The first call takes over the native allocator's settings.
+// It gives false, and fills `answer`, if that fails.
 EXPORT bool cudamem_torch_start(Answer* answer) noexcept {
   static std::mutex starting;
   const std::lock_guard lock(starting);
-  if (bound || !native->initialized()) return true;  // it never is, if the program replaced it
+  if (bound || !native->initialized()) {  // it never is, if the program has replaced the allocator
+    return bound = true;
+  }
   try {
     for (DeviceIndex device = 0; device < c10::cuda::device_count(); ++device) {
       apply_memory_fraction(device);
@@ -335,7 +340,8 @@ EXPORT bool cudamem_torch_start(Answer* answer) noexcept {
   return true;
 }
 
-// Gives the shim's deleter to a storage from before the shim.
+// Makes a storage from before the shim one of the shim's. Its memory stays where it is.
 EXPORT void cudamem_torch_adopt(c10::StorageImpl* storage) noexcept {
+  if (storage->allocator() == native) storage->set_allocator(caching::get());
   adopt(storage->_mutable_data_ptr_no_checks());
 }

@@ -19,9 +19,9 @@ inline caching::DeviceStats device_stats(DeviceIndex device) {
   return ledger.stats(device, supplier->bytes(device), uses_pools(device));
 }
 
-inline void trim(DeviceIndex device) {
+inline int trim(DeviceIndex device, uint64_t nbytes = kNoLimit) {
   device_stats(device);  // which notes the peak
-  check(api->trim(client, device), "emptying the cache");
+  return support->release_cache(device, nbytes);
 }
 
 inline std::string size_text(uint64_t nbytes) {
@@ -68,27 +68,36 @@ inline void* allocate_natively(size_t nbytes, DeviceIndex device, cudaStream_t s
   return native->raw_alloc_with_stream(nbytes, stream);
 }
 
+// The native allocator cannot know that a segment in its cache is asleep.
+inline void* awake(void* ptr) {
+  const std::optional<Segment> segment = supplier->find(address_of(ptr));
+  if (segment && support->is_asleep(*segment->pool)) {
+    native_deleter(ptr);
+    check(kAsleep, "allocating memory");
+  }
+  return ptr;
+}
+
 inline void* allocate_privately(size_t nbytes, DeviceIndex device, cudaStream_t stream,
                                 PoolPointer pool) {
   support->notice_stream(client, device, stream);
   const Supply supply(std::move(pool));
   try {
-    return allocate_natively(nbytes, device, stream);
+    return awake(allocate_natively(nbytes, device, stream));
   } catch (const c10::OutOfMemoryError&) {
     throw_shortage(nbytes, device);
   }
 }
 
-// Frees what other processes have finished with, and what the native allocator has cached.
-inline void free_native_memory() {
+// Frees the tensors that other processes have finished with.
+inline void collect_sent_tensors() {
   auto* callbacks = c10::FreeCudaMemoryCallbacksRegistry();
   for (const std::string& name : callbacks->Keys()) callbacks->Create(name)->Execute();
-  if (!private_pools.any_open()) native->emptyCache();
 }
 
 inline void* allocate_in_shortage(size_t nbytes, DeviceIndex device, cudaStream_t stream) {
   if (const auto id = private_pools.spare(device, rounded(nbytes), stream)) {
-    return PrivatePools::take_cached(device, *id, nbytes, stream);
+    return awake(PrivatePools::take_cached(device, *id, nbytes, stream));
   }
   private_pools.report_shortage(device, nbytes, stream);
   throw_shortage(nbytes, device);
@@ -120,6 +129,7 @@ inline void* allocate_block(size_t nbytes, DeviceIndex device, cudaStream_t stre
     return allocate_natively(nbytes, device, stream);
   }
   bind();
+  if (C10_UNLIKELY(sharing.any_lent()) && !is_small(nbytes)) collect_sent_tensors();
   Block block{nbytes, stream, device};
   if (C10_UNLIKELY(history.enabled()))
     block.context = history.gather(caching::RecordContext::STATE);
@@ -127,7 +137,8 @@ inline void* allocate_block(size_t nbytes, DeviceIndex device, cudaStream_t stre
   int status = api->allocate(client, &ptr, block.size(), device, stream);
   if (C10_UNLIKELY(status != 0)) {
     if (status == kOutOfMemory) {
-      free_native_memory();
+      collect_sent_tensors();
+      if (!private_pools.any_open()) native->emptyCache();
       status = api->allocate(client, &ptr, block.size(), device, stream);
     }
     if (status == kOutOfMemory) return allocate_in_shortage(nbytes, device, stream);

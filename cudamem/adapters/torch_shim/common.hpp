@@ -15,6 +15,9 @@
 
 #include "support.h"
 
+// For what torch_library.py calls.
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
 namespace cudamem {
 
 namespace caching = c10::cuda::CUDACachingAllocator;
@@ -22,9 +25,10 @@ using c10::DeviceIndex;
 using c10::cuda::MempoolId_t;
 using caching::CUDAAllocator;
 using caching::TraceEntry;
+using Stat = c10::CachingAllocator::Stat;
 using Context = std::shared_ptr<c10::GatheredContext>;
 
-constexpr int kInvalidValue = 1, kOutOfMemory = 2, kAsleep = 401, kNoPeer = -1;
+constexpr int kInvalidValue = 1, kOutOfMemory = 2, kAsleep = 401, kNotReady = 600, kNoPeer = -1;
 constexpr int kMaxDevices = C10_COMPILE_TIME_MAX_GPUS;
 constexpr uint64_t kNoLimit = UINT64_MAX;
 constexpr MempoolId_t kDefaultPool{0, 0};
@@ -105,6 +109,10 @@ inline DeviceIndex current_device() {
 }
 
 inline uint64_t excess(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
+
+inline void move_to(Stat& stat, int64_t value) {
+  value > stat.current ? stat.increase(value - stat.current) : stat.decrease(stat.current - value);
+}
 
 inline uint64_t address_of(const void* ptr) { return reinterpret_cast<uint64_t>(ptr); }
 

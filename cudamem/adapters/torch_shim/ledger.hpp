@@ -140,7 +140,6 @@ class Ledger {
   }
 
  private:
-  using Stat = c10::CachingAllocator::Stat;
   static constexpr size_t kAll = 0, kSmall = 1, kLarge = 2;
 
   struct Device {
@@ -173,11 +172,6 @@ class Ledger {
     sum.allocated += own.allocated;
     sum.freed += own.freed;
     sum.peak = std::max({sum.peak, own.peak, sum.current});
-  }
-
-  static void move_to(Stat& stat, int64_t value) {
-    value > stat.current ? stat.increase(value - stat.current)
-                         : stat.decrease(stat.current - value);
   }
 
   template <class Action>

@@ -101,11 +101,10 @@ class PrivatePools {
   // Observers may be older than the shim, so the native allocator is the one to tell them: it is
   // asked for the block from a pool that is empty, and cannot grow.
   void report_shortage(DeviceIndex device, size_t nbytes, cudaStream_t stream) {
-    const MempoolId_t id{0, kFirstEmptyPool + empty_pools_++};
-    native->createOrIncrefPool(device, id, unowned(supplier));
-    const auto end = c10::make_scope_exit([&] {
-      native->releasePool(device, id);
-      native->emptyCache(id);
+    const MempoolId_t id = take_empty_pool(device);
+    const auto put_back = c10::make_scope_exit([&] {
+      const std::lock_guard lock(mutex_);
+      idle_empty_pools_[device].push_back(id);
     });
     try {
       take_cached(device, id, nbytes, stream);
@@ -124,6 +123,20 @@ class PrivatePools {
     StreamFilter filter;
     PoolPointer pool;
   };
+
+  // One for each thread that is reporting. None ever ends, which PyTorch forbids during a capture.
+  MempoolId_t take_empty_pool(DeviceIndex device) {
+    std::unique_lock lock(mutex_);
+    if (auto& idle = idle_empty_pools_[device]; !idle.empty()) {
+      const MempoolId_t id = idle.back();
+      idle.pop_back();
+      return id;
+    }
+    const MempoolId_t id{0, kFirstEmptyPool + empty_pools_++};
+    lock.unlock();
+    native->createOrIncrefPool(device, id, unowned(supplier));
+    return id;
+  }
 
   static bool exists(DeviceIndex device, MempoolId_t id) {
     try {
@@ -145,7 +158,8 @@ class PrivatePools {
   std::mutex creating_;  // taken before the native allocator's lock
   std::mutex mutex_;
   std::atomic<size_t> open_{0};
-  std::atomic<uint64_t> empty_pools_{0};
+  uint64_t empty_pools_ = 0;
+  std::vector<MempoolId_t> idle_empty_pools_[kMaxDevices];
   std::vector<Scope> scopes_;
   std::set<std::pair<DeviceIndex, MempoolId_t>> spares_;
 };

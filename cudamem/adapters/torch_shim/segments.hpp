@@ -44,6 +44,7 @@ struct Segment {
   uint64_t address;
   size_t size;
   DeviceIndex device;
+  PoolPointer pool;
 };
 
 class Supplier final : public Forwarder {
@@ -60,7 +61,7 @@ class Supplier final : public Forwarder {
         pool ? support->allocate_segment(client, *pool, &ptr, nbytes, fixed) : kOutOfMemory;
     if (status == kOutOfMemory) return nullptr;
     check(status, "allocating memory");
-    const Segment segment{address_of(ptr), nbytes, current_device()};
+    const Segment segment{address_of(ptr), nbytes, current_device(), pool};
     // The native allocator reports this memory from now on.
     History::record_range(nullptr, segment.device, segment.address, nbytes, false);
     const std::lock_guard lock(mutex_);

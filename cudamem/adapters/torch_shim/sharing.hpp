@@ -28,9 +28,11 @@ class Sharing {
     return loans_.try_emplace(address, Loan{answer.str(), dropped.back()}).first->second.handle;
   }
 
+  bool any_lent() const { return any_lent_.load(std::memory_order_relaxed); }
+
   // For memory that is being freed, perhaps under a lock.
   void retire(void* ptr) {
-    if (C10_LIKELY(!any_lent_.load(std::memory_order_relaxed))) return;
+    if (C10_LIKELY(!any_lent())) return;
     const std::lock_guard lock(mutex_);
     if (auto loan = loans_.extract(address_of(ptr))) {
       retired_.push_back(std::move(loan.mapped().buffer));

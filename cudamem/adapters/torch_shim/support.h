@@ -11,6 +11,17 @@ struct cudamem_held_pool {
   bool scoped;  // it was chosen by `use_pool`
 };
 
+struct cudamem_pinned_block {
+  void* ptr;
+  void* arena;
+  void* block;
+};
+
+struct cudamem_stream {
+  int device;
+  void* handle;
+};
+
 // Says that a range of addresses has memory now, or no longer has. A pool's lock is held.
 typedef void (*cudamem_range_visitor)(void* argument, int device, uint64_t address, uint64_t size,
                                       bool mapped);
@@ -46,4 +57,23 @@ struct cudamem_torch_support {
   // Counts somebody else's memory against a pool's limit, or gives false.
   bool (*count_foreign)(cudamem_held_pool, size_t nbytes);
   void (*uncount_foreign)(cudamem_held_pool, size_t nbytes);
+
+  // Memory from the pinned pool. `device` lends its context for pinning more; with -1, that gives
+  // CUDA_ERROR_NOT_READY instead. A block is reused after the work queued so far on `users`.
+  int (*allocate_pinned)(cudamem_client*, cudamem_pinned_block*, size_t nbytes, int device);
+  void (*free_pinned)(cudamem_client*, cudamem_pinned_block, const cudamem_stream* users,
+                      size_t count);
+  int (*trim_pinned)();
+  uint64_t (*pinned_reserved)();
+
+  // For copies that the shim makes by itself: asks for huge pages under a download's target if that
+  // is new, and counts a copy in the report.
+  void (*advise_new_memory)(void* ptr, size_t nbytes);
+  void (*count_routed)(bool upload, uint64_t nbytes, double seconds);
+
+  bool (*is_asleep)(cudamem_held_pool);
+
+  // Returns about `nbytes` of the shared pools' cache to the driver. Like cudaFree it first waits
+  // for the device, unless there is nothing to return or a graph is being captured.
+  int (*release_cache)(int device, uint64_t nbytes);
 };

@@ -7,6 +7,7 @@ cdef enum Backing:
     PAGES
     SLABS
     WHOLE_SLABS  # never split, since a legacy IPC handle stands for a slab's start
+    SHARED_SLABS  # of pinned memory that a fork shares and does not copy, like cuMemHostAlloc's
 
 
 # One piece of memory that has been handed out, to a buffer or to a native client.

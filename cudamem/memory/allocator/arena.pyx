@@ -8,7 +8,7 @@ from libcpp.vector cimport vector
 
 from cudamem.driver.cuda cimport CUDA_ERROR_ILLEGAL_STATE, CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard, try_locked
-from cudamem.memory.allocator.allocation cimport PAGES, SLABS, WHOLE_SLABS
+from cudamem.memory.allocator.allocation cimport PAGES, SHARED_SLABS, SLABS, WHOLE_SLABS
 from cudamem.memory.allocator.blocks cimport (
     BlockPointer,
     FreeList,
@@ -285,7 +285,7 @@ cdef CUresult _take_busy(Arena* arena, Request* request, Block** found) noexcept
 
 cdef void _shed_slabs(Arena* arena, Backing wanted) noexcept nogil:
     # Slabs cannot be rearranged, so ones that fit nothing any more would pile up.
-    if (wanted == SLABS and arena.reserved > 2 * arena.demand_high + 256 * MIB
+    if (wanted in (SLABS, SHARED_SLABS) and arena.reserved > 2 * arena.demand_high + 256 * MIB
             and device_activity() != BUSY):
         collect(arena, NULL)
         trim_slabs(arena, 0, overshoot=True)

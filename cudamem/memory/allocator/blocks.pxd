@@ -62,8 +62,8 @@ cdef cppclass Segment:  # the pages' address range, or one slab
 
 cdef cppclass FreeList:  # the blocks that one stream may reuse at once
     Timeline* timeline
-    uint64_t nbytes[3]
-    ExtentIndex[Block] index[3]
+    uint64_t nbytes[4]  # for each Backing
+    ExtentIndex[Block] index[4]
 
 
 cdef struct Page:
@@ -159,7 +159,7 @@ cdef inline uint64_t block_size(Arena* arena, uint64_t nbytes) noexcept nogil:
 
 
 cdef inline uint64_t free_bytes(FreeList* free_list) noexcept nogil:
-    return free_list.nbytes[0] + free_list.nbytes[1] + free_list.nbytes[2]
+    return free_list.nbytes[0] + free_list.nbytes[1] + free_list.nbytes[2] + free_list.nbytes[3]
 
 
 cdef inline uint64_t resident_bytes(Arena* arena) noexcept nogil:

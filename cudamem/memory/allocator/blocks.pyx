@@ -2,7 +2,7 @@
 
 from libc.stdlib cimport calloc
 
-from cudamem.memory.allocator.allocation cimport PAGES, SLABS, WHOLE_SLABS
+from cudamem.memory.allocator.allocation cimport PAGES, SHARED_SLABS, SLABS, WHOLE_SLABS
 
 cdef enum:
     NODES_PER_CHUNK = 512
@@ -96,6 +96,7 @@ cdef void list_all_blocks(FreeList* free_list, vector[BlockPointer]* found) noex
     list_blocks(free_list, PAGES, 0, found)
     list_blocks(free_list, SLABS, 0, found)
     list_blocks(free_list, WHOLE_SLABS, 0, found)
+    list_blocks(free_list, SHARED_SLABS, 0, found)
 
 
 cdef inline RangeVisitor _watcher(Arena* arena) noexcept nogil:

@@ -10,7 +10,7 @@ from libcpp.atomic cimport atomic
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
-from cudamem.memory.allocator.allocation cimport PAGES, SLABS, WHOLE_SLABS, Backing
+from cudamem.memory.allocator.allocation cimport PAGES, SHARED_SLABS, SLABS, WHOLE_SLABS, Backing
 from cudamem.memory.allocator.blocks cimport (
     MAX_OWNERS,
     UNLIMITED,
@@ -205,7 +205,8 @@ cdef bint _index_is_sound(FreeList* free_list, Backing backing, uint64_t* count)
 
 cdef bint _list_is_sound(FreeList* free_list, uint64_t* count) noexcept nogil:
     return (_index_is_sound(free_list, PAGES, count) and _index_is_sound(free_list, SLABS, count)
-            and _index_is_sound(free_list, WHOLE_SLABS, count))
+            and _index_is_sound(free_list, WHOLE_SLABS, count)
+            and _index_is_sound(free_list, SHARED_SLABS, count))
 
 
 cdef const char* find_fault(Arena* arena) noexcept nogil:

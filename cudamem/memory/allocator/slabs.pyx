@@ -12,7 +12,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport cu
-from cudamem.memory.allocator.allocation cimport SLABS, WHOLE_SLABS
+from cudamem.memory.allocator.allocation cimport SHARED_SLABS, SLABS, WHOLE_SLABS
 from cudamem.memory.allocator.blocks cimport (
     BlockPointer,
     Segment,
@@ -24,7 +24,7 @@ from cudamem.memory.allocator.blocks cimport (
     reserve_nodes,
     room_to_grow,
 )
-from cudamem.runtime.pinning cimport pin_memory
+from cudamem.runtime.pinning cimport COPIED, SHARED, pin_memory
 from cudamem.runtime.sync.registry cimport enter_relaxed
 from cudamem.runtime.units cimport ALIGNMENT, HUGE_PAGE, SMALL_PAGE, round_up
 
@@ -47,7 +47,8 @@ cdef CUresult grow_slabs(
     if arena.at_limit or not reserve_nodes(arena, 1):
         return CUDA_ERROR_OUT_OF_MEMORY
     if arena.context == NULL:
-        status = pin_memory(context, length, &address)
+        status = pin_memory(
+            context, length, SHARED if backing == SHARED_SLABS else COPIED, &address)
     else:
         status = allocate_slab(context, length, &address)
     if status == CUDA_SUCCESS:
@@ -76,6 +77,7 @@ cdef CUresult trim_slabs(Arena* arena, uint64_t target, bint overshoot) noexcept
     cdef CUresult status = CUDA_SUCCESS
     list_blocks(&arena.clean, SLABS, 0, &blocks)
     list_blocks(&arena.clean, WHOLE_SLABS, 0, &blocks)
+    list_blocks(&arena.clean, SHARED_SLABS, 0, &blocks)
     while status == CUDA_SUCCESS and not blocks.empty() and arena.reserved > target:
         block = blocks.back()
         blocks.pop_back()

@@ -160,8 +160,8 @@ def staged_copies(kit):
 
 def large(direction):
     def copy_large(kit):
-        # A size at which it takes the main staging buffer, or two chunks of a stream-ordered copy.
-        data, out = NOISE[: 16 * MIB + 4 * KIB], NOISE[17 * MIB : 33 * MIB + 4 * KIB]
+        # A size at which it wraps around a side buffer, or takes the main one, or has two lanes.
+        data, out = NOISE[: 57 * MIB], NOISE[57 * MIB :]
         out[:: 2 * KIB] = 0
         buf = cm.DeviceBuffer(len(data), stream=kit.first)
         if "to" in direction:

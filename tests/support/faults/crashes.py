@@ -14,7 +14,7 @@ from support import MIB
 from support.faults.kit import NOISE, ROWS, SCENARIOS, SMALL, same
 from support.faults.sweep import settle, work_once
 
-LARGE = NOISE[: 17 * MIB]
+LARGE = NOISE[: 33 * MIB]
 
 
 def recover():

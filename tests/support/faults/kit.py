@@ -11,7 +11,7 @@ import cudamem as cm
 from support import KIB, MIB, random_bytes
 from support.kernels import HEADER, entry
 
-NOISE = random_bytes(34 * MIB)
+NOISE = random_bytes(114 * MIB)
 SMALL, MEDIUM = NOISE[: 4 * KIB], NOISE[: 512 * KIB]
 ROWS = NOISE[: 192 * KIB].reshape(12, -1)
 PTX = HEADER + ".visible .global .align 4 .b32 counter;\n" + entry("empty", "u64")

@@ -13,6 +13,7 @@ from support import KIB, MIB, rawcuda
 from support.buffers import Foreign
 from support.faults.kit import (
     MEDIUM,
+    NOISE,
     PTX,
     ROWS,
     SCENARIOS,
@@ -24,6 +25,7 @@ from support.faults.kit import (
     scenario,
 )
 from support.kernels import ONE
+from support.torch_support import MAY_WAIT, NEVER_WAIT, SYNCHRONOUS, Library, support
 
 
 @scenario
@@ -117,6 +119,29 @@ def a_library_on_the_pool(kit):
         block.free()
     assert cm.install() is not None
     cm.uninstall()
+
+
+@scenario
+def a_librarys_copies(kit):
+    """One that is not routed, for whatever reason, is the library's to make."""
+    library, stream = Library("copier"), kit.second.handle
+    buf, data = cm.DeviceBuffer(3 * MIB, stream=kit.second), NOISE[: 3 * MIB]
+    for waiting in (MAY_WAIT, SYNCHRONOUS, NEVER_WAIT):
+        data, back = np.roll(data, 1), np.empty_like(data)
+        if library.upload(buf.ptr, data, stream, waiting):
+            buf.copy_from(data)
+        if library.download(back, buf.ptr, stream):
+            buf.copy_to(back)
+        same(back, data)
+
+
+@scenario
+def a_librarys_pinned_memory(kit):
+    library = Library("copier")
+    status, block = library.allocate_pinned(MIB)
+    if status == 0:
+        library.free_pinned(block, kit.first.handle, 0)
+    support.trim_pinned()
 
 
 @scenario

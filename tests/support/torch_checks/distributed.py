@@ -11,9 +11,9 @@ from torch.distributed import _symmetric_memory as symmetric
 from torch.distributed.fsdp import fully_shard
 
 import cudamem as cm
-from cudamem.adapters.torch_build import Target, compile_shim
+from cudamem.adapters.torch_build import Target, link_options, run_compiler
 from support import MIB, TESTS
-from support.torch_checks import both, ours, run_checks
+from support.torch_checks import SkipError, both, ours, run_checks
 from support.torch_checks.helpers import (
     assert_pooled,
     assert_statistics_add_up,
@@ -57,7 +57,11 @@ def fsdp2():
 @both
 def a_pool_of_nccls_own_memory():
     backend = dist.group.WORLD._get_backend(torch.device("cuda"))
-    tensor, pool = in_a_mem_pool(4 * MIB, backend.mem_allocator)
+    try:
+        allocator = backend.mem_allocator
+    except RuntimeError as error:  # as on a GPU without multicast
+        raise SkipError(error) from None
+    tensor, pool = in_a_mem_pool(4 * MIB, allocator)
     backend.register_mem_pool(pool)
     dist.all_reduce(tensor.fill_(3))
     total = tensor.sum().item()
@@ -76,7 +80,7 @@ def symmetric_memory():
 
 @ours
 def a_programs_own_allocator_counts_toward_the_limit():
-    allocator = dist.group.WORLD._get_backend(torch.device("cuda")).mem_allocator
+    allocator = symmetric.get_mempool_allocator("cuda:0")
     with cm.MemPool(max_size="128MiB") as limited, cm.use_pool(limited):
         tensor, pool = in_a_mem_pool(100 * MIB, allocator)
         with pytest.raises(torch.OutOfMemoryError):
@@ -92,12 +96,11 @@ def a_programs_own_allocator_counts_toward_the_limit():
 def nccls_hook_registers_no_page_that_can_move():
     target = Target.of(torch)
     with tempfile.TemporaryDirectory() as folder:
-        options = f"-L{target.folder / 'lib'}", "-lc10", "-lc10_cuda"
         source = TESTS / "support" / "native" / "nccl_hook.cpp"
-        compile_shim(target, Path(folder, "hook.so"), "-O0", str(source), *options)
+        run_compiler(target, Path(folder, "hook.so"), str(source), *link_options(target))
         hook = ctypes.CDLL(f"{folder}/hook.so")
     hook.is_registered.argtypes, hook.is_registered.restype = [ctypes.c_size_t], ctypes.c_bool
-    allocator = dist.group.WORLD._get_backend(torch.device("cuda")).mem_allocator
+    allocator = symmetric.get_mempool_allocator("cuda:0")
 
     def allocate():
         pooled, theirs = in_a_mem_pool(30 * MIB), in_a_mem_pool(30 * MIB, allocator)

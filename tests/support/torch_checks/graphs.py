@@ -1,5 +1,7 @@
 """Captured graphs and MemPools, whose segments come from cudamem's pool."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -144,6 +146,41 @@ def a_mem_pool_as_the_last_resort():
         with pytest.raises(torch.OutOfMemoryError):
             empty(300 * MIB)
     return pool.use_count()
+
+
+@both
+def running_out_while_a_pool_is_open():
+    def run_out(_):
+        with pytest.raises(torch.OutOfMemoryError):
+            empty(2**44)
+
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool), ThreadPoolExecutor(4) as threads:
+        list(threads.map(run_out, range(40)))
+
+
+@both
+def the_end_of_a_mem_pool_leaves_the_cache():
+    clean()
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        empty(40 * MIB)
+    empty(400 * MIB)
+    del pool
+    assert torch.cuda.memory_reserved() - torch.cuda.memory_allocated() >= 300 * MIB
+
+
+@ours
+def a_sleeping_mem_pool_gives_out_nothing():
+    with cm.MemPool() as sleeper:
+        pool = torch.cuda.MemPool()
+        with cm.use_pool(sleeper), torch.cuda.use_mem_pool(pool):
+            empty(4 * MIB)
+        sleeper.sleep()
+        with torch.cuda.use_mem_pool(pool), pytest.raises(RuntimeError, match="asleep"):
+            empty(4 * MIB)
+        sleeper.wake()
+        assert pool.snapshot()[0]["allocated_size"] == 0
 
 
 @ours

@@ -31,7 +31,8 @@ def before_installing():
     torch._C._cuda_attach_out_of_memory_observer(lambda *facts: early.shortages.append(facts[1]))
     torch.cuda.set_per_process_memory_fraction(4096 * MIB / torch.cuda.mem_get_info()[1])
     early.large, early.model = empty(1024 * MIB), network()
-    empty(512 * MIB)
+    early.storage = empty(512 * MIB).untyped_storage().resize_(0)
+    early.holder = empty(0).set_(early.storage)
     early.graph, early.result = capture(lambda: early.large[:8].fill_(3) + 1)
     early.compiled = torch.compile(lambda x: x.sin() + 1, mode="reduce-overhead")
     early.output = step(0)
@@ -52,6 +53,14 @@ def graphs_and_tensors_go_on():
     assert not INSTALLED or owned() > 0
     assert_statistics_add_up()
     return early.result.tolist(), losses
+
+
+@ours
+def an_older_storage_grows_in_the_pool():
+    before = owned()
+    early.storage.resize_(8 * MIB)
+    assert owned() == before + 8 * MIB
+    early.storage.resize_(0)
 
 
 @both

@@ -9,7 +9,7 @@ import torch.multiprocessing
 
 from support import MIB
 from support.torch_checks import both, run_checks
-from support.torch_checks.helpers import assert_pooled
+from support.torch_checks.helpers import assert_pooled, empty
 
 
 def ends(tensor):
@@ -91,8 +91,7 @@ def the_sender_may_drop_its_tensor():
             others = [make(-1) for _ in range(3)]
             results.append(worker.connection.recv())
             del others
-    torch.cuda.ipc_collect()
-    return results, torch.cuda.memory_allocated()
+    return results, [empty(200 * MIB).nbytes, torch.cuda.memory_allocated()]
 
 
 @both

@@ -1,6 +1,7 @@
 """Ordinary tensors: statistics, limits and streams."""
 
 import ctypes
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +13,7 @@ from support.torch_checks import SkipError, both, ours, run_checks
 from support.torch_checks.helpers import (
     assert_pooled,
     assert_statistics_add_up,
+    capture,
     clean,
     empty,
     owned,
@@ -189,6 +191,39 @@ def record_stream():
 
 
 @both
+def dropping_before_the_first_stream_waits():
+    """PyTorch reuses the block only on the stream that made it, so no `record_stream` is needed."""
+    reader, other, results = torch.cuda.Stream(), torch.cuda.Stream(), []
+    for maker in [torch.cuda.default_stream(), torch.cuda.Stream()] * 2:
+        clean()
+        with torch.cuda.stream(maker):
+            source = torch.ones(64 * MIB, device="cuda")
+        reader.wait_stream(maker)
+        with torch.cuda.stream(reader):
+            torch.cuda._sleep(200_000_000)
+            total = source.sum()
+        del source
+        with torch.cuda.stream(maker):
+            torch.ones(MIB).cuda()  # which waits for that stream alone
+        with torch.cuda.stream(other):
+            kept = [torch.full((16 * MIB,), 2.0, device="cuda") for _ in range(4)]
+        maker.wait_stream(reader)
+        torch.cuda.synchronize()
+        results.append([total.item(), len(kept)])
+    return results
+
+
+@both
+def empty_cache_waits_for_the_device():
+    clean()
+    before, tensor = torch.cuda.memory_reserved(), empty(400 * MIB)
+    torch.cuda._sleep(1_000_000_000)
+    del tensor
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= before + 32 * MIB
+
+
+@both
 def record_stream_of_foreign_memory():
     torch.from_dlpack(cm.DeviceBuffer.full(4, 1, "int32")).record_stream(torch.cuda.Stream())
     empty(0).record_stream(torch.cuda.Stream())
@@ -201,6 +236,60 @@ def pinned_copies():
         back = (source.cuda(non_blocking=True) * 2).to("cpu", non_blocking=True)
     torch.cuda.synchronize()
     assert back.is_pinned() and torch.equal(back, source * 2)
+
+
+def pinned(nbytes):
+    return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+
+
+@ours
+def pinned_memory_is_exact_and_returnable():
+    pool, size = cm.pinned_pool(), 65 * MIB
+    torch._C._host_emptyCache()
+    before, tensor = pool.stats(), pinned(size)
+    assert tensor.is_pinned()
+    assert pool.stats().by_owner["torch"] == before.by_owner.get("torch", 0) + size
+    assert pool.stats().reserved_current <= before.reserved_current + size + 2 * MIB
+    assert torch.cuda.host_memory_stats()["allocated_bytes.current"] >= size
+    del tensor
+    torch._C._host_emptyCache()
+    assert pool.stats().reserved_current <= before.reserved_current
+
+
+@both
+def pinned_memory_outlasts_its_copy():
+    results = []
+    for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            source = pinned(4 * MIB).fill_(1)
+            torch.cuda._sleep(200_000_000)
+            copy = source[MIB:].cuda(non_blocking=True)
+            del source
+            others = [pinned(4 * MIB).fill_(2) for _ in range(4)]
+            results.append([copy.cpu().unique().tolist(), len(others)])
+    return results
+
+
+@both
+def pinned_memory_in_a_capture():
+    source = pinned(MIB).fill_(1)
+    graph, result = capture(lambda: source.cuda(non_blocking=True).to("cpu", non_blocking=True))
+    source.fill_(5)
+    graph.replay()
+    torch.cuda.synchronize()
+    return result.unique().tolist()
+
+
+@both
+def pinned_memory_across_a_fork():
+    """It is shared, or each of a DataLoader's workers would start by copying all of it."""
+    tensor = pinned(8 * MIB).fill_(1)
+    if (child := os.fork()) == 0:
+        tensor.numpy()[-1] += 1
+        os._exit(0)
+    os.waitpid(child, 0)
+    tensor[0] = 3
+    return tensor.cuda().cpu().unique().tolist()
 
 
 @both
