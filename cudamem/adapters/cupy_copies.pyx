@@ -60,7 +60,7 @@ cdef bint _copy(object array, object host, object stream, bint upload, int waiti
     return status == 0
 
 
-def _upload_new(obj, dtype=None, copy=True, order="K", subok=False, ndmin=0, blocking=False):
+cdef object _upload_new(obj, dtype, copy, order, subok, ndmin, blocking):
     if not ((copy is None or copy is True) and subok is False and type(blocking) is bool
             and type(ndmin) is int and 0 <= ndmin <= obj.ndim and _is_plain(obj.dtype)
             and (order is None or (type(order) is str and order in ("K", "A", "C", "F")))):
@@ -82,13 +82,13 @@ def _upload_new(obj, dtype=None, copy=True, order="K", subok=False, ndmin=0, blo
     return array
 
 
-def array(*args, **options):
+def array(obj, dtype=None, copy=True, order="K", subok=False, ndmin=0, blocking=False):
     """What `cupy.array`, `asarray` and `asanyarray` call."""
-    if _routing and args and _is_large(args[0]):
-        made = _upload_new(*args, **options)
+    if _routing and _is_large(obj):
+        made = _upload_new(obj, dtype, copy, order, subok, ndmin, blocking)
         if made is not None:
             return made
-    return _own_array(*args, **options)
+    return _own_array(obj, dtype, copy, order, subok, ndmin, blocking)
 
 
 cdef bint _can_receive(object out, object array) except -1:

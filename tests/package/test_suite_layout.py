@@ -7,7 +7,7 @@ from support import TESTS
 
 # Applied to the text, so that it also finds imports in the scripts that tests run.
 IMPORT_OF_A_TEST = re.compile(
-    r"""(\bfrom +|\bimport +([\w.]+, *)*|(import_module|__import__)\(f?["'])[\w.]*\btest_\w+"""
+    r"""(\bfrom +|\bimport +([\w.{}]+, *)*|(import_module|__import__)\(f?["'])[\w.]*\btest_\w+"""
 )
 
 
@@ -16,6 +16,7 @@ IMPORT_OF_A_TEST = re.compile(
     [
         "import {}",
         "import os, {} as t",
+        "import {{name}}, {}",
         "from {} import x",
         "from memory import {}",
         "from tests.memory.{} import x",

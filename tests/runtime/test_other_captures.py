@@ -1,13 +1,12 @@
 """Nothing that cudamem does for itself ruins a capture that another library is making."""
 
 import contextlib
-import gc
-import threading
 
 import numpy as np
 import pytest
 from support import MIB, rawcuda, run_script
 from support.buffers import Foreign, held_briefly, settle, values, whole_pages
+from support.captures import cupy_capture, drop_and_allocate, exported, torch_capture
 from support.driver import on_new_thread
 from support.kernels import HEADER, entry
 from support.loaders import numbered
@@ -16,21 +15,10 @@ from support.rawdlpack import Consumed
 import cudamem as cm
 
 
-def exported(pool, nbytes=200 * MIB):
-    buf = pool.allocate(nbytes)
-    assert buf.__cuda_array_interface__
-    return buf
-
-
 def passed_on(pool):
     buf = cm.asbuffer(Foreign.over(pool.allocate(8)))
     assert buf.__cuda_array_interface__
     return buf
-
-
-def drop_and_allocate(pool, stream, made):
-    made.clear()
-    made.append(pool.allocate(200 * MIB, stream))
 
 
 def drop_and_trim(pool, stream, made):
@@ -148,66 +136,17 @@ def test_an_export_spares_a_blocking_streams_capture_once_pytorch_is_imported(cu
     graph.destroy()
 
 
-def torch_capture(torch, work):
-    count, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
-    count += 1
-    with torch.cuda.graph(graph):
-        count += 1
-        work()
-    graph.replay()
-    assert count.item() == 2
-
-
-def cupy_capture(cupy, work):
-    count, stream = cupy.zeros(1), cupy.cuda.Stream(non_blocking=True)
-    count += 1
-    cupy.cuda.get_current_stream().synchronize()
-    with stream:
-        stream.begin_capture()
-        count += 1
-        work()
-        stream.end_capture().launch()
-        assert count.item() == 2
-
-
-def beside_a_library(name):
-    library, capture = __import__(name), {"torch": torch_capture, "cupy": cupy_capture}[name]
-    pool, stream = cm.get_pool(), cm.Stream()
-    made = [exported(pool)]
-    capture(library, lambda: drop_and_allocate(pool, stream, made))
-    made.clear()
-
-    def feed():
-        loader = cm.data.Loader(numbered(40, 2**16), 2, stream=stream)
-        while not stop.is_set():
-            seen.extend(batch.__cuda_array_interface__["shape"] for batch in loader)
-            fed.set()
-
-    stop, fed, seen = threading.Event(), threading.Event(), []
-    feeder = threading.Thread(target=feed)
-    feeder.start()
-    try:
-        assert fed.wait(60)
-        gc.freeze()  # PyTorch collects before each capture
-        for _ in range(30):
-            fed.clear()
-            capture(library, lambda: fed.wait(0.002))
-    finally:
-        stop.set()
-        feeder.join()
-    assert set(seen) == {(2, 2**16)}
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("installed", [False, True])
 @pytest.mark.parametrize("name", ["torch", "cupy"])
 def test_a_librarys_capture(name, installed):
     pytest.importorskip(name)
     script = f"""
-        import {name}, test_other_captures
+        import {name}
+        from support.captures import beside_a_library
         if {installed}:
             cm.install({name!r})
-        test_other_captures.beside_a_library({name!r})
+        beside_a_library({name!r})
     """
     run_script(script)
 

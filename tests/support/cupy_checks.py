@@ -37,7 +37,8 @@ def outcome(function, *arguments, **options):
 def the_variable():
     """First, since a limit that the program sets replaces it."""
     limit = pool.get_limit()
-    return [limit, outcome(empty, limit + 1), outcome(empty, MIB)]
+    # In this order, since CuPy 14.2's own pool has refused the small one after the large one.
+    return [limit, outcome(empty, MIB), pool.free_all_blocks(), outcome(empty, limit + 1)]
 
 
 def the_objects():
