@@ -25,6 +25,7 @@ cdef Client _client = client("cupy")
 cdef object _ndarray = np.ndarray, _memmap = np.memmap
 cdef object _cupy = None, _own_array = None, _own_get = None, _own_set = None
 cdef bint _routing = False
+cdef bint _false_may_copy = False  # before CuPy 14, copy=False meant only if needed
 cdef str _DTYPES = "?bhilqBHILQefdFD"
 
 
@@ -61,7 +62,8 @@ cdef bint _copy(object array, object host, object stream, bint upload, int waiti
 
 
 cdef object _upload_new(obj, dtype, copy, order, subok, ndmin, blocking):
-    if not ((copy is None or copy is True) and subok is False and type(blocking) is bool
+    if not ((copy is None or copy is True or (copy is False and _false_may_copy))
+            and subok is False and type(blocking) is bool
             and type(ndmin) is int and 0 <= ndmin <= obj.ndim and _is_plain(obj.dtype)
             and (order is None or (type(order) is str and order in ("K", "A", "C", "F")))):
         return None
@@ -154,10 +156,11 @@ def obstacle():
 
 def route_copies(bint routing):
     """Start or stop routing. The wrappers stay in place, since others may have wrapped them."""
-    global _cupy, _own_array, _own_get, _own_set, _routing
+    global _cupy, _own_array, _own_get, _own_set, _routing, _false_may_copy
     routing = routing and obstacle() is None
     if routing and _cupy is None:
         _cupy = cupy = import_module("cupy")
+        _false_may_copy = cupy.__version__.startswith("13.")
         _own_array, _own_get, _own_set = cupy._core.array, cupy.ndarray.get, cupy.ndarray.set
         get.__doc__, set.__doc__ = _own_get.__doc__, _own_set.__doc__
         cupy._core.array, cupy.ndarray.get, cupy.ndarray.set = array, get, set

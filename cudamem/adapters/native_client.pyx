@@ -156,6 +156,7 @@ cdef inline Timeline* _own_default_timeline(NativeClient* native, Context* conte
     if kept[0] == NULL or kept[0].context != context:  # as after a reset
         release_timeline(kept[0])
         kept[0] = timeline_new(context, CU_STREAM_LEGACY, FOREIGN, 0)
+        kept[0].context_fences_only.store(True)
     return retain_timeline(kept[0])
 
 
@@ -176,7 +177,10 @@ cdef inline CUresult _own_timeline(
     if entered.status or capture_state(stream) or cu.cuStreamGetId(stream, &stream_id):
         return timeline_of_handle(context, stream, found)
     found[0] = timeline_of_stream(stream, ~stream_id)
-    return CUDA_ERROR_INVALID_CONTEXT if found[0] == NULL else CUDA_SUCCESS
+    if found[0] == NULL:
+        return CUDA_ERROR_INVALID_CONTEXT
+    found[0].context_fences_only.store(True)
+    return CUDA_SUCCESS
 
 
 cdef inline CUresult _take_block(

@@ -14,6 +14,7 @@ from cudamem.memory.allocator.arena cimport (
 from cudamem.memory.allocator.trimming cimport arena_release
 from cudamem.memory.pinned cimport the_pinned_pool
 from cudamem.memory.reclaim cimport allocate_or_reclaim_natively
+from cudamem.runtime.units cimport SMALL_PAGE, round_up
 
 
 cdef cppclass Binding:
@@ -55,7 +56,8 @@ cdef CUresult allocate_pinned(
     Context* context, uint64_t nbytes, int owner, PinnedBlock* found
 ) noexcept nogil:
     """Memory that the host may write at once. With no context to pin in, NOT_READY on a miss."""
-    cdef Wanted wanted = Wanted(Request(nbytes, NULL, context, SHARED_SLABS, owner), found)
+    cdef uint64_t size = round_up(nbytes, SMALL_PAGE)  # so every block suits direct I/O
+    cdef Wanted wanted = Wanted(Request(size, NULL, context, SHARED_SLABS, owner), found)
     cdef CUresult status = CUDA_SUCCESS
     if forked:
         return CUDA_ERROR_NOT_INITIALIZED

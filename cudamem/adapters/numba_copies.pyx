@@ -49,6 +49,8 @@ cdef class Wrapper:
             host = _number(driver.host_pointer(src if self.upload else dst, readonly=self.upload))
             address = _number(driver.device_pointer(dst if self.upload else src))
             if stream:
+                if not isinstance(stream, driver.Stream):
+                    return False
                 handle = _number(stream.handle)
             elif getattr(driver.config, "CUDA_PER_THREAD_DEFAULT_STREAM", False):
                 handle = <uintptr_t>CU_STREAM_PER_THREAD
@@ -72,7 +74,7 @@ cdef class Wrapper:
 
 def obstacle(driver):
     """Return why the copies of a Numba's driver module cannot be routed, or None if they can."""
-    for name in (*_HOOKS, "host_pointer", "device_pointer", "config"):
+    for name in (*_HOOKS, "host_pointer", "device_pointer", "config", "Stream"):
         if not hasattr(driver, name):
             return f"{driver.__name__} has no {name}"
     return None

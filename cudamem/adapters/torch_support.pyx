@@ -41,6 +41,7 @@ from cudamem.runtime.sync.capture cimport notice_capture, timeline_of_handle
 from cudamem.runtime.sync.capture_probe cimport any_capture_running
 from cudamem.runtime.sync.registry cimport Context, SyncSet, Timeline, release_timeline
 from cudamem.runtime.sync.timeline cimport add_point, context_synchronize, fence_foreign, point_now
+from cudamem.runtime.threads cimport thread_limit
 from cudamem.runtime.units cimport HUGE_PAGE
 
 
@@ -78,6 +79,7 @@ cdef extern from "torch_shim/support.h" nogil:
         void (*count_routed)(bool, uint64_t, double) noexcept nogil
         bool (*is_asleep)(HeldPool) noexcept nogil
         int (*release_cache)(int, uint64_t) noexcept nogil
+        bool (*routes_copies)() noexcept nogil
 
 
 cdef void _add_reserved(Arena* arena, uint64_t* current, uint64_t* high) noexcept nogil:
@@ -255,9 +257,14 @@ cdef int _release_cache(int device, uint64_t nbytes) noexcept nogil:
     return status
 
 
+cdef bool _routes_copies() noexcept nogil:
+    return thread_limit >= 2
+
+
 cdef Support _support = Support(
     _reserved, _list_ranges, _watch_ranges, _notice_stream, _record_stream, _hold_pool, _drop_pool,
     _allocate_segment, _count_foreign, _uncount_foreign, _allocate_pinned, _free_pinned,
-    _trim_pinned, _pinned_reserved, advise_new_memory, _count_routed, _is_asleep, _release_cache)
+    _trim_pinned, _pinned_reserved, advise_new_memory, _count_routed, _is_asleep, _release_cache,
+    _routes_copies)
 
 SUPPORT_ADDRESS = <uintptr_t>&_support

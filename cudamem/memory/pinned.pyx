@@ -20,6 +20,7 @@ from cudamem.runtime.device cimport any_device, notice_resets
 from cudamem.runtime.stream cimport Stream
 from cudamem.runtime.sync.registry cimport SyncPoint, SyncSet, check_for_reset
 from cudamem.runtime.sync.release_queue cimport Release
+from cudamem.runtime.units cimport SMALL_PAGE, round_up
 
 from cudamem.runtime.host import usable_memory
 
@@ -48,7 +49,7 @@ cdef class PinnedPool(Pool):
         # No timeline: the host writes at once, so only memory whose work has finished will do.
         cdef Request request = Request(allocation.nbytes, NULL, NULL, SLABS, 0)
         if allocation.backing == SHARED_SLABS:
-            request.backing = SHARED_SLABS
+            request.backing, request.nbytes = SHARED_SLABS, round_up(request.nbytes, SMALL_PAGE)
         cdef Block* block = allocate_cached(self._arena, &request)
         if block == NULL:
             request.context = any_device().context

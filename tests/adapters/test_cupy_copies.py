@@ -89,6 +89,11 @@ def test_all_else_is_left_to_cupy(run):
     """)
 
 
+def test_in_cupy_13_copy_false_means_if_needed(run, tmp_path):
+    write_files(tmp_path, {"cupy.py": CUPY.replace("14.2.0", "13.6.0")})
+    run("        assert np.array_equal(array(host, None, False, None).get(), host)")
+
+
 def test_an_unknown_release_is_left_alone(run):
     run("""
         cupy.__version__ = "15.0.0"

@@ -70,7 +70,7 @@ def test_cupy_gets_pinned_memory(with_cupy):
         cm.install("cupy")
         pointer = cupy.cuda.alloc_pinned_memory(1000)
         assert (pointer.size(), cupy.cuda.alloc_pinned_memory(0).size()) == (1000, 0)
-        assert cm.pinned_pool().stats().used_current == 1000
+        assert cm.pinned_pool().stats().used_current == 4096  # a whole page
         del pointer
         assert cm.pinned_pool().stats().allocations == 0
     """)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support import KIB, MIB, random_bytes, rawcuda, run_python, run_script
+from support.buffers import held_briefly
 from support.torch_support import DECLINED, MAY_WAIT, NEVER_WAIT, SYNCHRONOUS, Library, api, support
 
 import cudamem as cm
@@ -76,6 +77,15 @@ def test_never_waiting_on_a_busy_stream(library):
     for start, buf in enumerate(buffers):
         assert np.array_equal(finished(buf), NOISE[start:][: buf.nbytes])
     assert cm.pinned_pool().stats().by_owner.get("copier", 0) == 0
+
+
+def test_a_source_that_the_stream_has_yet_to_fill(library):
+    stream, array = cm.Stream(), np.zeros(4 * MIB, "u1")
+    source, target = cm.DeviceBuffer.full(array.size, 1, "u1"), cm.DeviceBuffer.unpooled(array.size)
+    with held_briefly(stream):
+        source.copy_to_async(array, stream)
+        assert library.upload(target.ptr, array, stream.handle) == 0
+    assert (finished(target) == 1).all()
 
 
 def test_one_threads_busy_stream_holds_up_no_other(library, others):
@@ -166,6 +176,23 @@ class TestPinnedMemory:
         assert (status, again.ptr) == (0, block.ptr)
         library.free_pinned(again)
         assert support.trim_pinned() == 0 and support.pinned_reserved() == before
+
+    def test_blocks_start_at_pages(self, library):
+        blocks = [library.allocate_pinned(size)[1] for size in (100, 8 * KIB, 1, MIB)]
+        assert [block.ptr % 4096 for block in blocks] == [0] * 4
+        for block in blocks:
+            library.free_pinned(block)
+
+    def test_rising_sizes_do_not_pile_up_while_the_gpu_is_busy(self):
+        script = """
+            from support.torch_support import Library, support
+            library = Library("copier")
+            with cm.testing.hold(cm.Stream()):
+                for size in range(2, 97, 2):
+                    library.free_pinned(library.allocate_pinned(size << 20)[1])
+                print(support.pinned_reserved() >> 20)
+        """
+        assert int(run_script(script)) <= 5 * 96  # each in a slab of its own, they would take 2,352
 
     def test_a_fork_shares_it(self):
         script = """

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import time
 from ctypes import byref, c_uint64
 
 import pytest
@@ -11,6 +12,7 @@ from support.rawcuda import Status
 from support.torch_support import Library, Ranges, support
 
 import cudamem as cm
+from cudamem.adapters.client import LASTING_STREAMS, client
 
 
 @pytest.fixture
@@ -254,3 +256,32 @@ class TestStreams:
             print(buf.to_host(), cm.testing.races())
         """
         assert run_script(script, CUDAMEM_SIM_DEVICES=2) == "[2 2 2 2] []\n"
+
+
+@pytest.mark.parametrize("pending", [0, 4])
+@pytest.mark.parametrize("on_default", [False, True])
+def test_a_block_leaves_its_stream_only_after_every_other_streams_work(
+    cuda, own, pool, on_default, pending
+):
+    """With many pending frees, its stream is made to wait for them, which must not count."""
+    owner = client("like pytorch", LASTING_STREAMS)
+    owner.fence_frees_over_context()
+    maker, reader, other, third, late = (own.stream() for _ in range(5))
+    maker = 0 if on_default else maker
+    seen = cm.DeviceBuffer.unpooled(4 * MIB)
+    with cm.use_pool(pool):
+        block, guard = owner.allocate(4 * MIB, maker), owner.allocate(2 * MIB, maker)
+        cuda.memset(block.ptr, 1, 4 * MIB, maker)
+        cuda.synchronize()
+        with cm.testing.hold(reader), cm.testing.hold(late):
+            for _ in range(pending):
+                owner.allocate(32 * MIB, third).record_stream(late)
+            cuda.call("cuMemcpyDtoDAsync", seen.ptr, block.ptr, 4 * MIB, reader)
+            block.free()
+            kept = [guard, owner.allocate(32 * MIB, maker)]
+            time.sleep(0.05)
+            kept.append(owner.allocate(4 * MIB, other))
+            cuda.memset(kept[-1].ptr, 2, 4 * MIB, other)
+            time.sleep(0.05)
+    cuda.synchronize()
+    assert (seen.to_host() == 1).all()

@@ -53,7 +53,7 @@ class SlicedCopy {
         at::empty_like(gpu, gpu.options().device(at::kCPU).pinned_memory(true));
     if (upload_) {
       pinned.copy_(host);
-      if (std::exchange(queued_, true)) stream_.synchronize();  // or slices would pile up
+      stream_.synchronize();  // as the driver would for pageable memory, or slices would pile up
       gpu.copy_(pinned, /*non_blocking=*/true);
     } else {
       pinned.copy_(gpu);
@@ -61,15 +61,18 @@ class SlicedCopy {
     }
   }
 
-  bool upload_, queued_ = false;
+  bool upload_;
   c10::cuda::CUDAStream stream_;
 };
 
 bool copy_in_slices(const at::Tensor& host, const at::Tensor& gpu, bool upload, bool non_blocking,
                     c10::cuda::CUDAStream stream) {
-  if (c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None) {
+  if (!support->routes_copies() || PinnedAllocator::instance->any_pool_open() ||
+      c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None) {
     return false;
   }
+  // Another thread's capture must not mind the waits, which PyTorch's own copy may not make.
+  const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
   if (!upload && host.is_non_overlapping_and_dense()) {
     support->advise_new_memory(host.data_ptr(), host.nbytes());
   }

@@ -21,8 +21,10 @@ class PinnedAllocator final : public at::HostAllocator {
 
   explicit PinnedAllocator(at::HostAllocator* theirs) : native_(theirs) {}
 
+  bool any_pool_open() const { return open_pools_ != 0; }
+
   c10::DataPtr allocate(size_t nbytes) override {
-    if (!serving || nbytes == 0 || open_pools_ != 0 || records_history()) {
+    if (!serving || nbytes == 0 || any_pool_open() || records_history()) {
       return native_->allocate(nbytes);
     }
     at::globalContext().lazyInitDevice(c10::kCUDA);

@@ -76,4 +76,6 @@ struct cudamem_torch_support {
   // Returns about `nbytes` of the shared pools' cache to the driver. Like cudaFree it first waits
   // for the device, unless there is nothing to return or a graph is being captured.
   int (*release_cache)(int device, uint64_t nbytes);
+
+  bool (*routes_copies)();  // not where the process has only one thread for them
 };

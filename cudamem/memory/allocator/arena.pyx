@@ -57,7 +57,7 @@ from cudamem.runtime.sync.timeline cimport (
     point_now,
     stream_wait,
 )
-from cudamem.runtime.units cimport MIB
+from cudamem.runtime.units cimport HUGE_PAGE, MIB
 
 # A fence on an idle stream still takes a few microseconds to pass. Growing takes far longer.
 cdef double _GRACE = 40e-6
@@ -142,6 +142,9 @@ cdef CUresult _place(Arena* arena, Request* request, Block** found) noexcept nog
 cdef CUresult _grow(Arena* arena, Request* request, Block** found) noexcept nogil:
     cdef uint64_t size = block_size(arena, request.nbytes)
     cdef CUresult status = _place(arena, request, found)
+    # Slabs that sizes have outgrown cannot be unpinned while the GPU works, so leave room to grow.
+    if request.backing == SHARED_SLABS and arena.reserved > 2 * arena.demand_high + 32 * MIB:
+        size = max(size, min(2 * size, room_to_grow(arena) // HUGE_PAGE * HUGE_PAGE))
     while status == CUDA_SUCCESS and found[0] == NULL:
         if request.backing == PAGES:
             status = grow_pages(arena, _list_to_grow(arena, request), size)

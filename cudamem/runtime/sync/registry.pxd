@@ -26,6 +26,7 @@ cdef cppclass Timeline:
     atomic[CUstream] handle  # these two change when one of our streams is closed
     atomic[TimelineKind] kind
     bint immortal
+    atomic[bint] context_fences_only  # never by an event on its own stream
     uint64_t serial  # never reused, unlike addresses and handles
     uint64_t driver_id  # of the stream, or of the capture
     atomic[long] references

@@ -148,6 +148,8 @@ cdef CUresult _record(Timeline* timeline, Scope scope) noexcept nogil:
 
 
 cdef CUresult _record_with_handle(Timeline* timeline) noexcept nogil:
+    if timeline.context_fences_only.load():
+        return _record_without_handle(timeline)
     return _record(timeline, ON_STREAM)
 
 
