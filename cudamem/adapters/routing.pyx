@@ -10,12 +10,7 @@ from libcpp.atomic cimport atomic
 
 from cudamem.adapters.native_client cimport client_context, client_device
 from cudamem.adapters.native_pinned cimport PinnedBlock, allocate_pinned, free_pinned
-from cudamem.capi cimport (
-    CUDAMEM_DECLINED,
-    CUDAMEM_MAY_WAIT,
-    CUDAMEM_NEVER_WAIT,
-    CUDAMEM_SYNCHRONOUS,
-)
+from cudamem.capi cimport CUDAMEM_DECLINED, CUDAMEM_NEVER_WAIT, CUDAMEM_SYNCHRONOUS
 from cudamem.driver.capturing cimport NOT_CAPTURING, capture_state
 from cudamem.driver.cuda cimport (
     CUDA_ERROR_INVALID_VALUE,
@@ -29,13 +24,7 @@ from cudamem.driver.loader cimport cu
 from cudamem.runtime.sync.capture cimport timeline_of_handle
 from cudamem.runtime.sync.registry cimport Context, SyncSet, enter_context, release_timeline
 from cudamem.runtime.sync.timeline cimport add_point, fence, point_now, stream_synchronize
-from cudamem.runtime.threads cimport (
-    host_functions,
-    in_host_function,
-    pause,
-    run_shared,
-    thread_limit,
-)
+from cudamem.runtime.threads cimport in_host_function, pause, run_shared, thread_limit
 from cudamem.runtime.units cimport HUGE_PAGE, round_up, seconds
 from cudamem.transfer.pipelined cimport DOWNLOAD, UPLOAD, Copy, is_untouched, queue_dma
 from cudamem.transfer.route cimport (
@@ -44,7 +33,6 @@ from cudamem.transfer.route cimport (
     is_pageable,
     upload_from_side_buffer,
 )
-from cudamem.transfer.staging cimport any_stream_ordered_copy
 from cudamem.transfer.strided cimport describe, gather
 
 cdef enum:
@@ -123,9 +111,8 @@ cdef CUresult _upload_from_pinned_copy(Copy* copy, int owner) noexcept nogil:
 cdef CUresult _run(Copy* copy, int waiting, int owner) noexcept nogil:
     cdef ContextGuard entered = enter_context(copy.timeline.context)
     cdef CUresult status = entered.status
-    # The driver would read a large source only after such work, which may be what fills it.
-    if waiting == CUDAMEM_SYNCHRONOUS or (waiting == CUDAMEM_MAY_WAIT and (
-            host_functions.load() or any_stream_ordered_copy())):
+    # Earlier work on the stream, such as anyone's host function, may be what fills the source.
+    if waiting != CUDAMEM_NEVER_WAIT:
         status = status or stream_synchronize(copy.timeline, copy.stream)
     if status != CUDA_SUCCESS:
         return status

@@ -18,7 +18,6 @@ cdef StagingBuffer* main_staging(Context*) noexcept nogil
 cdef StagingBuffer* try_side_staging(Context*, uint64_t size, Timeline* user) noexcept nogil
 cdef StagingBuffer* stream_ordered_staging(Timeline*, int* number) noexcept nogil
 cdef bint wait_for_own_side_staging(uint64_t size, Timeline* user) noexcept nogil
-cdef bint any_stream_ordered_copy() noexcept nogil
 cdef void return_staging(StagingBuffer*, Timeline* user, bint fence_now) noexcept nogil
 
 cdef enum:

@@ -140,17 +140,6 @@ cdef StagingBuffer* stream_ordered_staging(Timeline* timeline, int* number) noex
     return _pinned(staging, timeline.context, &lock)
 
 
-cdef bint any_stream_ordered_copy() noexcept nogil:
-    """Whether a stream may yet read or write a pageable array."""
-    cdef ScopeGuard lock
-    cdef int index
-    for index in range(STREAM_ORDERED_BUFFERS):
-        lock = try_locked(_area.ordered[index].lock)
-        if not lock.active() or not _is_idle(&_area.ordered[index]):
-            return True
-    return False
-
-
 cdef void return_staging(StagingBuffer* staging, Timeline* user, bint fence_now) noexcept nogil:
     """Give a buffer back, in use by the work queued so far on `user` unless that is NULL."""
     if user != NULL:

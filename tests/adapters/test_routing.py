@@ -88,6 +88,16 @@ def test_a_source_that_the_stream_has_yet_to_fill(library):
     assert (finished(target) == 1).all()
 
 
+def test_a_source_that_another_librarys_host_function_fills(library, cuda):
+    stream, array = cm.Stream(), np.zeros(4 * MIB, "u1")
+    target = cm.DeviceBuffer.unpooled(array.size)
+    fill = rawcuda.HostFunction(lambda _: array.fill(1))
+    with held_briefly(stream):
+        cuda.call("cuLaunchHostFunc", stream.handle, fill, 0)
+        assert library.upload(target.ptr, array, stream.handle) == 0
+    assert (finished(target) == 1).all()
+
+
 def test_one_threads_busy_stream_holds_up_no_other(library, others):
     busy, free = cm.Stream(), cm.Stream()
     first, second = (cm.DeviceBuffer.unpooled(70 * MIB) for _ in range(2))
