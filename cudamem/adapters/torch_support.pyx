@@ -248,8 +248,7 @@ cdef CUresult _release_from(Arena* arena, uint64_t* wanted) noexcept nogil:
 cdef int _release_cache(int device, uint64_t nbytes) noexcept nogil:
     cdef vector[ArenaPointer] arenas
     cdef CUresult status = CUDA_SUCCESS
-    if not forked:
-        list_shared_arenas(device, &arenas)
+    list_shared_arenas(device, &arenas)
     for arena in arenas:
         if nbytes:
             status = status or _release_from(arena, &nbytes)

@@ -1,7 +1,8 @@
 """Choosing the route of a copy between the device and a host array.
 
 Pinned memory goes directly. Other memory is staged: through a side buffer if it fits, else by a
-pipelined copy if the caller waits, or a stream-ordered one if it does not.
+pipelined copy if the caller waits, or a stream-ordered one if it does not. A pipelined upload takes
+a side buffer as its ring if one is free.
 """
 
 from libc.stdint cimport uint64_t
