@@ -104,7 +104,8 @@ if TYPE_CHECKING:
     from cudamem import data, testing
     from cudamem.buffers.managed import ManagedBuffer
     from cudamem.buffers.raw import PointerInfo, memcpy, memset, pointer_info
-    from cudamem.io.checkpoints import load, save
+    from cudamem.io.loading import load
+    from cudamem.io.saving import save
     from cudamem.ipc.external import ExternalMemory
     from cudamem.ipc.handle import IpcHandle
     from cudamem.kernels.compiler import CompileError
@@ -133,7 +134,8 @@ else:
         "cli.notebook": ["load_ipython_extension", "unload_ipython_extension"],
         "ipc.external": ["ExternalMemory"],
         "ipc.handle": ["IpcHandle"],
-        "io.checkpoints": ["load", "save"],
+        "io.loading": ["load"],
+        "io.saving": ["save"],
         "kernels.compiler": ["CompileError"],
         "kernels.config": ["LaunchConfig"],
         "kernels.enums": ["CacheConfig", "CaptureMode", "FunctionAttribute"],

@@ -6,11 +6,13 @@ py.install_sources(
   '__init__.py',
   'arrays.pyi',
   'atomic.py',
-  'checkpoints.py',
   'contents.py',
   'descriptors.pyi',
+  'loading.py',
   'outputs.py',
   'paths.py',
+  'saving.py',
+  'trees.py',
   subdir: 'cudamem/io',
 )
 

@@ -23,7 +23,7 @@ from support.files import (
 )
 
 import cudamem as cm
-from cudamem.io import checkpoints
+from cudamem.io import loading
 from cudamem.io.formats import catalog
 
 TENSORS = {
@@ -412,8 +412,8 @@ class TestOptions:
 
 class TestFailures:
     def before_each_read(self, monkeypatch, action):
-        real = checkpoints.read_file
-        monkeypatch.setattr(checkpoints, "read_file", lambda *a, **k: (action(), real(*a, **k)))
+        real = loading.read_file
+        monkeypatch.setattr(loading, "read_file", lambda *a, **k: (action(), real(*a, **k)))
 
     def test_a_file_cut_short_during_the_load(self, model, pool, monkeypatch):
         self.before_each_read(monkeypatch, lambda: os.truncate(model, model.stat().st_size - 1))
@@ -424,8 +424,8 @@ class TestFailures:
 
     def test_a_fortran_file_cut_short_during_the_load(self, tmp_path, monkeypatch):
         path = write_npy(tmp_path / "a.npy", np.zeros((512, 512), order="F"))
-        real = checkpoints.read_mapped
-        monkeypatch.setattr(checkpoints, "read_mapped", lambda *a: (os.truncate(path, 0), real(*a)))
+        real = loading.read_mapped
+        monkeypatch.setattr(loading, "read_mapped", lambda *a: (os.truncate(path, 0), real(*a)))
         with pytest.raises(ValueError, match="a.npy"):
             cm.load(path)
 

@@ -1,31 +1,27 @@
-"""load and save: between .npy or safetensors files and the GPU."""
+"""load: from files to the GPU."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from functools import partial
 from importlib import import_module
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from cudamem.buffers.device import DeviceBuffer, asbuffer
 from cudamem.buffers.files import read_file, read_mapped
-from cudamem.buffers.interop.tensors import resolved, untracked
+from cudamem.buffers.interop.tensors import untracked
 from cudamem.buffers.items import is_native
 from cudamem.driver.errors import OutOfMemoryError
-from cudamem.io.arrays import host_view, native_dtype, on_gpu
-from cudamem.io.atomic import write_atomically
-from cudamem.io.contents import Array, contents
-from cudamem.io.formats import npy, safetensors
+from cudamem.io.arrays import native_dtype
 from cudamem.io.formats.catalog import Catalog
 from cudamem.io.formats.files import File, Stored, read_as, type_name
 from cudamem.io.outputs import Output, OutputName, Upload
 from cudamem.io.paths import PathLike, absolute
+from cudamem.io.trees import blaming
 from cudamem.memory.pool import MemPool
-from cudamem.runtime.suffixes import promised_format
 
 if TYPE_CHECKING:
     from cudamem.runtime.device import _DeviceLike
@@ -103,18 +99,8 @@ def _label(name: str | None) -> str:
     return "out" if name is None else f"out[{name!r}]"
 
 
-@contextmanager
-def _blaming(label: str) -> Iterator[None]:
-    """Say which of many arrays an error is about."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"{label}: {error}") from None
-
-
 def _target(name: str | None, array: object, stream: _StreamLike | None) -> DeviceBuffer:
-    with _blaming(_label(name)):
+    with blaming(_label(name)):
         buf = asbuffer(untracked(array), stream=stream)
         if buf.readonly:
             raise ValueError("it is read-only")
@@ -262,51 +248,3 @@ def _read(places: _Places, buffers: _Buffers, advance: _Progress) -> None:
         extents.sort(key=lambda extent: extent[0])
         with file.opened():
             read_file(file.path, file.descriptor, extents, stored=foreign_order, progress=advance)
-
-
-def save(
-    path: PathLike, buffer_or_dict: object, *, metadata: Mapping[str, str] | None = None
-) -> None:
-    """Write one array as .npy, or a dict of them as safetensors.
-
-    `path` may end in anything but the suffix of another format, such as .npz or .pt.
-    Arrays are cudamem buffers, other libraries' GPU arrays, or host arrays. `metadata` is text for
-    a safetensors header. The file is replaced atomically, and is on the disk on return.
-    """
-    path = absolute(path)
-    _require_suitable_name(path, "safetensors" if isinstance(buffer_or_dict, Mapping) else "npy")
-    if isinstance(buffer_or_dict, Mapping):
-        named = {}
-        for name, source in buffer_or_dict.items():
-            with _blaming(f"tensor {name!r}"):
-                named[name] = _readable(source)
-        layouts = {name: (native_dtype(array.dtype), array.shape) for name, array in named.items()}
-        header, order = safetensors.make_header(layouts, metadata)
-        arrays = [named[name] for name in order]
-    elif metadata is not None:
-        raise TypeError("a .npy file has no metadata; save a dict, which gives safetensors")
-    else:
-        arrays = [_readable(buffer_or_dict)]
-        header = npy.make_header(native_dtype(arrays[0].dtype), arrays[0].shape)
-    with closing(contents(arrays)) as pieces:
-        write_atomically(path, chain([memoryview(header)], pieces))
-
-
-def _require_suitable_name(path: str, written: str) -> None:
-    for name in (path, os.path.realpath(path)):
-        if (promised := promised_format(name)) not in (None, written):
-            raise ValueError(
-                f"{name}: the name promises a .{promised} file, but save writes one array as .npy "
-                f"and a dict as safetensors; end the name in .{written}"
-            )
-
-
-def _readable(source: object) -> Array:
-    source = resolved(source)
-    if on_gpu(source):
-        return asbuffer(source)
-    array = host_view(source)
-    if array is None:
-        raise TypeError(f"{type(source).__name__} is not an array; np.asarray makes one")
-    native_dtype(array.dtype)
-    return array
