@@ -231,8 +231,7 @@ def _grow_once(pool: MemPool, nbytes: int, stream: Stream) -> None:
 
 
 def _read(places: _Places, buffers: _Buffers, advance: _Progress) -> None:
-    passes: dict[File, list[tuple[int, DeviceBuffer]]] = {}
-    foreign_order = None
+    passes: dict[tuple[File, Any], list[tuple[int, DeviceBuffer]]] = {}
     for name, (file, stored) in places.items():
         buf = buffers[name]
         if stored.fortran:
@@ -241,10 +240,9 @@ def _read(places: _Places, buffers: _Buffers, advance: _Progress) -> None:
             if advance is not None:
                 advance(buf.nbytes)
         elif buf.nbytes:
-            passes.setdefault(file, []).append((stored.offset, buf))
-            if name is None and not is_native(stored.dtype):  # safetensors has only one order
-                foreign_order = stored.dtype
-    for file, extents in passes.items():
+            foreign_order = None if is_native(stored.dtype) else stored.dtype
+            passes.setdefault((file, foreign_order), []).append((stored.offset, buf))
+    for (file, foreign_order), extents in passes.items():
         extents.sort(key=lambda extent: extent[0])
         with file.opened():
             read_file(file.path, file.descriptor, extents, stored=foreign_order, progress=advance)

@@ -102,10 +102,8 @@ class TestFirstBytesDecide:
 
     @pytest.mark.parametrize("reader", READERS)
     def test_containers_are_named(self, path, reader):
-        with open(path, "wb") as file:
-            np.savez(file, x=TOKENS)
         for data, cause in [
-            (path.read_bytes(), r"\.npz"),
+            (b"PK\x03\x04" + bytes(60), "zip archive"),
             (gzip.compress(b"tokens"), "compressed"),
             (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
             (b"\x89HDF\r\n\x1a\n", "HDF5"),

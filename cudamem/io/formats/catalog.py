@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterable
 from contextlib import ExitStack
 
-from cudamem.io.formats import folders, llmc, npy, safetensors
+from cudamem.io.formats import folders, llmc, npy, npz, safetensors
 from cudamem.io.formats.files import File, Stored
 from cudamem.io.formats.safetensors import Header
 from cudamem.io.formats.sniff import Format, sniff
 from cudamem.io.formats.text import Text, text_kind
+from cudamem.io.formats.zips import Archive
 from cudamem.runtime.host import descriptors_are_scarce
 
 # An open file can be replaced meanwhile and still be read. Beyond these, descriptors matter more.
@@ -27,7 +28,7 @@ class Catalog(ExitStack):
         self.array: tuple[File, Stored] | None = None
         self.shard_of: dict[str, str] = {}
         """The path of each tensor's file."""
-        self._headers: dict[str, Header] = {}
+        self._headers: dict[str, Header | npz.Members] = {}
         try:
             if os.path.isdir(path):
                 self._list_folder()
@@ -43,13 +44,23 @@ class Catalog(ExitStack):
         return list(self.shard_of)
 
     def tensor(self, name: str) -> tuple[File, Stored]:
+        """Like `locate`, for a reader that needs the tensor's bytes in place in the file."""
+        file, stored = self.locate(name)
+        if stored.inflate is not None:
+            raise file.error(
+                f"array {name!r} is compressed, so it cannot be read in place; "
+                "save it with np.savez, not np.savez_compressed"
+            )
+        return file, stored
+
+    def locate(self, name: str) -> tuple[File, Stored]:
         """Return where a tensor of `shard_of` is. Read it within `file.opened()`."""
         header = self._header(self.shard_of[name])
         if name not in header.entries:
             raise header.file.error(f"it lacks tensor {name!r}, which {self.path} says is in it")
         return header.file, header.tensor(name)
 
-    def _header(self, path: str) -> Header:
+    def _header(self, path: str) -> Header | npz.Members:
         if path not in self._headers:
             file = self.enter_context(File(path))
             if (found := _format(file)) is not Format.SAFETENSORS:
@@ -65,8 +76,9 @@ class Catalog(ExitStack):
             self.array = file, npy.read_header(file)
         elif found is Format.LLMC:
             self.array = file, llmc.read_header(file)
-        elif found is Format.SAFETENSORS:
-            header = self._headers[file.path] = Header(file)
+        elif found in (Format.SAFETENSORS, Format.ZIP):
+            header = npz.Members(Archive(file)) if found is Format.ZIP else Header(file)
+            self._headers[file.path] = header
             self.shard_of = dict.fromkeys(header.entries, file.path)
         elif (text := text_kind(file)) is not Text.JSON_LINES and _JSON.match(file.head):
             self.path, self.shard_of = file.path, _read_index(file)
@@ -121,7 +133,7 @@ def _read_index(file: File) -> dict[str, str]:
 
 
 def _format(file: File) -> Format:
-    found = sniff(file)
+    found = sniff(file, archives=True)
     # Nothing here is raw data, so a faint likeness will do. The parser then names the damage.
     faint = found is Format.RAW and file.head[8:9] == b"{" and not _JSON.match(file.head)
     return Format.SAFETENSORS if faint and text_kind(file) is None else found

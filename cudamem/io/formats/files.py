@@ -5,9 +5,9 @@ import math
 import os
 import stat
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +47,8 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     offset: int
     fortran: bool = False
+    inflate: Callable[[], AbstractContextManager[IO[bytes]]] | None = None
+    """If it is compressed, this opens the stream that `offset` counts in."""
 
     @property
     def nbytes(self) -> int:

@@ -7,8 +7,10 @@ py.install_sources(
   'llmc.py',
   'megatron.py',
   'npy.py',
+  'npz.py',
   'safetensors.py',
   'sniff.py',
   'text.py',
+  'zips.py',
   subdir: 'cudamem/io/formats',
 )

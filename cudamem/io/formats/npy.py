@@ -4,6 +4,7 @@ import ast
 import re
 import struct
 import textwrap
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,35 +24,46 @@ _LENGTHS = {1: struct.Struct("<H"), 2: struct.Struct("<I"), 3: struct.Struct("<I
 _LONG_INTEGER = re.compile(r"(?<=[0-9])L(?=[0-9L, ]{0,999}\)[, ]*\})")  # in a shape from Python 2
 
 
-def read_header(file: File) -> Stored:
-    """Return the array in a .npy file."""
-    major, minor = file.read(len(MAGIC), 2, "the .npy header")
+def parse_header(read: Callable[[int], bytes], error: Callable[[str], Exception]) -> Stored:
+    """Return the array that a header describes. `read` gives the bytes after MAGIC, in turn."""
+    major, minor = read(2)
     if major not in _LENGTHS or minor:
-        raise file.error(f".npy version {major}.{minor} is unknown; versions 1 to 3 are read")
+        raise error(f".npy version {major}.{minor} is unknown; versions 1 to 3 are read")
     field = _LENGTHS[major]
-    start = len(MAGIC) + 2 + field.size
-    (length,) = field.unpack(file.read(start - field.size, field.size, "the .npy header"))
+    (length,) = field.unpack(read(field.size))
     if length > MAX_HEADER_BYTES:
-        raise file.error(f"its header claims {length} bytes, over {_LIMIT}")
-    text = file.read(start, length, "the .npy header")
+        raise error(f"its header claims {length} bytes, over {_LIMIT}")
+    text = read(length)
     if _too_large(text):
-        raise file.error(f"its header is damaged, or over {_LIMIT}")
+        raise error(f"its header is damaged, or over {_LIMIT}")
     try:
         dtype, shape, fortran = _parse(text.decode("utf-8" if major == 3 else "latin-1"))
-    except Exception as error:  # Python's parser raises many kinds
-        cause = textwrap.shorten(str(error)[:1000], 200) or type(error).__name__
-        raise file.error(f"the .npy header is damaged: {cause}") from None
+    except Exception as failure:  # Python's parser raises many kinds
+        cause = textwrap.shorten(str(failure)[:1000], 200) or type(failure).__name__
+        raise error(f"the .npy header is damaged: {cause}") from None
     if dtype.hasobject:
-        raise file.error("it holds pickled Python objects, and nothing is ever unpickled")
+        raise error("it holds pickled Python objects, and nothing is ever unpickled")
     # With at most one axis longer than 1, or no items, both orders are the same bytes.
     fortran = fortran and 0 not in shape and sum(n > 1 for n in shape) > 1
-    stored = file.check(Stored(dtype, shape, start + length, fortran), "the array")
+    return Stored(dtype, shape, len(MAGIC) + 2 + field.size + length, fortran)
+
+
+def read_header(file: File) -> Stored:
+    """Return the array in a .npy file."""
+    position = len(MAGIC)
+
+    def read(nbytes: int) -> bytes:
+        nonlocal position
+        position += nbytes
+        return file.read(position - nbytes, nbytes, "the .npy header")
+
+    stored = file.check(parse_header(read, file.error), "the array")
     end = stored.offset + stored.nbytes
     if file.peek(end, len(MAGIC)) == MAGIC:
         raise file.error("it holds several arrays, one after another; save each to its own file")
     if end < file.size:
         raise file.error(
-            f"it has {file.size - end} bytes after its array of shape {shape}; "
+            f"it has {file.size - end} bytes after its array of shape {stored.shape}; "
             "if they are rows that were appended, save the whole array again"
         )
     return stored

@@ -3,7 +3,7 @@
 import re
 from enum import Enum
 
-from cudamem.io.formats import llmc, megatron, npy
+from cudamem.io.formats import llmc, megatron, npy, zips
 from cudamem.io.formats.containers import refuse_containers
 from cudamem.io.formats.files import File
 
@@ -15,6 +15,7 @@ class Format(Enum):
     SAFETENSORS = "a safetensors file"
     LLMC = "an llm.c token shard"
     MEGATRON = "a Megatron or fairseq index"
+    ZIP = "a zip archive"
     RAW = "a file with no known header"
 
 
@@ -22,8 +23,11 @@ class Format(Enum):
 _SAFETENSORS = re.compile(rb'.{5}\0{3}\s*\{\s*(?:"[^\0-\x08]{8}|\}\s*\Z)', re.DOTALL)
 
 
-def sniff(file: File) -> Format:
-    """Return the file's format, or raise if it is a known one that cannot be read in place."""
+def sniff(file: File, *, archives: bool = False) -> Format:
+    """Return the file's format, or raise if it is a known one that cannot be read in place.
+
+    Without `archives`, that includes those of np.savez and torch.save, which `Catalog` lists.
+    """
     head = file.head
     if head.startswith(npy.MAGIC):
         return Format.NPY
@@ -33,5 +37,7 @@ def sniff(file: File) -> Format:
         return Format.MEGATRON
     if head[:4] in llmc.MAGICS:
         return Format.LLMC
+    if archives and head.startswith(zips.MAGICS):
+        return Format.ZIP
     refuse_containers(file)
     return Format.RAW
