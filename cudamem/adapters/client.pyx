@@ -132,13 +132,17 @@ cdef class Client:
         if self.pools is not None:
             self.bind()
 
-    def pool(self, int device):
-        """Return the pool that this client uses on a device, in the calling thread."""
+    def bound_pool(self, int device):
+        """Return the pool that this client uses on a device, outside any `use_pool` block."""
         if self.pools is None:
             self.bind()
-        cdef int ordinal = find_device(device).context.ordinal
-        chosen = scoped_pool(ordinal)
-        return self.pools[ordinal] if chosen is None else chosen
+        return self.pools[find_device(device).context.ordinal]
+
+    def pool(self, int device):
+        """Return the pool that this client uses on a device, in the calling thread."""
+        bound = self.bound_pool(device)
+        chosen = scoped_pool(find_device(device).context.ordinal)
+        return bound if chosen is None else chosen
 
     cdef int allocate_into(
         self, ClientMemory into, uint64_t nbytes, int device, CUstream stream

@@ -23,6 +23,7 @@ py.install_sources(
   'torch_build.py',
   'torch_holders.py',
   'torch_library.py',
+  'torch_random_state.py',
   'torch_sharing.py',
   'torch_support.pyi',
   subdir: 'cudamem/adapters',

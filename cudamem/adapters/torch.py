@@ -3,14 +3,16 @@
 import contextlib
 import functools
 import gc
+import inspect
 import itertools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import import_module
+from types import GeneratorType
 from typing import Any
 
-from cudamem.adapters import torch_sharing
+from cudamem.adapters import torch_random_state, torch_sharing
 from cudamem.adapters.client import LASTING_STREAMS, client
 from cudamem.adapters.torch_build import Target, build
 from cudamem.adapters.torch_holders import largest_holders
@@ -80,6 +82,19 @@ def _continue_from_native(torch: Any, shim: Shim) -> None:
         torch.cuda.memory._record_memory_history(**_INHERITED_HISTORY)
 
 
+def _open_mem_pools(torch: Any) -> Iterator[tuple[int, tuple[int, int]]]:
+    """Yield the device and pool of each `use_mem_pool` block that any thread is in.
+
+    PyTorch does not tell them, but each is a suspended generator.
+    """
+    code = inspect.unwrap(torch.cuda.use_mem_pool).__code__
+    for item in gc.get_objects():
+        if type(item) is GeneratorType and item.gi_code is code:
+            names = inspect.getgeneratorlocals(item)
+            if "device_index" in names:
+                yield names["device_index"], names["pool"].id
+
+
 def wrap_allocator() -> Shim:
     """Put the shim in front of PyTorch's allocator, unless it is. At first it only forwards."""
     global _shim
@@ -98,6 +113,7 @@ def wrap_allocator() -> Shim:
                 name_holders=_name_holders,
             )
             torch_sharing.mark_handles(torch)
+            torch_random_state.keep_out_of_scopes(torch, _client)
             if torch.cuda.is_initialized():
                 _continue_from_native(torch, _shim)
         return _shim
@@ -117,6 +133,8 @@ def install(pool: MemPool | None) -> None:
         pairs = itertools.permutations(used, 2)
         _peers.update(pair for pair in pairs if torch.cuda.can_device_access_peer(*pair[::-1]))
         _bind()
+        for device, identity in _open_mem_pools(torch):
+            shim.inherit_pool(device, identity)
     shim.serve(True)
 
 

@@ -83,6 +83,7 @@ class Shim:
         library.cudamem_torch_wrap.argtypes = [c_void_p] * 4 + [c_bool]
         library.cudamem_torch_serve.argtypes = [c_bool]
         library.cudamem_torch_adopt.argtypes = [c_void_p]
+        library.cudamem_torch_inherit_pool.argtypes = [c_int, c_uint64, c_uint64]
         library.cudamem_torch_start.restype = c_bool
         addresses = API_ADDRESS, SUPPORT_ADDRESS, client.address, ctypes.addressof(self._callbacks)
         library.cudamem_torch_wrap(*addresses, has_listeners)
@@ -101,6 +102,10 @@ class Shim:
         answer = _Answer()
         if not self._library.cudamem_torch_start(ctypes.byref(answer)):
             raise RuntimeError(bytes(answer.text)[: answer.length].decode(errors="replace"))
+
+    def inherit_pool(self, device: int, identity: tuple[int, int]) -> None:
+        """Say that PyTorch is allocating to a `MemPool`, which the shim may not have seen begin."""
+        self._library.cudamem_torch_inherit_pool(device, *identity)
 
     def adopt(self, storage: int) -> None:
         """Make the shim the allocator of the StorageImpl at an address, if PyTorch's own was."""

@@ -340,6 +340,10 @@ EXPORT bool cudamem_torch_start(Answer* answer) noexcept {
   return true;
 }
 
+EXPORT void cudamem_torch_inherit_pool(int device, uint64_t first, uint64_t second) noexcept {
+  private_pools.inherit(device, {first, second});
+}
+
 // Makes a storage from before the shim one of the shim's. Its memory stays where it is.
 EXPORT void cudamem_torch_adopt(c10::StorageImpl* storage) noexcept {
   if (storage->allocator() == native) storage->set_allocator(caching::get());

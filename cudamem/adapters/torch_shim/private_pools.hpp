@@ -35,12 +35,19 @@ class PrivatePools {
     open_ = scopes_.size();
   }
 
+  // For a scope that may have opened unseen. Only the native allocator knows whose it is, so until
+  // it closes that gets all of the device's allocations.
+  void inherit(DeviceIndex device, MempoolId_t id) {
+    std::unique_lock lock(mutex_);
+    if (find(device, id) != scopes_.end()) return;
+    lock.unlock();
+    open(device, id, [](cudaStream_t) { return true; });
+  }
+
   void close(DeviceIndex device, MempoolId_t id) {
     Scope closed;  // lets go of its pool after the lock
     const std::lock_guard lock(mutex_);
-    const auto found = std::find_if(scopes_.begin(), scopes_.end(), [&](const Scope& scope) {
-      return scope.device == device && scope.id == id;
-    });
+    const auto found = find(device, id);
     if (found == scopes_.end()) return;
     closed = std::move(*found);
     scopes_.erase(found);
@@ -123,6 +130,12 @@ class PrivatePools {
     StreamFilter filter;
     PoolPointer pool;
   };
+
+  std::vector<Scope>::iterator find(DeviceIndex device, MempoolId_t id) {
+    return std::find_if(scopes_.begin(), scopes_.end(), [&](const Scope& scope) {
+      return scope.device == device && scope.id == id;
+    });
+  }
 
   // One for each thread that is reporting. None ever ends, which PyTorch forbids during a capture.
   MempoolId_t take_empty_pool(DeviceIndex device) {

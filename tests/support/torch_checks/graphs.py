@@ -230,5 +230,27 @@ def weights_cache_and_graphs_sleep_separately():
         assert torch.equal(result, expected)
 
 
+@ours
+def a_graph_runs_while_the_first_to_use_its_generator_sleeps():
+    clean()  # so that no graph keeps the default generator's state
+    generator = torch.Generator("cuda")
+
+    def draw(pool):
+        graph = torch.cuda.CUDAGraph()
+        with cm.use_pool(pool):
+            graph.register_generator_state(generator)
+            with torch.cuda.graph(graph):
+                result = torch.rand(9, device="cuda", generator=generator)
+                result += torch.rand(9, device="cuda")
+        return graph, result
+
+    first, second = cm.MemPool(), cm.MemPool()
+    _sleeper, (graph, result) = draw(first), draw(second)
+    first.sleep(keep=False)
+    graph.replay()
+    assert len(set(result.tolist())) == 9
+    first.wake()
+
+
 if __name__ == "__main__":
     run_checks()

@@ -36,8 +36,20 @@ def before_installing():
     early.graph, early.result = capture(lambda: early.large[:8].fill_(3) + 1)
     early.compiled = torch.compile(lambda x: x.sin() + 1, mode="reduce-overhead")
     early.output = step(0)
-    if INSTALLED:
-        cm.install("torch")
+    early.pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(early.pool):
+        if INSTALLED:
+            cm.install("torch")
+        early.inside = empty(30 * MIB)
+
+
+@both
+def the_block_around_it_keeps_its_mem_pool():
+    before = owned()
+    outside = empty(30 * MIB)
+    assert not INSTALLED or owned() == before + outside.nbytes
+    (segment,) = early.pool.snapshot()
+    assert (segment["address"], segment["allocated_size"]) == (early.inside.data_ptr(), 30 * MIB)
 
 
 @both
