@@ -20,6 +20,7 @@ from suite.model import MIB
 _PIECE = 64 * MIB
 _SHIFT = 8
 _READ = 8 * MIB
+_ITEM_BYTES = {"BF16": 2, "F32": 4}
 
 
 def _write(path: Path, header: bytes, nbytes: int) -> Path:
@@ -44,20 +45,20 @@ def npy(path: Path, shape: tuple[int, ...], dtype: str = "|u1") -> Path:
     return _write(path, header.getvalue(), math.prod(shape) * np.dtype(dtype).itemsize)
 
 
-def _safetensors(path: Path, shapes: dict[str, tuple[int, ...]]) -> Path:
+def _safetensors(path: Path, shapes: dict[str, tuple[int, ...]], code: str = "BF16") -> Path:
     entries, nbytes = {}, 0
     for name, shape in shapes.items():
-        start, nbytes = nbytes, nbytes + 2 * math.prod(shape)
-        entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, nbytes]}
+        start, nbytes = nbytes, nbytes + _ITEM_BYTES[code] * math.prod(shape)
+        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [start, nbytes]}
     text = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
     text += b" " * (-len(text) % 8)
     return _write(path, len(text).to_bytes(8, "little") + text, nbytes)
 
 
-def safetensors(path: Path, names: list[str], nbytes: int) -> Path:
-    """Make a safetensors file with `nbytes` in all, in equal bfloat16 matrices."""
-    each, width = nbytes // len(names), 4096
-    return _safetensors(path, dict.fromkeys(names, (each // 2 // width, width)))
+def safetensors(path: Path, names: list[str], nbytes: int, code: str = "BF16") -> Path:
+    """Make a safetensors file with `nbytes` in all, in equal matrices of the dtype `code`."""
+    items, width = nbytes // len(names) // _ITEM_BYTES[code], 4096
+    return _safetensors(path, dict.fromkeys(names, (items // width, width)), code)
 
 
 @contextlib.contextmanager

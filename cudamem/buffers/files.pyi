@@ -9,9 +9,17 @@ from cudamem.buffers.device import DeviceBuffer
 def read_file(
     path: str,
     descriptor: int,
-    extents: Sequence[tuple[int, DeviceBuffer]],
+    extents: Sequence[tuple[int, DeviceBuffer | NDArray[Any]]],
     *,
     stored: np.dtype[Any] | None = None,
+    cast: np.dtype[Any] | None = None,
     progress: Callable[[int], object] | None = None,
 ) -> None: ...
-def read_mapped(path: str, array: NDArray[Any], buf: DeviceBuffer) -> None: ...
+def read_mapped(
+    path: str,
+    array: NDArray[Any],
+    target: DeviceBuffer | NDArray[Any],
+    *,
+    cast: np.dtype[Any] | None = None,
+    progress: Callable[[int], object] | None = None,
+) -> None: ...

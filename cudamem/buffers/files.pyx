@@ -1,4 +1,4 @@
-"""Filling device buffers from a file."""
+"""Filling device buffers and host arrays from a file."""
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
@@ -7,12 +7,15 @@ from libc.stdint cimport uint64_t
 from cudamem.buffers.base cimport Buffer, find_library_work, require_open, root_of
 from cudamem.buffers.device cimport DeviceBuffer
 from cudamem.buffers.host cimport HostSide, host_side
+from cudamem.buffers.items cimport ItemType, item_type
 from cudamem.buffers.operation cimport (
     Operation,
     begin,
     choose_stream,
     end,
+    host_access,
     refuse_capture,
+    refuse_write,
     use,
     wait_for_conflicts,
 )
@@ -23,7 +26,16 @@ from cudamem.runtime.stream cimport Stream
 from cudamem.runtime.sync.hazards cimport WRITE
 from cudamem.runtime.sync.registry cimport enter_context
 from cudamem.runtime.sync.timeline cimport is_captured
-from cudamem.transfer.files cimport Extent, FileUpload, guard_maps, reading_error, upload_next_part
+from cudamem.transfer.casts cimport find_float_type
+from cudamem.transfer.file_reads cimport (
+    Extent,
+    FileRead,
+    finish_reading,
+    read_next_part_to_host,
+    start_reading,
+    upload_next_part,
+)
+from cudamem.transfer.files cimport guard_maps, reading_error
 from cudamem.transfer.pipelined cimport UPLOAD, Copy
 
 import numpy as np
@@ -56,77 +68,122 @@ cdef class FileWrite:
             end(&self.op)
 
 
-cdef CUresult _upload_part(FileUpload* upload) noexcept nogil:
-    cdef ContextGuard entered = enter_context(upload.copy.timeline.context)
-    return entered.status or upload_next_part(upload)
+cdef CUresult _next_part(FileRead* read) noexcept nogil:
+    cdef ContextGuard entered
+    if read.copy.timeline == NULL:
+        read_next_part_to_host(read)
+        return CUDA_SUCCESS
+    entered = enter_context(read.copy.timeline.context)
+    return entered.status or upload_next_part(read)
 
 
-cdef int _run(FileUpload* upload, object path, object progress) except -1:
+cdef int _run(FileRead* read, object path, object progress) except -1:
     cdef uint64_t before
     cdef CUresult status
-    while upload.done < upload.extents.back().end:
-        before = upload.done
+    with nogil:
+        start_reading(read)
+    try:
+        while read.done < read.extents.back().end:
+            before = read.done
+            with nogil:
+                status = _next_part(read)
+            if read.outcome.load():
+                raise reading_error(read.outcome.load(), path)
+            check(status, "copying a file to the device")
+            if progress is not None:
+                progress(read.done - before)
+            PyErr_CheckSignals()
+    finally:
         with nogil:
-            status = _upload_part(upload)
-        if upload.outcome.load():
-            raise reading_error(upload.outcome.load(), path)
-        check(status, "copying a file to the device")
-        if progress is not None:
-            progress(upload.done - before)
-        PyErr_CheckSignals()
+            finish_reading(read)
     return 0
 
 
-cdef int _upload(path, int descriptor, HostSide host, Stream stream, extents, progress) except -1:
-    cdef FileUpload upload
-    cdef Buffer buf
+cdef int _read(
+    path, int descriptor, HostSide source, ItemType cast, Stream stream, extents, progress
+) except -1:
+    """The targets are buffers to fill on `stream`, or without one, the HostSides of arrays."""
+    cdef FileRead read
     cdef FileWrite write
-    cdef uint64_t total = 0
+    cdef uint64_t address, nbytes, total = 0
     cdef list writes = []
-    upload.descriptor = descriptor
-    upload.done = 0
-    upload.outcome.store(0)
+    read.descriptor = descriptor
+    read.copy = Copy(&source.layout, 0, NULL, NULL, UPLOAD)
+    read.casts = cast is not None
+    read.stored.size = read.wanted.size = 1
+    if read.casts:
+        find_float_type(&read.stored, source.item.dtype.name)
+        find_float_type(&read.wanted, cast.dtype.name)
     try:
-        for offset, buf in extents:
-            write = FileWrite.__new__(FileWrite)
-            writes.append(write)
-            write.begin_write(buf, stream)
-            upload.copy = Copy(&host.layout, 0, write.op.handle, write.op.timeline, UPLOAD)
-            if buf._nbytes:
-                total += buf._nbytes
-                upload.extents.push_back(Extent(total, buf._nbytes, offset, buf._ptr))
-        return _run(&upload, path, progress) if total else 0
+        for offset, target in extents:
+            if stream is None:
+                host_access((<HostSide>target).range(WRITE))
+                address, nbytes = (<HostSide>target).layout.low, (<HostSide>target).layout.nbytes
+            else:
+                write = FileWrite.__new__(FileWrite)
+                writes.append(write)
+                write.begin_write(target, stream)
+                read.copy.stream, read.copy.timeline = write.op.handle, write.op.timeline
+                address, nbytes = write.buf._ptr, write.buf._nbytes
+            if nbytes:
+                total += nbytes
+                read.extents.push_back(Extent(total, nbytes, offset, address))
+        return _run(&read, path, progress) if total else 0
     finally:
         for write in writes:
             write.end_write()
 
 
-def read_file(path, int descriptor, extents, *, stored=None, progress=None):
-    """Fill each buffer of the (offset, buffer) pairs from an open file, and wait for that.
+cdef ItemType _cast_type(HostSide source, object cast):
+    cdef ItemType item = None if cast is None else item_type(cast)
+    return None if item is None or item.dtype == source.item.dtype else item
 
-    `stored` is the file's dtype, where its byte order differs. `progress` is told each advance.
+
+cdef tuple _place(object target):
+    """Return the stream and the target as `_read` takes them, and the target's size."""
+    cdef HostSide host
+    if isinstance(target, DeviceBuffer):
+        require_open(target)
+        return choose_stream(target, None), target, (<Buffer>target)._nbytes
+    host = host_side(target)
+    if host.readonly:
+        refuse_write()
+    if not (host.layout.axes.empty() and host.layout.swaps.empty()):
+        raise ValueError("a file is read only into contiguous arrays of the machine's byte order")
+    return None, host, host.layout.nbytes
+
+
+def read_file(path, int descriptor, extents, *, stored=None, cast=None, progress=None):
+    """Fill each target of the (offset, target) pairs from an open file, and wait for that.
+
+    A target is a DeviceBuffer or a contiguous NumPy array. `stored` is the file's dtype, where its
+    byte order differs or it is to be `cast` to another. `progress` is told each advance.
+    Nothing else may use the descriptor meanwhile, since it may be switched to direct reads.
     """
-    cdef DeviceBuffer buf
-    cdef HostSide host = host_side(np.empty(0, np.uint8 if stored is None else stored))
+    cdef HostSide source = host_side(np.empty(0, np.uint8 if stored is None else stored))
+    cdef ItemType wanted = _cast_type(source, cast)
+    cdef ItemType item = source.item if wanted is None else wanted
     cdef dict by_stream = {}
     if descriptor < 0:
         raise ValueError(f"{descriptor} is not a file descriptor")
-    for offset, buf in extents:
-        if buf is None:
-            raise TypeError("an extent needs a DeviceBuffer, not None")
-        require_open(buf)
-        if buf._nbytes % host.item.size:
-            raise ValueError(f"{buf._nbytes} bytes are not a whole number of {stored} items")
-        by_stream.setdefault(choose_stream(buf, None), []).append((offset, buf))
+    for offset, target in extents:
+        stream, target, nbytes = _place(target)
+        if nbytes % item.size:
+            raise ValueError(f"{nbytes} bytes are not a whole number of {item.dtype} items")
+        by_stream.setdefault(stream, []).append((offset, target))
     for stream, group in by_stream.items():
-        _upload(path, descriptor, host, stream, group, progress)
+        _read(path, descriptor, source, wanted, stream, group, progress)
 
 
-def read_mapped(path, array, DeviceBuffer buf not None):
-    """Fill `buf` from any view of the memory map of a file, which may be cut short meanwhile."""
-    cdef HostSide host = host_side(array)
-    cdef Stream stream = choose_stream(buf, None)
-    if host.layout.nbytes != buf._nbytes:
-        raise ValueError(f"cannot read {host.layout.nbytes} bytes into {buf._nbytes}")
+def read_mapped(path, array, target, *, cast=None, progress=None):
+    """Like `read_file`, from any view of the memory map of a file, which may be cut meanwhile."""
+    cdef HostSide source = host_side(array)
+    cdef ItemType wanted = _cast_type(source, cast)
+    cdef uint64_t given = source.layout.nbytes
+    stream, target, nbytes = _place(target)
+    if wanted is not None:
+        given = given // source.item.size * wanted.size
+    if given != nbytes:
+        raise ValueError(f"cannot read {given} bytes into {nbytes}")
     guard_maps()
-    _upload(path, -1, host, stream, [(0, buf)], None)
+    _read(path, -1, source, wanted, stream, [(0, target)], progress)

@@ -5,10 +5,13 @@ from libc.stdint cimport uint64_t
 from cudamem.buffers.base cimport Buffer, close_buffer, view_on
 from cudamem.buffers.device cimport DeviceBuffer
 from cudamem.buffers.host cimport HostSide, host_array, host_side, is_gpu_array
+from cudamem.buffers.interop.array_interface cimport import_gpu_array
+from cudamem.buffers.interop.foreign cimport ForeignArray
 from cudamem.buffers.items cimport is_padded, item_type, parse_shape
 from cudamem.buffers.operation cimport (
     Operation,
     after_queueing,
+    await_libraries,
     before_queueing,
     begin,
     choose_stream,
@@ -45,6 +48,20 @@ def on_gpu(source):
     return is_gpu_array(source)
 
 
+def import_strided(source, stream):
+    """Like `asbuffer`, for a GPU array that is not C-contiguous, once the work on it is over.
+
+    Returns a buffer of the bytes from its lowest item to its highest, its dtype, shape and strides.
+    """
+    cdef ForeignArray array = ForeignArray.__new__(ForeignArray)
+    if not (import_gpu_array(array, source, stream, strict=True) and array.is_strided()):
+        raise TypeError(f"this {type(source).__name__} is not a strided GPU array")
+    await_libraries(array)
+    memory = DeviceBuffer.from_ptr(array._ptr, array._nbytes, owner=array, stream=array._stream)
+    return (memory.as_readonly() if array._readonly else memory, array.item.dtype,
+            array.item_shape or (array.layout.nbytes // array.item.size,), array.item_strides)
+
+
 def host_view(source):
     """Return a NumPy view of `source`, or None if it is not host memory."""
     return host_array(untracked(source))
@@ -60,6 +77,12 @@ def await_downloads(array):
     """Wait for the queued copies into a NumPy array, before the host reads it."""
     if loaded and array.size:
         host_access(host_side(array).range(READ))
+
+
+def await_users(array):
+    """Wait for the queued copies to or from a NumPy array, before the host writes it."""
+    if loaded and array.size:
+        host_access(host_side(array).range(WRITE))
 
 
 def as_stream(stream, device):

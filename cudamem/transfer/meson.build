@@ -1,8 +1,12 @@
-foreach name : ['files', 'pipelined', 'pitched', 'route', 'staging', 'stream_ordered', 'strided']
+foreach name : [
+  'casts', 'direct_reads', 'file_reads', 'files', 'pipelined', 'pitched', 'route', 'staging',
+  'stream_ordered', 'strided',
+]
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/transfer', kwargs: extension)
 endforeach
 
 py.install_sources(
   '__init__.py',
+  'casts.pyi',
   subdir: 'cudamem/transfer',
 )

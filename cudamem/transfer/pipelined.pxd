@@ -24,6 +24,7 @@ cdef struct Feed:  # an upload from something other than the array, to more than
     void* state
     uint64_t nbytes  # lowered to what was sent, if that takes longer than `time_limit` seconds
     double time_limit
+    uint64_t disk_piece  # if `fill` waits for a disk, the bytes to ask of it at a time; else 0
 
 cdef enum:
     ONE_PIECE = 192 << 10  # up to here a second transfer costs more than its overlap gains

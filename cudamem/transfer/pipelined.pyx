@@ -45,6 +45,7 @@ cdef cppclass Pipeline:
     uint64_t places
     uint64_t batch  # the most pieces in one transfer
     int helpers
+    bint overseeing  # the caller moves a piece only if no helper is moving any
     bint demoting  # a download's pieces leave the helpers' caches once they are read
     atomic[uint64_t] claimed
     atomic[uint64_t] open_until  # the pieces before this one may be moved
@@ -164,6 +165,10 @@ cdef CUresult _finish_transfer(Pipeline* pipeline, bint wait) noexcept nogil:
     return status
 
 
+cdef inline bint _may_move(Pipeline* pipeline) noexcept nogil:
+    return not pipeline.overseeing or pipeline.claimed.load() == pipeline.finished
+
+
 cdef CUresult _drive(Pipeline* pipeline) noexcept nogil:
     cdef CUresult status = CUDA_SUCCESS
     cdef uint64_t until
@@ -184,7 +189,7 @@ cdef CUresult _drive(Pipeline* pipeline) noexcept nogil:
         elif (not pipeline.in_flight.empty()
               and _finish_transfer(pipeline, wait=False) == CUDA_SUCCESS):
             pass
-        elif _move_one(pipeline) or _fault_ahead(pipeline):
+        elif _may_move(pipeline) and (_move_one(pipeline) or _fault_ahead(pipeline)):
             idle_turns = 0
         elif not pipeline.in_flight.empty() and pipeline.finished == pipeline.open_until.load():
             status = _finish_transfer(pipeline, wait=True)
@@ -202,14 +207,18 @@ cdef bint is_untouched(uint64_t low, uint64_t high) noexcept nogil:
 
 cdef void _plan(Pipeline* pipeline, uint64_t ring_size) noexcept nogil:
     cdef Layout* host = pipeline.copy.host
-    pipeline.piece = 64 * KIB
+    cdef bint from_disk = pipeline.feed != NULL and pipeline.feed.disk_piece != 0
+    pipeline.piece = pipeline.feed.disk_piece if from_disk else 64 * KIB
     while pipeline.piece < LARGEST_PIECE and pipeline.piece * 128 < pipeline.nbytes:
         pipeline.piece *= 2
+    # While the caller waited for the disk, many helpers would fill the ring and stand idle.
+    pipeline.overseeing = from_disk and thread_limit > FEW_THREADS
     # The device reads half as fast from a core's own cache as from memory. Only a long upload
     # outgrows those caches, and it does better to stay in the shared one.
     if pipeline.copy.upload:
         host.past_cache = pipeline.nbytes <= 64 * MIB or thread_limit <= FEW_THREADS
-        ring_size = min(ring_size, <uint64_t>UPLOAD_RING)
+        if not from_disk:
+            ring_size = min(ring_size, <uint64_t>UPLOAD_RING)
     else:
         host.past_cache = pipeline.nbytes >= 4 * MIB * <uint64_t>min(thread_limit, <int>FEW_THREADS)
     # It also writes slowly over lines that a core still holds. Many cores can hold a short download
@@ -226,7 +235,7 @@ cdef void _plan(Pipeline* pipeline, uint64_t ring_size) noexcept nogil:
     # A download ends with the whole of its last transfer still to be moved.
     pipeline.batch = min(8 * MIB // pipeline.piece,
                          pipeline.count // (2 if pipeline.copy.upload else 6))
-    pipeline.batch = max(pipeline.batch, <uint64_t>2)
+    pipeline.batch = 2 if from_disk else max(pipeline.batch, <uint64_t>2)
     pipeline.open_until.store(min(pipeline.places, pipeline.count) if pipeline.copy.upload else 0)
 
 
@@ -254,7 +263,7 @@ cdef CUresult run_pipelined(Copy* copy, Feed* feed, char* ring, uint64_t ring_si
     cdef uint64_t threads = thread_limit
     if feed == NULL and pipeline.untouched.load() == copy.host.high:
         threads -= threads // 8
-    pipeline.helpers = <int>min(pipeline.count // 2, threads) - 1
+    pipeline.helpers = <int>min(pipeline.count // (1 if pipeline.overseeing else 2), threads) - 1
     workers.post(&pipeline.task, pipeline.helpers)
     cdef CUresult status = _drive(pipeline)
     pipeline.over.store(True)

@@ -23,7 +23,7 @@ from support.files import (
 )
 
 import cudamem as cm
-from cudamem.io import loading
+from cudamem.io import reading
 from cudamem.io.formats import catalog
 
 TENSORS = {
@@ -291,8 +291,8 @@ class TestOut:
                 ValueError,
                 "read-only",
             ),
-            ("weight", lambda: np.zeros((4, 5), "f4"), TypeError, "not a GPU array"),
-            ("weight", lambda: None, TypeError, "not a GPU array"),
+            ("weight", lambda: np.broadcast_to(np.float32(0), (4, 5)), ValueError, "read-only"),
+            ("weight", lambda: None, TypeError, "not an array"),
             ("absent", lambda: cm.DeviceBuffer(1), KeyError, "has no tensor"),
         ],
     )
@@ -377,6 +377,8 @@ class TestOptions:
             ({"path": None}, TypeError),
             ({"path": 0}, TypeError),
             ({"names": 3}, TypeError),
+            ({"dtype": "int8"}, TypeError),
+            ({"dtype": "out"}, ValueError),
             ({"names": [None]}, TypeError),
             ({"out": [1]}, TypeError),
             ({"pool": 0}, TypeError),
@@ -412,8 +414,8 @@ class TestOptions:
 
 class TestFailures:
     def before_each_read(self, monkeypatch, action):
-        real = loading.read_file
-        monkeypatch.setattr(loading, "read_file", lambda *a, **k: (action(), real(*a, **k)))
+        real = reading.read_file
+        monkeypatch.setattr(reading, "read_file", lambda *a, **k: (action(), real(*a, **k)))
 
     def test_a_file_cut_short_during_the_load(self, model, pool, monkeypatch):
         self.before_each_read(monkeypatch, lambda: os.truncate(model, model.stat().st_size - 1))
@@ -424,8 +426,10 @@ class TestFailures:
 
     def test_a_fortran_file_cut_short_during_the_load(self, tmp_path, monkeypatch):
         path = write_npy(tmp_path / "a.npy", np.zeros((512, 512), order="F"))
-        real = loading.read_mapped
-        monkeypatch.setattr(loading, "read_mapped", lambda *a: (os.truncate(path, 0), real(*a)))
+        real = reading.read_mapped
+        monkeypatch.setattr(
+            reading, "read_mapped", lambda *a, **k: (os.truncate(path, 0), real(*a, **k))
+        )
         with pytest.raises(ValueError, match="a.npy"):
             cm.load(path)
 

@@ -1,9 +1,11 @@
 """cm.load of the archives that np.savez writes."""
 
+import tracemalloc
 import zipfile
 
 import numpy as np
 import pytest
+from support import MIB, random_bytes
 from support.files import RECORD, assert_same, sample
 
 import cudamem as cm
@@ -56,3 +58,52 @@ def test_another_kind_of_zip_is_named(path):
         archive.writestr("notes.txt", "some words")
     with pytest.raises(ValueError, match="a.npz: .*not from np.savez or torch.save"):
         cm.load(path)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_what_numpy_wrote(path, save):
+    save(path, **ARRAYS)
+    loaded = cm.load(path)
+    assert list(loaded) == list(ARRAYS)
+    for name, array in ARRAYS.items():
+        assert_same(loaded[name].to_host(), array)
+
+
+def test_a_compressed_member_is_streamed(path):
+    data = np.repeat(np.arange(64, dtype="u1"), MIB)
+    np.savez_compressed(path, x=data)
+    buf = cm.DeviceBuffer(data.shape)
+    tracemalloc.start()
+    try:
+        cm.load(path, out={"x": buf})
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 24 * MIB
+    assert_same(buf.to_host(), data)
+
+
+def test_damage_in_a_compressed_member_is_found_before_anything_is_written(path):
+    np.savez_compressed(path, a=np.ones(3), b=random_bytes(100_000))
+    data = bytearray(path.read_bytes())
+    data[50_000] ^= 1
+    path.write_bytes(data)
+    out = {"a": np.zeros(3), "b": np.zeros(100_000, "u1")}
+    for options in ({}, {"out": out}):
+        with pytest.raises(ValueError, match="a.npz: the member 'b.npy' is damaged"):
+            cm.load(path, **options)
+    assert not any(array.any() for array in out.values())
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_any_damaged_byte_is_harmless_or_named(path, save):
+    save(path, x=np.arange(3))
+    data = path.read_bytes()
+    for at in range(len(data)):
+        path.write_bytes(data[:at] + bytes([data[at] ^ 0x91]) + data[at + 1 :])
+        try:
+            loaded = cm.load(path)
+        except ValueError as error:
+            assert "a.npz: " in str(error)
+        else:
+            assert_same(loaded["x"].to_host(), np.arange(3))

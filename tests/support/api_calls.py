@@ -186,7 +186,9 @@ GOOD = {
     **dict.fromkeys(["path", "paths", "paths_or_array"], "rows.npy"),
     **dict.fromkeys(["max_size", "release_threshold", "initial_size"], 8 * MIB),
     **dict.fromkeys(["offset", "rank", "usage", "handle_type", "shared_mem", "limit"], 0),
-    **dict.fromkeys(["dl_device", "copy", "load.names", "metadata", "exc_info"], None),
+    **dict.fromkeys(
+        ["dl_device", "copy", "load.names", "load.dtype", "metadata", "exc_info"], None
+    ),
     **dict.fromkeys(["debug", "interprocess", "progress", "spin", "io_memory"], False),
     **dict.fromkeys(["options", "from_source.names"], ()),
     **dict.fromkeys(["names"], ("rmm",)),

@@ -5,7 +5,9 @@ import os
 import struct
 
 import numpy as np
+import pytest
 
+import cudamem as cm
 from support import random_bytes
 
 RECORD = np.dtype([("id", ">i4"), ("at", "<f8", (2,)), ("inner", [("n", ">u2"), ("tag", "S3")])])
@@ -111,3 +113,23 @@ def read_column(source, index=0):
 
 def open_descriptors():
     return len(os.listdir("/proc/self/fd"))
+
+
+def torch_on_gpu():
+    """PyTorch, or skip the test unless it can use the GPU."""
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a PyTorch that can use the GPU")
+    return torch
+
+
+def values_of(array):
+    """Any library's array, of any layout and wherever it lives, as a new NumPy array."""
+    if isinstance(array, np.ndarray):
+        return array.copy()
+    array = array.detach() if hasattr(array, "requires_grad") else array
+    dtype = array.dtype
+    dtype = dtype if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+    with cm.DeviceBuffer(tuple(array.shape), dtype) as buf:
+        buf.copy_from(array)
+        return buf.to_host()

@@ -11,6 +11,7 @@ cdef class ForeignArray(Buffer):
     # These are set only if it is strided.
     cdef ItemType item
     cdef tuple item_shape  # None for one dimension
+    cdef tuple item_strides  # in bytes
     cdef Layout layout
 
     cdef bint is_strided(self) noexcept

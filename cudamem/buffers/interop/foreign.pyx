@@ -59,5 +59,6 @@ cdef int set_strides(Buffer target, object strides, uint64_t unit) except -1:
         steps[axis] = reaches[axis] // max(shape[axis] - 1, 1)
     describe(&array.layout, <char*>target._ptr, target._item.size, len(shape), lengths, steps)
     array.item, array.item_shape = target._item, target._shape
+    array.item_strides = tuple([steps[axis] for axis in range(len(shape))])
     target._item, target._shape, target._ptr, target._nbytes = BYTE, None, low, span
     return 0

@@ -1,22 +1,28 @@
-"""Finding the arrays of a checkpoint: one file, a folder of safetensors files, or their index."""
+"""Finding the arrays of a checkpoint: one file, a folder of shards, or their index."""
 
 import os
 import re
 from collections.abc import Iterable
 from contextlib import ExitStack
+from typing import Any, TypeAlias
 
-from cudamem.io.formats import folders, llmc, npy, npz, safetensors
+from cudamem.io.arrays import native_dtype
+from cudamem.io.formats import folders, llmc, npy, npz, pytorch, safetensors
 from cudamem.io.formats.files import File, Stored
 from cudamem.io.formats.safetensors import Header
 from cudamem.io.formats.sniff import Format, sniff
 from cudamem.io.formats.text import Text, text_kind
 from cudamem.io.formats.zips import Archive
+from cudamem.io.trees import Reference
 from cudamem.runtime.host import descriptors_are_scarce
 
 # An open file can be replaced meanwhile and still be read. Beyond these, descriptors matter more.
 MAX_KEPT_OPEN = 32
 MAX_SHARDS = 100_000  # as many as five digits can number
 _JSON = re.compile(rb"\s*\{[^\0]*\Z")
+_NAMED = (Format.SAFETENSORS, Format.ZIP, Format.OLD_TORCH)
+
+_Listing: TypeAlias = Header | npz.Members | pytorch.Tensors
 
 
 class Catalog(ExitStack):
@@ -28,7 +34,8 @@ class Catalog(ExitStack):
         self.array: tuple[File, Stored] | None = None
         self.shard_of: dict[str, str] = {}
         """The path of each tensor's file."""
-        self._headers: dict[str, Header | npz.Members] = {}
+        self._only: _Listing | None = None  # unless there are shards
+        self._headers: dict[str, _Listing] = {}
         try:
             if os.path.isdir(path):
                 self._list_folder()
@@ -51,6 +58,8 @@ class Catalog(ExitStack):
                 f"array {name!r} is compressed, so it cannot be read in place; "
                 "save it with np.savez, not np.savez_compressed"
             )
+        if stored.strides is not None:
+            raise file.error(f"tensor {name!r} is a strided view, so it cannot be read in place")
         return file, stored
 
     def locate(self, name: str) -> tuple[File, Stored]:
@@ -60,12 +69,31 @@ class Catalog(ExitStack):
             raise header.file.error(f"it lacks tensor {name!r}, which {self.path} says is in it")
         return header.file, header.tensor(name)
 
-    def _header(self, path: str) -> Header | npz.Members:
+    def skeleton(self) -> Any:
+        """Return the structure of a nested tree, or None if the tensors are just named."""
+        return None if self._only is None else self._only.skeleton()
+
+    def follow(self, reference: Reference, what: str) -> tuple[File, Stored]:
+        """Like `locate`, for the array of the skeleton that is called `what`."""
+        if reference.tensor not in self.shard_of:
+            raise ValueError(f"{self.path}: {what} is damaged: no tensor is {reference.tensor!r}")
+        file, stored = self.locate(reference.tensor)
+        if (view := reference.view) is not None:
+            try:
+                dtype = native_dtype(view.dtype)
+            except (TypeError, ValueError) as error:
+                raise file.error(f"{what} is damaged: {error}") from None
+            stored = file.view(stored, dtype, view.shape, view.strides, view.offset, what)
+        if reference.order is not None and len(reference.order) != len(stored.shape):
+            raise file.error(f"{what} is damaged: its order of axes does not fit its shape")
+        return file, stored
+
+    def _header(self, path: str) -> _Listing:
         if path not in self._headers:
             file = self.enter_context(File(path))
-            if (found := _format(file)) is not Format.SAFETENSORS:
+            if (found := _format(file)) not in _NAMED:
                 raise file.error(f"this is {found.value}, not a safetensors shard")
-            self._headers[path] = Header(file)
+            self._headers[path] = _list(file, found)
             if len(self._headers) > MAX_KEPT_OPEN or descriptors_are_scarce(file.descriptor):
                 file.close()
         return self._headers[path]
@@ -76,18 +104,21 @@ class Catalog(ExitStack):
             self.array = file, npy.read_header(file)
         elif found is Format.LLMC:
             self.array = file, llmc.read_header(file)
-        elif found in (Format.SAFETENSORS, Format.ZIP):
-            header = npz.Members(Archive(file)) if found is Format.ZIP else Header(file)
-            self._headers[file.path] = header
-            self.shard_of = dict.fromkeys(header.entries, file.path)
+        elif found in _NAMED:
+            header = self._only = self._headers[file.path] = _list(file, found)
+            if isinstance(header, pytorch.Tensors) and header.is_one_tensor:
+                self.array = file, header.tensor("")
+            else:
+                self.shard_of = dict.fromkeys(header.entries, file.path)
         elif (text := text_kind(file)) is not Text.JSON_LINES and _JSON.match(file.head):
             self.path, self.shard_of = file.path, _read_index(file)
         elif text is not None:
             raise file.error(f"this is {text.value}; parse it, and save the array as .npy")
         else:
             raise file.error(
-                f"this is {found.value if file.size else 'empty'}, not .npy, safetensors or an "
-                "index of those; cudamem.data reads raw data (given a dtype) and tokens"
+                f"this is {found.value if file.size else 'empty'}, not .npy, .npz, safetensors, "
+                "a file of torch.save or an index; cudamem.data reads raw data (given a dtype) "
+                "and tokens"
             )
 
     def _list_folder(self) -> None:
@@ -105,6 +136,8 @@ class Catalog(ExitStack):
         else:
             self.shard_of = {}
             self._list_shards(folder + name for name in chosen)
+            if len(chosen) == 1:
+                self._only = self._header(folder + chosen[0])
 
     def _list_shards(self, paths: Iterable[str]) -> None:
         for path in paths:
@@ -112,6 +145,15 @@ class Catalog(ExitStack):
                 if (other := self.shard_of.setdefault(name, path)) != path:
                     self.tensor(name)  # an index may be wrong about the other
                     raise ValueError(f"{path}: tensor {name!r} is also in {other}; name one file")
+
+
+def _list(file: File, found: Format) -> _Listing:
+    if found is Format.SAFETENSORS:
+        return Header(file)
+    archive = Archive(file) if found is Format.ZIP else None
+    if archive is not None and archive.torch_folder() is None:
+        return npz.Members(archive)
+    return pytorch.Tensors(file, archive)
 
 
 def _read_index(file: File) -> dict[str, str]:

@@ -146,9 +146,6 @@ _ARCHIVES = [
     _Signature("a SquashFS archive", rb"hsqs.{24}\x04\0\0\0"),
 ]
 _TABLES = [
-    _Signature(
-        "a zip archive, as written by np.savez (.npz) or torch.save", rb"PK(?:\x03\x04|\x05\x06)"
-    ),
     _Signature("an Arrow or Feather table", rb"ARROW1\0\0"),
     _Signature("a Feather table", rb"FEA1", _ends(b"FEA1")),
     _Signature("an Arrow stream, as in Hugging Face's datasets", rb"", _is_arrow_stream),
@@ -208,8 +205,13 @@ _MEDIA = [
     _Signature("an AVI video", rb"RIFF.{4}AVI "),
     _Signature("a Matroska or WebM video", rb"\x1aE\xdf\xa3.{1,60}(?:matroska|webm)"),
 ]
-_PICKLES = [
+_CHECKPOINTS = [
+    _Signature(
+        "a zip archive, as written by np.savez (.npz) or torch.save", rb"PK(?:\x03\x04|\x05\x06)"
+    ),
     _Signature("a pickle from torch.save", rb"\x80\x02\x8a\x0al\xfc\x9cF"),
+]
+_PICKLES = [
     _Signature("a pickle", rb"\x80(?:[\x02\x03][c}\](X]|[\x04\x05]\x95.{4}\0{4})", _ends(rb"\.")),
     _Signature("a pickle", rb"", lambda f: _named("pkl", "pickle")(f) and f.tail(1) == b"."),
 ]
@@ -217,6 +219,7 @@ _POINTERS = [_Signature("a Git LFS pointer", rb"version https://git-lfs")]
 _ADVICE = [
     (_POINTERS, "fetch the real file with 'git lfs pull'"),
     (_ARCHIVES, "unpack it"),
+    (_CHECKPOINTS, "cudamem.load reads those"),
     (_TABLES, "save the arrays as .npy or safetensors"),
     (_MEDIA, "decode it, and save the array as .npy"),
     (_PICKLES, "nothing is ever unpickled, so save the arrays as .npy or safetensors"),

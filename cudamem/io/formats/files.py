@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from cudamem.io.arrays import checked_shape, native_dtype
 from cudamem.io.descriptors import map_whole
+from cudamem.io.strides import Axes, Box, bounds, cut, dense_strides, is_contiguous, pick
 
 HEAD_BYTES = 256
 _CLOCK_TICK_NS = 2 * 10**9  # the coarsest that a file system has
@@ -47,6 +48,8 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     offset: int
     fortran: bool = False
+    strides: Axes | None = None
+    """In bytes, if it is a view that is not C-contiguous. `offset` is that of its first item."""
     inflate: Callable[[], AbstractContextManager[IO[bytes]]] | None = None
     """If it is compressed, this opens the stream that `offset` counts in."""
 
@@ -54,6 +57,39 @@ class Stored(NamedTuple):
     def nbytes(self) -> int:
         """The bytes that it takes."""
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether its items follow one another in C order."""
+        return self.strides is None and not self.fortran
+
+    @property
+    def steps(self) -> Axes:
+        """Its strides, whatever its layout."""
+        order = tuple(reversed(range(len(self.shape)))) if self.fortran else None
+        return self.strides or dense_strides(self.shape, self.dtype.itemsize, order)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The offset of its lowest byte, and of the one after its highest."""
+        if self.strides is None:
+            return self.offset, self.offset + self.nbytes
+        low, high = bounds(self.shape, self.strides, self.dtype.itemsize)
+        return self.offset + low, self.offset + high
+
+    def view(self, dtype: np.dtype[Any], shape: Axes, strides: Axes, start: int) -> "Stored":
+        """Return another array in the same bytes, whose first item is `start` past this one's."""
+        kept = None if is_contiguous(shape, strides, dtype.itemsize) else strides
+        return Stored(dtype, shape, self.offset + start, strides=kept, inflate=self.inflate)
+
+    def transposed(self, order: Axes) -> "Stored":
+        """Return it with its axes in `order`."""
+        return self.view(self.dtype, pick(self.shape, order), pick(self.steps, order), 0)
+
+    def sliced(self, box: Box) -> "Stored":
+        """Return a part of it."""
+        start, shape = cut(self.steps, box)
+        return self.view(self.dtype, shape, self.steps, start)
 
 
 def read_as(stored: np.dtype[Any], wanted: np.dtype[Any]) -> np.dtype[Any] | None:
@@ -152,7 +188,7 @@ class File:
 
     def require_uncut(self, stored: Stored) -> None:
         """Raise unless the open file still holds `stored`. A map gives zeros for some cuts."""
-        if os.fstat(self.descriptor).st_size < stored.offset + stored.nbytes:
+        if os.fstat(self.descriptor).st_size < stored.span[1]:
             raise self.error("the file was cut short while it was being read")
 
     def read(self, offset: int, nbytes: int, what: str) -> bytes:
@@ -191,13 +227,30 @@ class File:
         self.require(stored.offset + stored.nbytes, what)
         return stored
 
+    def view(
+        self, whole: Stored, dtype: np.dtype[Any], shape: Axes, strides: Axes, start: int, what: str
+    ) -> Stored:
+        """Return `whole.view(...)`, if a buffer can hold that and it lies within `whole`."""
+        self.check_layout(Stored(dtype, shape, 0), what)
+        low, high = bounds(shape, strides, dtype.itemsize)
+        if 0 in shape:
+            start = 0
+        elif start + low < 0 or start + high > whole.nbytes:
+            raise self.error(f"{what} is damaged: it reaches outside its {whole.nbytes} bytes")
+        # An axis of one item can have any stride, even one that no library takes.
+        axes = zip(shape, strides, strict=True)
+        steps = tuple(step if length > 1 else min(abs(step), high) for length, step in axes)
+        return whole.view(dtype, shape, steps, start)
+
     def map(self, stored: Stored) -> NDArray[Any]:
-        """Return a read-only memory map of a Fortran-order array. It outlives the File."""
+        """Return a read-only memory map of an array of any layout. It outlives the File."""
         try:
             whole: Any = map_whole(self.path, self.descriptor)
         except OSError as error:
-            cause = f"{error.strerror} (an array in Fortran order has to be mapped whole)"
+            cause = (
+                f"{error.strerror} (an array in Fortran order, or with strides, is read by a map)"
+            )
             raise OSError(error.errno, cause, self.path) from None
-        if len(memoryview(whole)) < stored.offset + stored.nbytes:
+        if len(memoryview(whole)) < stored.span[1]:
             raise self.error("the file was cut short while it was being opened")
-        return np.ndarray(stored.shape, stored.dtype, whole, stored.offset, order="F")
+        return np.ndarray(stored.shape, stored.dtype, whole, stored.offset, stored.steps)

@@ -69,11 +69,11 @@ def choose(folder: str, shards_of: Callable[[str], Collection[str]]) -> str | li
     if len(indexes) > 1:
         names = ", ".join(index.text for index in indexes)
         raise ValueError(f"{folder}: it has several indexes ({names}); name one")
+    pickled = list(filter(_PICKLED.fullmatch, listing))
     if not files and not indexes:
-        raise FileNotFoundError(errno.ENOENT, "no .safetensors file or index in folder", folder)
-    pickled = next(filter(_PICKLED.fullmatch, listing), None)
+        return _choose_pickled(folder, pickled, shards_of)
     if pickled and all(name.variant or name.rank == 2 for name in indexes + files):
-        raise _ambiguous(folder, pickled, (indexes + files)[0].text)
+        raise _ambiguous(folder, pickled[0], (indexes + files)[0].text)
     for index in indexes:
         listed = shards_of(index.text)
         rival = _rival(index, listed, files)
@@ -88,6 +88,21 @@ def choose(folder: str, shards_of: Callable[[str], Collection[str]]) -> str | li
     files = [name for name in files if not any(map(name.yields_to, kinds))]
     _require_one_checkpoint(folder, files)
     return [name.text for name in files]
+
+
+def _choose_pickled(
+    folder: str, names: list[str], shards_of: Callable[[str], Collection[str]]
+) -> str | list[str]:
+    """Like `choose`, among the files of torch.save and their indexes."""
+    if not names:
+        cause = "no .safetensors file, pytorch_model.bin or index in folder"
+        raise FileNotFoundError(errno.ENOENT, cause, folder)
+    if len(names) > 1:
+        raise _ambiguous(folder, *names[:2])
+    if not names[0].endswith(".json"):
+        return names
+    shards_of(names[0])
+    return names[0]
 
 
 def _ambiguous(folder: str, first: str, second: str) -> ValueError:

@@ -8,6 +8,7 @@ py.install_sources(
   'megatron.py',
   'npy.py',
   'npz.py',
+  'pytorch.py',
   'safetensors.py',
   'sniff.py',
   'text.py',

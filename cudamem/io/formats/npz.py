@@ -21,6 +21,9 @@ class Members:
         if len(self.entries) < len(archive.members):
             raise self.file.error("it has two members whose names differ only by .npy")
 
+    def skeleton(self) -> None:
+        """Return None, since the arrays are never nested."""
+
     def tensor(self, name: str) -> Stored:
         """Return one array. Only here is its header read, so unreadable ones can be skipped."""
         member, what = self.entries[name], f"array {name!r}"

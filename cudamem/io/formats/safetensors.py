@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cudamem.buffers.items import dtype_name
+from cudamem.io import trees
 from cudamem.io.arrays import native_dtype
 from cudamem.io.formats.files import File, Stored
 
@@ -76,7 +77,7 @@ class Header:
         self.file = file
         (length,) = _LENGTH.unpack(file.read(0, _LENGTH.size, "the safetensors header"))
         self.entries = read_json(file, _LENGTH.size, length, "the safetensors header")
-        self.entries.pop(_METADATA, None)
+        self._metadata = self.entries.pop(_METADATA, None)
         self._start = _LENGTH.size + length
         reached, last = 0, None
         for begin, end, name in sorted(map(self._span, self.entries)):
@@ -89,6 +90,15 @@ class Header:
         # Only this reveals a header length that is too small, which would shift every value.
         if extra := file.size - self._start - reached:
             raise file.error(f"it has {extra} bytes after its last tensor")
+
+    def skeleton(self) -> Any:
+        """Return the structure of the tree that `save` stored, or None if it is a flat file."""
+        if not isinstance(self._metadata, dict) or trees.METADATA_KEY not in self._metadata:
+            return None
+        try:
+            return trees.decode(self._metadata[trees.METADATA_KEY])
+        except ValueError as error:
+            raise self.file.error(str(error)) from None
 
     def _span(self, name: str) -> tuple[int, int, str]:
         try:

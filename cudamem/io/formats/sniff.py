@@ -3,7 +3,7 @@
 import re
 from enum import Enum
 
-from cudamem.io.formats import llmc, megatron, npy, zips
+from cudamem.io.formats import llmc, megatron, npy, pytorch, zips
 from cudamem.io.formats.containers import refuse_containers
 from cudamem.io.formats.files import File
 
@@ -16,6 +16,7 @@ class Format(Enum):
     LLMC = "an llm.c token shard"
     MEGATRON = "a Megatron or fairseq index"
     ZIP = "a zip archive"
+    OLD_TORCH = "a file of torch.save's old format"
     RAW = "a file with no known header"
 
 
@@ -39,5 +40,7 @@ def sniff(file: File, *, archives: bool = False) -> Format:
         return Format.LLMC
     if archives and head.startswith(zips.MAGICS):
         return Format.ZIP
+    if archives and head.startswith(pytorch.LEGACY_MAGIC):
+        return Format.OLD_TORCH
     refuse_containers(file)
     return Format.RAW

@@ -57,7 +57,13 @@ class Archive:
         with self._naming_damage("the zip archive"):
             self._zip = zipfile.ZipFile(Window(file, start, self._end - start))
         self.members: dict[str, zipfile.ZipInfo] = {}
+        # torch.save can be told to write zeros for checksums. zipfile compares those that exist.
+        unchecked = not any(member.CRC for member in self._zip.infolist())
         for member in self._zip.infolist():
+            if unchecked:
+                del member.CRC
+            if not 0 <= member.header_offset < self._end - start:
+                raise file.error(f"the zip archive is damaged: {member.filename!r} is outside it")
             if self.members.setdefault(member.filename, member) is not member:
                 raise file.error(f"the zip archive has two members named {member.filename!r}")
 

@@ -1,0 +1,1 @@
+FLOAT_NAMES: frozenset[str]
