@@ -4,6 +4,7 @@ cimport cython
 
 import operator
 from contextlib import suppress
+from copy import copy
 from importlib import import_module
 from math import prod
 
@@ -86,6 +87,11 @@ def is_native(dtype):
     return all([is_native(dtype.fields[name][0]) for name in dtype.names])
 
 
+cdef inline bint _is_resizable(ItemType item) noexcept:
+    """A record or a string can be resized in place."""
+    return item.dlpack_code < 0 or item.has_fields
+
+
 cdef ItemType item_type(object dtype):
     global _latest
     if _latest is not None and dtype is _latest.dtype:
@@ -98,9 +104,10 @@ cdef ItemType item_type(object dtype):
         item = _describe(dtype)
         # Anything with a `dtype` will do as one, and must not be kept: it may be a buffer.
         if len(_known) < MAX_REMEMBERED and isinstance(dtype, (str, type, np.dtype)):
-            _known[dtype] = item
-    # A record or a string can be resized in place.
-    elif (<ItemType>item).dlpack_code >= 0 and not (<ItemType>item).has_fields:
+            # A dict may find a key by identity alone, even after its hash has changed.
+            changeable = isinstance(dtype, np.dtype) and _is_resizable(<ItemType>item)
+            _known[copy(dtype) if changeable else dtype] = item
+    elif not _is_resizable(<ItemType>item):
         _latest = <ItemType>item
     return <ItemType>item
 

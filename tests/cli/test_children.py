@@ -97,7 +97,8 @@ def test_each_child_has_its_own_limit_trace_and_report(script, out, method):
 @pytest.mark.parametrize("end", ["os._exit(0)", "sys.exit()"])
 def test_a_fork_leaves_its_parents_trace_and_report_alone(script, out, end):
     source = f"""
-        import os, sys, cupy
+        import os, sys, warnings, cupy
+        warnings.simplefilter("ignore", DeprecationWarning)  # that the driver has threads
         kept = cupy.cuda.alloc(100)
         if not os.fork():
             {end}

@@ -240,13 +240,14 @@ class TestMapping:
 
 
 class TestStreams:
-    def test_handles_are_reused_but_ids_are_not(self, cuda, own):
-        first = cuda.create_stream()
-        first_id = cuda.get("cuStreamGetId", first)
-        cuda.destroy_stream(first)
-        second = own.stream()
-        assert second == first
-        assert cuda.get("cuStreamGetId", second) != first_id
+    def test_handles_are_reused_but_ids_are_not(self, cuda):
+        handles, ids = set(), set()
+        for _ in range(100):  # a handle is from the heap, so not always the last one freed
+            stream = cuda.create_stream()
+            handles.add(stream)
+            ids.add(cuda.get("cuStreamGetId", stream))
+            cuda.destroy_stream(stream)
+        assert len(handles) < len(ids) == 100
 
     def test_default_stream_ids(self, cuda):
         def ids():

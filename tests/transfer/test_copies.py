@@ -120,12 +120,13 @@ def test_a_result_of_broadcast_arrays_is_not_downloaded_into(copy):
 
 
 def test_a_dtype_that_was_resized_in_place_has_its_new_size(copy):
-    dtype, whole = np.dtype([("resized", "V64")]), np.ones(64, "uint8")
-    buf = cm.DeviceBuffer.zeros(1, dtype).view(dtype)
-    dtype.__setstate__(np.dtype([("resized", "V1")]).__reduce__()[2])
-    with pytest.raises(ValueError, match="sizes that differ"):
-        copy.out_of(buf, np.ndarray(1, dtype, whole))
-    assert whole.all()
+    for name in "abcdefghijklmnop":  # where it lies in a hash table must not matter
+        dtype, whole = np.dtype([(name, "V64")]), np.ones(64, "uint8")
+        buf = cm.DeviceBuffer.zeros(1, dtype).view(dtype)
+        dtype.__setstate__(np.dtype([(name, "V1")]).__reduce__()[2])
+        with pytest.raises(ValueError, match="sizes that differ"):
+            copy.out_of(buf, np.ndarray(1, dtype, whole))
+        assert whole.all()
 
 
 def test_big_endian_floats_arrive_as_numbers(copy):
