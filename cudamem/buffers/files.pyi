@@ -13,6 +13,7 @@ def read_file(
     *,
     stored: np.dtype[Any] | None = None,
     cast: np.dtype[Any] | None = None,
+    direct: bool = False,
     progress: Callable[[int], object] | None = None,
 ) -> None: ...
 def read_mapped(

@@ -100,14 +100,15 @@ cdef int _run(FileRead* read, object path, object progress) except -1:
 
 
 cdef int _read(
-    path, int descriptor, HostSide source, ItemType cast, Stream stream, extents, progress
+    path, int descriptor, bint direct, HostSide source, ItemType cast, Stream stream, extents,
+    progress,
 ) except -1:
     """The targets are buffers to fill on `stream`, or without one, the HostSides of arrays."""
     cdef FileRead read
     cdef FileWrite write
     cdef uint64_t address, nbytes, total = 0
     cdef list writes = []
-    read.descriptor = descriptor
+    read.descriptor, read.direct = descriptor, direct
     read.copy = Copy(&source.layout, 0, NULL, NULL, UPLOAD)
     read.casts = cast is not None
     read.stored.size = read.wanted.size = 1
@@ -153,12 +154,14 @@ cdef tuple _place(object target):
     return None, host, host.layout.nbytes
 
 
-def read_file(path, int descriptor, extents, *, stored=None, cast=None, progress=None):
+def read_file(
+    path, int descriptor, extents, *, stored=None, cast=None, bint direct=False, progress=None
+):
     """Fill each target of the (offset, target) pairs from an open file, and wait for that.
 
     A target is a DeviceBuffer or a contiguous NumPy array. `stored` is the file's dtype, where its
     byte order differs or it is to be `cast` to another. `progress` is told each advance.
-    Nothing else may use the descriptor meanwhile, since it may be switched to direct reads.
+    `direct` allows reading past the page cache, and then nothing else may use the descriptor.
     """
     cdef HostSide source = host_side(np.empty(0, np.uint8 if stored is None else stored))
     cdef ItemType wanted = _cast_type(source, cast)
@@ -172,7 +175,7 @@ def read_file(path, int descriptor, extents, *, stored=None, cast=None, progress
             raise ValueError(f"{nbytes} bytes are not a whole number of {item.dtype} items")
         by_stream.setdefault(stream, []).append((offset, target))
     for stream, group in by_stream.items():
-        _read(path, descriptor, source, wanted, stream, group, progress)
+        _read(path, descriptor, direct, source, wanted, stream, group, progress)
 
 
 def read_mapped(path, array, target, *, cast=None, progress=None):
@@ -186,4 +189,4 @@ def read_mapped(path, array, target, *, cast=None, progress=None):
     if given != nbytes:
         raise ValueError(f"cannot read {given} bytes into {nbytes}")
     guard_maps()
-    _read(path, -1, source, wanted, stream, [(0, target)], progress)
+    _read(path, -1, False, source, wanted, stream, [(0, target)], progress)

@@ -18,7 +18,8 @@ from cudamem.buffers.items import is_native
 from cudamem.io.arrays import await_users, native_dtype
 from cudamem.io.formats.files import File, Stored
 from cudamem.io.gpu_views import GpuView
-from cudamem.io.strides import Axes, Box, dense_strides, is_in_memory_order, memory_order, slabs
+from cudamem.io.strides import Axes, Box, dense_strides, memory_order, slabs
+from cudamem.runtime.host import has_local_peers
 
 Contiguous: TypeAlias = DeviceBuffer | NDArray[Any]
 Strided: TypeAlias = GpuView | NDArray[Any]
@@ -26,6 +27,7 @@ Progress: TypeAlias = Callable[[int], object] | None
 
 SLAB_BYTES = 32 * 2**20  # of a temporary array, or of the pages of a map
 INFLATED_BYTES = 4 * 2**20
+LEAST_WIDTH = 256  # bytes in a row of a pitched copy, below which it slows down
 
 
 class Read(NamedTuple):
@@ -82,8 +84,16 @@ def read_all(reads: Iterable[Read], progress: Progress = None) -> None:
     for (file, dtype, cast), extents in passes.items():
         extents.sort(key=lambda extent: extent[0])
         with file.opened():
-            descriptor = file.descriptor
-            read_file(file.path, descriptor, extents, stored=dtype, cast=cast, progress=progress)
+            read_file(
+                file.path,
+                file.descriptor,
+                extents,
+                stored=dtype,
+                cast=cast,
+                # Ranks mostly read the same files, which the page cache then fetches only once.
+                direct=not has_local_peers(),
+                progress=progress,
+            )
 
 
 def values(file: File, stored: Stored, dtype: np.dtype[Any], limit: int) -> Iterator[NDArray[Any]]:
@@ -133,16 +143,30 @@ def _staged(target: Strided) -> Iterator[Contiguous]:
         target[...] = array
 
 
+def _mapped_slabs(stored: Stored) -> Iterable[Box]:
+    """Cut an array into parts to map in turn, since a map's pages count as the process's memory.
+
+    Parts that are compact in the file touch the fewest pages. They will not do if they are narrow
+    columns of the target, which is in C order.
+    """
+    order = memory_order(stored.steps)
+    in_file = stored.transposed(order)
+    boxes = [
+        tuple(box[order.index(axis)] for axis in range(len(order)))
+        for box in slabs(in_file.shape, in_file.steps, stored.dtype.itemsize, SLAB_BYTES)
+    ]
+    width = stored.dtype.itemsize
+    for part, length in zip(reversed(boxes[0]), reversed(stored.shape), strict=True):
+        width *= part.stop
+        if part.stop < length:
+            break
+    return boxes if width >= LEAST_WIDTH else _dense_slabs(stored.shape, stored.dtype, SLAB_BYTES)
+
+
 def _gather(read: Read, progress: Progress) -> None:
     file, stored, target = read
-    # A map's pages count as the process's memory until it is dropped. Any part of a transpose
-    # touches them all.
-    if is_in_memory_order(stored.shape, stored.steps):
-        boxes = list(slabs(stored.shape, stored.steps, stored.dtype.itemsize, SLAB_BYTES))
-    else:
-        boxes = [tuple(slice(0, length) for length in stored.shape)]
     with file.opened():
-        for box in boxes:
+        for box in _mapped_slabs(stored):
             source = file.map(stored.sliced(box))
             with _staged(_part(target, box)) as slab:
                 read_mapped(file.path, source, slab, cast=slab.dtype, progress=progress)

@@ -1,7 +1,7 @@
 """The arithmetic of shapes and strides, which count bytes, for arrays in files and in memory."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, product
+from itertools import product
 from typing import TypeAlias
 
 Axes: TypeAlias = tuple[int, ...]
@@ -33,12 +33,6 @@ def is_contiguous(shape: Axes, strides: Axes, itemsize: int) -> bool:
 def memory_order(strides: Axes) -> Axes:
     """Return the axes from slowest to fastest."""
     return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
-
-
-def is_in_memory_order(shape: Axes, strides: Axes) -> bool:
-    """Return whether each axis is at least as slow as the next."""
-    steps = [abs(stride) for length, stride in zip(shape, strides, strict=True) if length > 1]
-    return all(outer >= inner for outer, inner in pairwise(steps))
 
 
 def bounds(shape: Axes, strides: Axes, itemsize: int) -> tuple[int, int]:

@@ -1,11 +1,19 @@
 """What this process may use of the machine: CPUs, memory, descriptors, the node beside a GPU."""
 
 import os
+import re
 import resource
 
 from cudamem.runtime import cgroups
 
 MAX_THREADS = 16
+# How torchrun, Open MPI, MPICH and Slurm say how many tasks a machine has. Slurm adds more text.
+_LOCAL_SIZES = (
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
 
 
 def usable_cpus() -> int:
@@ -21,6 +29,12 @@ def copy_threads() -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ValueError(f"CUDAMEM_THREADS must be a positive integer, not {text!r}")
     return min(int(text), MAX_THREADS)
+
+
+def has_local_peers() -> bool:
+    """Return whether a launcher has started other ranks of this job on this machine."""
+    counts = (re.match("[0-9]{1,9}", os.environ.get(name, "")) for name in _LOCAL_SIZES)
+    return any(count and int(count[0]) > 1 for count in counts)
 
 
 def usable_memory() -> int:

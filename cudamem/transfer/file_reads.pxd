@@ -28,7 +28,7 @@ cdef cppclass FileRead:
     FloatType stored  # for a read without a cast, both are one byte long
     FloatType wanted
     bint casts
-    bint direct
+    bint direct  # whether O_DIRECT may be used; after `start_reading`, whether it is
     uint64_t done  # bytes
     atomic[int] outcome  # of reading
     mutex lock

@@ -97,7 +97,7 @@ cdef bint _is_mostly_uncached(FileRead* read) noexcept nogil:
 cdef void start_reading(FileRead* read) noexcept nogil:
     read.done = 0
     read.outcome.store(0)
-    read.direct = (read.descriptor >= 0 and _total(read) >= LEAST_DIRECT
+    read.direct = (read.direct and _total(read) >= LEAST_DIRECT
                    and _is_mostly_uncached(read) and set_direct(read.descriptor, True))
 
 

@@ -5,15 +5,10 @@ import os
 import numpy as np
 import pytest
 from support import KIB, MIB, random_bytes, run_script
-from support.files import assert_same, sample, write_npy, write_safetensors
+from support.files import assert_same, io_count, sample, write_npy, write_safetensors
 
 import cudamem as cm
 from cudamem.io import reading
-
-
-def from_disk():
-    with open("/proc/self/io") as counts:
-        return int(dict(line.split(": ") for line in counts)["read_bytes"])
 
 
 def evict(path):
@@ -49,7 +44,6 @@ def test_the_values_are_right(checkpoint, on_host, cast):
 
 def test_with_many_threads_and_with_one(checkpoint):
     script = f"""
-        import numpy as np
         loaded = cm.load({str(checkpoint[0])!r})["long"].to_host()
         print(np.array_equal(loaded, np.arange(len(loaded), dtype="f4")))
     """
@@ -63,11 +57,11 @@ def test_the_other_byte_order(tmp_path):
     assert_same(cm.load(evict(write_npy(tmp_path / "a", data))).to_host(), data)
 
 
-def test_an_uncached_file_stays_so_and_a_cached_one_needs_no_disk(tmp_path):
+def test_an_uncached_file_stays_so_and_a_cached_one_needs_no_disk(tmp_path, monkeypatch):
     def disk_share(action):
-        before = from_disk()
+        before = io_count("read_bytes")
         action()
-        return (from_disk() - before) / (64 * MIB)
+        return (io_count("read_bytes") - before) / (64 * MIB)
 
     path = evict(write_npy(tmp_path / "a", random_bytes(64 * MIB)))
     try:
@@ -79,6 +73,9 @@ def test_an_uncached_file_stays_so_and_a_cached_one_needs_no_disk(tmp_path):
     assert disk_share(lambda: cm.load(path)) < 0.1
     cm.load(evict(path))
     assert disk_share(path.read_bytes) > 0.7
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")  # the other rank will find it cached
+    cm.load(evict(path))
+    assert disk_share(path.read_bytes) < 0.1
 
 
 def test_a_file_cut_short_meanwhile_is_named(tmp_path, monkeypatch):

@@ -1,12 +1,13 @@
 """cm.load into arrays of any layout, on the GPU and on the host, from files of any layout."""
 
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import MIB
+from support import MIB, run_script
 from support.buffers import held_briefly, settle
 from support.files import assert_same, sample, torch_on_gpu, write_npy, write_safetensors
 from support.strided import Twins
@@ -38,8 +39,9 @@ def write(path, form, data):
     return lambda target: {"path": path, "out": target}
 
 
-@pytest.fixture
-def small_slabs(monkeypatch):
+@pytest.fixture(params=[1, 256], ids=["any width", "wide"])
+def small_slabs(monkeypatch, request):
+    monkeypatch.setattr(reading, "LEAST_WIDTH", request.param)
     monkeypatch.setattr(reading, "SLAB_BYTES", 200)
     monkeypatch.setattr(reading, "INFLATED_BYTES", 150)
 
@@ -84,6 +86,26 @@ def test_pinned_memory_is_filled_after_the_copies_that_read_it(tmp_path, step):
         before.copy_from_async(pinned, stream=busy)
         cm.load(path, out=pinned if step == 1 else array[::step])
     assert set(before.to_host()) == {1} and set(array[::step]) == {2}
+
+
+@pytest.mark.parametrize("shape", [(4096, 8192), (2**23, 4)], ids=str)
+def test_a_transposed_file_is_mapped_a_part_at_a_time(tmp_path, shape):
+    if "VmHWM:" not in Path("/proc/self/status").read_text():
+        pytest.skip("this system does not give a process's peak memory")
+    script = f"""
+        from cudamem.io import reading
+        def peak():
+            return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
+        reading.SLAB_BYTES, out = 2**22, np.ones({shape}, "f4")
+        np.save("small.npy", out[:2, :2].copy("F"))
+        cm.load("small.npy", out=out[:2, :2])
+        before = peak()
+        cm.load({str(tmp_path / "a.npy")!r}, out=out)
+        print(peak() - before, out.any())
+    """
+    np.lib.format.open_memmap(tmp_path / "a.npy", "w+", "f4", shape, fortran_order=True)
+    kibibytes, left_over = run_script(script).split()
+    assert int(kibibytes) < 48 * 1024 and left_over == "False"
 
 
 def test_a_broadcast_is_refused(tmp_path):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 from support import MIB
-from support.files import assert_same, sample, torch_on_gpu, values_of, write_sharded
+from support.files import assert_same, io_count, sample, torch_on_gpu, values_of, write_sharded
 
 import cudamem as cm
 
@@ -48,11 +48,6 @@ def split(array, mesh, placements):
 
 def assert_parts_equal(got, expected):
     assert_same(values_of(got.to_local()), values_of(expected.to_local()))
-
-
-def bytes_read():
-    with open("/proc/self/io") as counts:
-        return int(counts.readline().split()[1])
 
 
 class TestDTensors:
@@ -108,9 +103,9 @@ class TestDTensors:
         with rank_of(5, (8,)) as mesh:
             out = {"w": split(np.ones((8, MIB), "u1"), mesh, [Shard(0)])}
             cm.load(tmp_path, out=out)  # which imports what it needs
-            before = bytes_read()
+            before = io_count("rchar")
             cm.load(tmp_path, out=out)
-            assert bytes_read() - before < 1.1 * MIB
+            assert io_count("rchar") - before < 1.1 * MIB
 
     @pytest.mark.parametrize("rank", [0, 2])
     def test_tied_weights_need_one_name_even_where_the_part_is_empty(self, tmp_path, rank):

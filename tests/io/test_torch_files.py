@@ -13,6 +13,7 @@ import pytest
 from support.files import assert_same, open_descriptors, torch_on_gpu, values_of
 
 import cudamem as cm
+from cudamem.io import reading
 from cudamem.io.trees import leaves
 
 torch = pytest.importorskip("torch")
@@ -114,6 +115,28 @@ def test_tensors_keep_their_strides_and_their_sharing(path, pool, own_pool):
         assert loaded[name].is_cuda and loaded[name].stride() == saved[name].stride(), name
     assert loaded["column"].data_ptr() == loaded["whole"].data_ptr() + 40
     assert loaded["lone column"].untyped_storage().nbytes() == 16
+
+
+@pytest.mark.parametrize("form", ["zip", "compressed"])
+def test_random_views_of_one_storage(path, form, monkeypatch):
+    monkeypatch.setattr(reading, "SLAB_BYTES", 64)
+    monkeypatch.setattr(reading, "INFLATED_BYTES", 64)
+    monkeypatch.setattr(reading, "LEAST_WIDTH", 8)
+    chance, storage = random.Random(0), torch.arange(200.0)
+
+    def view():
+        shape = [chance.randint(1, 4) for _ in range(chance.randint(0, 3))]
+        strides = [chance.choice([0, 1, 1, 2, 3, 4, 12]) for _ in shape]
+        return storage.as_strided(shape, strides, chance.randint(0, 60))
+
+    for _ in range(40):
+        saved = {str(number): view() for number in range(chance.randint(1, 4))}
+        SAVES[form](saved, path)
+        assert_equal(cm.load(path), saved)
+        out = {name: np.zeros(t.shape[::-1], "f4").T for name, t in saved.items()}
+        assert_equal(cm.load(path, out=out), saved)
+        SAVES[form]([saved], path)
+        assert_equal(cm.load(path, dtype="f8"), [{name: t.double() for name, t in saved.items()}])
 
 
 def test_one_tensor_is_one_array(path):

@@ -133,3 +133,12 @@ def values_of(array):
     with cm.DeviceBuffer(tuple(array.shape), dtype) as buf:
         buf.copy_from(array)
         return buf.to_host()
+
+
+def io_count(name):
+    """What this process has read: "rchar" by any call, or "read_bytes" from a disk."""
+    try:
+        with open("/proc/self/io") as counts:
+            return int(dict(line.split(": ") for line in counts)[name])
+    except (OSError, KeyError):
+        pytest.skip("this system does not count a process's reads")

@@ -3,6 +3,7 @@
 cudamem and its peers take turns in one process, on the same files.
 """
 
+import contextlib
 import importlib.util
 import mmap
 import os
@@ -66,6 +67,8 @@ def _read_directly(path: Path) -> None:
 
     def work() -> None:
         with mmap.mmap(-1, _DISK_READ, mmap.MAP_PRIVATE) as aligned:
+            with contextlib.suppress(OSError):  # which gives the disk fewer, larger requests
+                aligned.madvise(mmap.MADV_HUGEPAGE)
             for start in starts:
                 os.preadv(descriptor, [aligned], start)
 

@@ -264,11 +264,15 @@ def loading(kit):
     if not os.path.exists("model"):
         cm.save("model", {"medium": MEDIUM, "small": SMALL[::-1]})
         np.save("columns.npy", ROWS.T)
+        np.save("floats.npy", np.ones((4, 2)))
     yield
     model = cm.load("model", names=["medium", "small"], out={"small": kit.buf}, stream=kit.second)
     same(model["medium"][-KIB:], MEDIUM[-KIB:])
     same(kit.buf, SMALL[::-1])
     same(cm.load("columns.npy")[-8:], ROWS.T[-8:])
+    wide = cm.DeviceBuffer.zeros((4, 4), "f2")
+    cm.load("floats.npy", out=Foreign(wide.ptr, (4, 2), "f2", strides=(8, 2)), dtype="out")
+    same(wide, np.pad(np.ones((4, 2), "f2"), [(0, 0), (0, 2)]))
 
 
 @scenario
