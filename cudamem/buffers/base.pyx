@@ -88,13 +88,15 @@ cdef int allocate_from(Buffer buf, Resource resource) except -1:
     if buf._nbytes == 0:
         return 0
     buf._allocation.nbytes = buf._nbytes
-    try:
-        resource.do_allocate(&buf._allocation, buf._stream)
-    except BaseException:
-        close_buffer(buf)
-        raise
+    cdef bint failed = True
+    try:  # `except` would save the thread's exception state at every call
+        failed = resource.do_allocate(&buf._allocation, buf._stream) < 0
+    finally:
+        if failed:
+            close_buffer(buf)
     buf._allocation.on_allocation_stream = buf._stream is not None
-    buf._ptr, buf._resource = buf._allocation.address, resource
+    buf._ptr = buf._allocation.address
+    buf._resource = resource
     return 0
 
 
@@ -340,7 +342,9 @@ cdef void free_root(Buffer root) noexcept:
     root._resource = None
     forget_users(&root._allocation)
     _leave_stream(root)
-    root._recorded_streams = root._pool = None
+    if root._recorded_streams is not None:
+        root._recorded_streams = None
+    root._pool = None
 
 
 cdef inline void _drop_own_hold(Buffer buf) noexcept:
