@@ -94,6 +94,7 @@ __all__ = [
     "pointer_info",
     "runtime_version",
     "save",
+    "save_async",
     "set_pool",
     "testing",
     "uninstall",
@@ -105,7 +106,7 @@ if TYPE_CHECKING:
     from cudamem.buffers.managed import ManagedBuffer
     from cudamem.buffers.raw import PointerInfo, memcpy, memset, pointer_info
     from cudamem.io.loading import load
-    from cudamem.io.saving import save
+    from cudamem.io.saving import save, save_async
     from cudamem.ipc.external import ExternalMemory
     from cudamem.ipc.handle import IpcHandle
     from cudamem.kernels.compiler import CompileError
@@ -135,7 +136,7 @@ else:
         "ipc.external": ["ExternalMemory"],
         "ipc.handle": ["IpcHandle"],
         "io.loading": ["load"],
-        "io.saving": ["save"],
+        "io.saving": ["save", "save_async"],
         "kernels.compiler": ["CompileError"],
         "kernels.config": ["LaunchConfig"],
         "kernels.enums": ["CacheConfig", "CaptureMode", "FunctionAttribute"],

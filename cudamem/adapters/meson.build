@@ -12,6 +12,7 @@ py.install_sources(
   'cupy.py',
   'cupy_copies.pyi',
   'cupy_memory.pyi',
+  'dcp.py',
   'numba.py',
   'numba_copies.pyi',
   'numba_cuda_mlir.py',

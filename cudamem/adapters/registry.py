@@ -128,6 +128,11 @@ def uninstall(*names: str) -> None:
                 _installed.discard(adapter)
 
 
+def is_installed(name: str) -> bool:
+    """Return whether a library allocates from cudamem now."""
+    return any(adapter in _installed for adapter in LIBRARIES.get(name, ()))
+
+
 def copy_obstacles() -> dict[str, str | None]:
     """Import each library that is present, and say why its copies cannot be routed, if so."""
     found: dict[str, str | None] = {}

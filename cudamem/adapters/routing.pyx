@@ -24,7 +24,7 @@ from cudamem.driver.loader cimport cu
 from cudamem.runtime.sync.capture cimport timeline_of_handle
 from cudamem.runtime.sync.registry cimport Context, SyncSet, enter_context, release_timeline
 from cudamem.runtime.sync.timeline cimport add_point, fence, point_now, stream_synchronize
-from cudamem.runtime.threads cimport in_host_function, pause, run_shared, thread_limit
+from cudamem.runtime.threads cimport in_host_function, pause, thread_limit
 from cudamem.runtime.units cimport HUGE_PAGE, round_up, seconds
 from cudamem.transfer.pipelined cimport DOWNLOAD, UPLOAD, Copy, is_untouched, queue_dma
 from cudamem.transfer.route cimport (
@@ -33,10 +33,9 @@ from cudamem.transfer.route cimport (
     is_pageable,
     upload_from_side_buffer,
 )
-from cudamem.transfer.strided cimport describe, gather
+from cudamem.transfer.strided cimport describe, gather_shared
 
 cdef enum:
-    PIECE = 256 << 10
     CHUNK = 16 << 20
 
 cdef double _OWN_TAIL = 1e-3  # seconds; about what the last upload's transfers may still take
@@ -45,12 +44,6 @@ cdef cppclass Totals:  # of downloads, and of uploads
     atomic[uint64_t] copies[2]
     atomic[uint64_t] nbytes[2]
     atomic[uint64_t] nanoseconds[2]
-
-cdef cppclass Gathering:
-    Layout* host
-    char* packed
-    uint64_t end
-    atomic[uint64_t] claimed
 
 cdef Totals* _totals = new Totals()
 
@@ -78,30 +71,20 @@ cdef bint _is_soon_idle(CUstream stream) noexcept nogil:
     return True
 
 
-cdef void _gather_pieces(void* argument) noexcept nogil:
-    cdef Gathering* job = <Gathering*>argument
-    cdef uint64_t start = job.claimed.fetch_add(PIECE)
-    while start < job.end:
-        gather(job.host, start, min(<uint64_t>PIECE, job.end - start), job.packed + start)
-        start = job.claimed.fetch_add(PIECE)
-
-
 cdef CUresult _upload_from_pinned_copy(Copy* copy, int owner) noexcept nogil:
     cdef PinnedBlock pinned
     cdef SyncSet users
-    cdef Gathering job
-    cdef uint64_t start = 0, nbytes = copy.host.nbytes
+    cdef uint64_t start = 0, end, nbytes = copy.host.nbytes
     cdef CUresult status = allocate_pinned(copy.timeline.context, nbytes, owner, &pinned)
     if status != CUDA_SUCCESS:
         return status
-    job.host, job.packed = copy.host, <char*>pinned.block.address
+    cdef char* packed = <char*>pinned.block.address
     copy.host.past_cache = True
     while status == CUDA_SUCCESS and start < nbytes:
-        job.end = min(start + CHUNK, nbytes)
-        job.claimed.store(start)
-        run_shared(_gather_pieces, &job, <int>((job.end - start) // PIECE))
-        status = queue_dma(copy, start, job.packed + start, job.end - start)
-        start = job.end
+        end = min(start + CHUNK, nbytes)
+        gather_shared(copy.host, start, end, packed)
+        status = queue_dma(copy, start, packed + start, end - start)
+        start = end
     add_point(&users, point_now(copy.timeline))
     fence(copy.timeline)
     free_pinned(pinned, &users)

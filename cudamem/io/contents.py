@@ -1,69 +1,113 @@
-"""The bytes of arrays as a file stores them, a bounded piece at a time."""
+"""What a save puts in its file: a header, and then the arrays that it describes."""
 
-from collections.abc import Generator, Iterable, Iterator
-from itertools import groupby
-from typing import Any, TypeAlias, cast
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cudamem.buffers.device import DeviceBuffer
-from cudamem.buffers.pinned import PinnedHostBuffer
-from cudamem.io.arrays import await_downloads, native_dtype
+from cudamem.buffers.interop.tensors import is_tensor, resolved
+from cudamem.io import trees
+from cudamem.io.aliases import Array, Placement, store_once
+from cudamem.io.arrays import host_view, native_dtype, on_gpu
+from cudamem.io.formats import npy, safetensors
+from cudamem.io.gpu_views import GpuView
+from cudamem.io.shards import is_dtensor, local_part
+from cudamem.io.trees import Kind, Reference, TreePath, blaming, label
 
-Array: TypeAlias = DeviceBuffer | NDArray[Any]
 
-CHUNK_BYTES = 16 * 2**20
-_UNPINNED_BYTES = 4 * 2**20  # memory is short by then
+def readable(source: Any) -> Array:
+    """Return a view of any library's array, or raise TypeError or ValueError."""
+    source = resolved(source)
+    if on_gpu(source):
+        return GpuView.of_array(source)
+    array = host_view(source)
+    if array is None:
+        raise TypeError(f"{type(source).__name__} is not an array; np.asarray makes one")
+    native_dtype(array.dtype)
+    return array
 
 
-def contents(arrays: Iterable[Array]) -> Generator[memoryview, None, None]:
-    """Yield the arrays' bytes, in C order and the machine's byte order.
+def _whole(tensor: Any) -> Any:
+    local, _ = local_part(tensor)
+    if local.shape != tensor.shape:
+        raise ValueError(
+            "this rank holds only a part of this DTensor; save it with "
+            "torch.distributed.checkpoint and cudamem.adapters.dcp.Writer, or call full_tensor()"
+        )
+    return local
 
-    Each piece is valid only until the next is asked for.
-    """
-    filled = (array for array in arrays if array.nbytes)
-    for on_gpu, run in groupby(filled, lambda array: isinstance(array, DeviceBuffer)):
-        if on_gpu:
-            yield from _download(cast("list[DeviceBuffer]", list(run)))
+
+def _kind(source: object, array: Array) -> Kind:
+    if isinstance(array, GpuView):
+        return "gpu"
+    if isinstance(source, np.generic):
+        return "scalar"
+    return "bytes" if isinstance(source, bytes) else "torch" if is_tensor(source) else "numpy"
+
+
+def _is_flat(tree: object) -> bool:
+    return isinstance(tree, Mapping) and not any(
+        not isinstance(key, str)
+        or isinstance(value, bytes)
+        or trees.is_container(value)
+        or trees.is_plain(value)
+        for key, value in tree.items()
+    )
+
+
+class Contents:
+    """The bytes of a file, as `arrays` to lay end to end. It raises if `tree` cannot be stored."""
+
+    def __init__(self, tree: object, metadata: Mapping[str, str] | None) -> None:
+        self.libraries: set[str] = set()
+        """The packages whose GPU arrays the tree has."""
+        if trees.is_container(tree):
+            notes = safetensors.checked_metadata(metadata)
+            found: dict[TreePath, tuple[Array, Kind]] = {}
+            skeleton = trees.map_leaves(tree, lambda path, leaf: self._visit(path, leaf, found))
+            if _is_flat(tree):
+                tensors = {str(path[0]): array for path, (array, _) in found.items()}
+            else:
+                tensors, places = store_once({path: array for path, (array, _) in found.items()})
+                record = trees.encode(trees.map_leaves(skeleton, _referring(found, places)))
+                notes = {**(notes or {}), trees.METADATA_KEY: record}
+            layouts = {
+                name: (native_dtype(each.dtype), each.shape) for name, each in tensors.items()
+            }
+            header, order = safetensors.make_header(layouts, notes)
+            arrays = [tensors[name] for name in order]
+        elif metadata is not None:
+            raise TypeError("a .npy file has no metadata; save a dict, which gives safetensors")
         else:
-            for array in cast("Iterator[NDArray[Any]]", run):
-                await_downloads(array)
-                yield from _gather(array)
+            arrays = [self._open(tree)]
+            header = npy.make_header(native_dtype(arrays[0].dtype), arrays[0].shape)
+        self.arrays: list[Array] = [np.frombuffer(header, np.uint8), *arrays]
+
+    def _open(self, source: Any) -> Array:
+        array = readable(_whole(source) if is_dtensor(source) else source)
+        if isinstance(array, GpuView) and not isinstance(source, DeviceBuffer):
+            package = type(source).__module__.partition(".")[0]
+            self.libraries.add("torch" if is_tensor(source) else package)
+        return array
+
+    def _visit(self, path: TreePath, leaf: Any, found: dict[TreePath, tuple[Array, Kind]]) -> Any:
+        if trees.is_plain(leaf):
+            return leaf
+        with blaming(f"tree{label(path)}"):
+            array = self._open(leaf)
+            safetensors.dtype_code(native_dtype(array.dtype))
+        found[path] = array, _kind(leaf, array)
+        return None
 
 
-def _gather(array: NDArray[Any]) -> Iterator[memoryview]:
-    if array.nbytes > CHUNK_BYTES and array.ndim:
-        if len(array) == 1:
-            yield from _gather(array[0, ...])
-            return
-        step = max(1, CHUNK_BYTES * len(array) // array.nbytes)
-        for start in range(0, len(array), step):
-            yield from _gather(array[start : start + step])
-        return
-    native = native_dtype(array.dtype)
-    if not array.flags.c_contiguous or array.dtype != native:
-        # Zeros, so that the padding between fields holds nothing left over in memory.
-        array, source = np.zeros(array.shape, native), array
-        array[...] = source
-    yield array.reshape(-1).view(np.uint8).data
+def _referring(
+    found: dict[TreePath, tuple[Array, Kind]], places: dict[TreePath, Placement]
+) -> Callable[[TreePath, Any], Any]:
+    def refer(path: TreePath, leaf: Any) -> Any:
+        if path not in found:
+            return leaf
+        tensor, order, view = places[path]
+        return Reference(tensor, found[path][1], order, view)
 
-
-def _download(buffers: list[DeviceBuffer]) -> Iterator[memoryview]:
-    """Pack the buffers into one chunk at a time."""
-    size = min(CHUNK_BYTES, sum(buf.nbytes for buf in buffers))
-    try:
-        chunk = PinnedHostBuffer(size).numpy()
-    except MemoryError:  # no reason to lose a checkpoint
-        chunk = np.empty(min(size, _UNPINNED_BYTES), np.uint8)
-    used = 0
-    for buf in buffers:
-        flat, done = buf.reshape(buf.size).view(np.uint8), 0
-        while done < buf.nbytes:
-            count = min(len(chunk) - used, buf.nbytes - done)
-            flat[done : done + count].copy_to(chunk[used : used + count])
-            done, used = done + count, (used + count) % len(chunk)
-            if not used:
-                yield chunk.data
-    if used:
-        yield chunk[:used].data
+    return refer

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cudamem.buffers.device import DeviceBuffer
+from cudamem.buffers.device import DeviceBuffer, asbuffer
 from cudamem.io.arrays import import_strided
 from cudamem.io.strides import Axes, Box, bounds, cut, dense_strides, is_contiguous, pick
 
@@ -32,6 +32,21 @@ class GpuView:
         """Return the view of another library's array that is not C-contiguous."""
         memory, dtype, shape, strides = import_strided(array, stream)
         return cls(memory, dtype, shape, strides, -bounds(shape, strides, dtype.itemsize)[0])
+
+    @classmethod
+    def of_array(cls, array: object) -> "GpuView":
+        """Return the view of any library's GPU array."""
+        try:
+            return cls.of_buffer(asbuffer(array))
+        except ValueError:  # for any cause but its strides, this raises the same
+            if isinstance(array, DeviceBuffer):
+                raise
+        return cls.of_strided(array, None)
+
+    @property
+    def device(self) -> int:
+        """The ordinal of its device."""
+        return self.memory.device.ordinal
 
     @property
     def nbytes(self) -> int:

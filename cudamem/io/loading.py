@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from cudamem.buffers.device import DeviceBuffer
+from cudamem.io.background import await_saves
 from cudamem.io.casting import Cast, for_target, new_dtype, parse_cast
 from cudamem.io.formats.catalog import Catalog
 from cudamem.io.gpu_views import GpuView
@@ -48,7 +49,9 @@ def load(
     `progress` shows a tqdm bar.
     """
     cast = parse_cast(dtype, out is not None)
-    with Catalog(absolute(path)) as catalog:
+    path = absolute(path)
+    await_saves(path)
+    with Catalog(path) as catalog:
         matched = match(catalog, names, out, stream)
         reads = without_repeats(_reads_in_place(matched, cast))
         if device is None and pool is None and stream is None:

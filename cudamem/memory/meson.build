@@ -23,6 +23,7 @@ py.install_sources(
   'pool.pyi',
   'pool_base.pyi',
   'pool_scope.pyi',
+  'reclaim.pyi',
   'recording.py',
   'resource.pyi',
   'sleep.pyi',

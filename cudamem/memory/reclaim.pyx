@@ -2,6 +2,7 @@
 
 from posix.unistd cimport usleep
 
+cimport cython
 from libcpp.atomic cimport atomic
 
 from cudamem.driver.cuda cimport CUDA_ERROR_OUT_OF_MEMORY
@@ -30,6 +31,7 @@ from cudamem.runtime.sync.release_queue cimport (
 from cudamem.runtime.threads cimport in_host_function, python_is_running, release_gil
 from cudamem.runtime.units cimport seconds
 from cudamem.runtime.upcalls cimport empty_library_caches, upcalls
+from cudamem.transfer.file_writes cimport writes_running
 
 import gc
 
@@ -45,6 +47,7 @@ cdef enum Step:  # each more drastic than the one before
     RELEASE_QUEUE
     LIBRARY_CACHES
     GARBAGE
+    LOANS
     STEP_COUNT
 
 cdef enum Caller:
@@ -59,6 +62,41 @@ cdef enum:
 
 cdef atomic[int] _helpers_waiting  # for the GIL
 cdef atomic[int] _helpers_running  # those included
+cdef atomic[int] _loans
+
+
+@cython.final
+cdef class Loan:
+    """Until it is closed, device memory is held for a file write, and a shortage waits for that."""
+
+    cdef bint open
+
+    def __cinit__(self):
+        self.open = True
+        _loans.fetch_add(1)
+
+    def __dealloc__(self):
+        _loans.fetch_sub(self.open)
+
+    def close(self):
+        """Say that the memory has been freed."""
+        _loans.fetch_sub(self.open)
+        self.open = False
+
+
+cdef bint _wait_for_loans(Caller caller) noexcept nogil:
+    """Before and after its write a loan needs the GIL, so the wait for those times has a limit."""
+    cdef ScopeGuard _gil
+    cdef double active = seconds()
+    if _loans.load() == 0 or in_host_function():
+        return False
+    if caller != NATIVE_UNDER_LOCK:
+        _gil = release_gil()
+    while _loans.load() and seconds() - active < SECONDS_TO_RELEASE:
+        usleep(PAUSE_US)
+        if writes_running.load():
+            active = seconds()
+    return True
 
 
 cdef int _free_in_python(Step step, Shortage* shortage) except -1 with gil:
@@ -116,6 +154,9 @@ cdef int _free_more(Step step, Caller caller, Shortage* shortage) except -1 nogi
     """Take one step, and say whether it is worth trying again."""
     if step == OTHER_POOLS:
         if shortage.device == NULL:
+            return False
+    elif step == LOANS:
+        if shortage.device == NULL or not _wait_for_loans(caller):
             return False
     elif caller == PYTHON:
         _free_in_python(step, shortage)

@@ -1,6 +1,6 @@
 foreach name : [
-  'casts', 'direct_reads', 'file_reads', 'files', 'pipelined', 'pitched', 'route', 'staging',
-  'stream_ordered', 'strided',
+  'casts', 'direct_reads', 'file_reads', 'file_writes', 'files', 'pipelined', 'pitched', 'route',
+  'staging', 'stream_ordered', 'strided',
 ]
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/transfer', kwargs: extension)
 endforeach

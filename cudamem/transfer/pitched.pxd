@@ -16,3 +16,6 @@ cdef CUresult plan_pitched(PitchedPlan*, Layout*, bint packing, CUdevice) noexce
 cdef CUresult queue_pitched(
     PitchedPlan*, uint64_t packed, uint64_t scratch, CUstream
 ) noexcept nogil
+cdef CUresult queue_packed_range(
+    Layout*, uint64_t offset, uint64_t nbytes, uint64_t packed, CUdevice, CUstream
+) noexcept nogil

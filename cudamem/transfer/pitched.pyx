@@ -17,7 +17,7 @@ from cudamem.driver.cuda cimport (
     CUDA_SUCCESS,
 )
 from cudamem.driver.loader cimport cu
-from cudamem.transfer.strided cimport MAX_DIMS, Axis
+from cudamem.transfer.strided cimport MAX_DIMS, Axis, describe
 
 cdef enum:
     # The driver states no limit on height or depth. This many fit any grid, and dwarf a call.
@@ -351,3 +351,44 @@ cdef CUresult queue_pitched(
     cdef Pass run = Pass(plan, stream, False, 0, CUDA_SUCCESS)
     _perform(&run, packed, scratch)
     return run.status
+
+
+cdef void _first_box(Layout* layout, uint64_t offset, uint64_t nbytes, Layout* box) noexcept nogil:
+    """Describe the largest part of a range that begins where it does, and is an array itself."""
+    cdef Py_ssize_t[MAX_DIMS] shape, strides
+    cdef uint64_t skip = offset % layout.run, rest = offset // layout.run, index
+    cdef uint64_t run = min(layout.run - skip, nbytes), covered = run
+    cdef char* base = layout.base + skip
+    cdef bint whole = run == layout.run  # so far, every axis
+    cdef int outermost = MAX_DIMS
+    for axis in layout.axes:
+        index, rest = rest % axis.length, rest // axis.length
+        base += <Py_ssize_t>index * axis.stride
+        if whole:
+            outermost -= 1
+            shape[outermost] = min(axis.length - index, nbytes // covered)
+            strides[outermost] = axis.stride
+            covered *= shape[outermost]
+            whole = <uint64_t>shape[outermost] == axis.length
+    box.axes.clear()
+    describe(box, base, run, MAX_DIMS - outermost, shape + outermost, strides + outermost)
+
+
+cdef CUresult queue_packed_range(
+    Layout* layout, uint64_t offset, uint64_t nbytes, uint64_t packed, CUdevice device,
+    CUstream stream,
+) noexcept nogil:
+    """Pack any range of an array's bytes. `packed` has room for twice as many."""
+    cdef Layout box
+    cdef PitchedPlan plan
+    cdef uint64_t done = 0
+    cdef CUresult status = CUDA_SUCCESS
+    while done < nbytes and status == CUDA_SUCCESS:
+        _first_box(layout, offset + done, nbytes - done, &box)
+        if box.axes.empty():
+            status = copy_across(packed + done, <uint64_t>box.base, box.nbytes, stream)
+        else:
+            status = (plan_pitched(&plan, &box, True, device)
+                      or queue_pitched(&plan, packed + done, packed + nbytes, stream))
+        done += box.nbytes
+    return status

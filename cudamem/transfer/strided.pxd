@@ -30,6 +30,7 @@ cdef void describe(
 cdef int convert_byte_order(Layout*, object dtype) except -1
 cdef void swap_bytes(Layout*, char* packed, uint64_t nbytes) noexcept nogil
 cdef void gather(Layout*, uint64_t offset, uint64_t nbytes, char* packed) noexcept nogil
+cdef void gather_shared(Layout*, uint64_t start, uint64_t end, char* packed) noexcept nogil
 cdef void scatter(Layout*, uint64_t offset, uint64_t nbytes, char* packed) noexcept nogil
 
 

@@ -2,6 +2,9 @@
 
 from libc.stdint cimport uint16_t, uint32_t
 from libc.string cimport memcpy
+from libcpp.atomic cimport atomic
+
+from cudamem.runtime.threads cimport run_shared
 
 from cudamem.driver.errors import NotSupportedError
 
@@ -174,6 +177,31 @@ cdef void gather(Layout* layout, uint64_t offset, uint64_t nbytes, char* packed)
     else:
         _walk(layout, offset, nbytes, packed, packing=True)
     swap_bytes(layout, packed, nbytes)
+
+
+cdef cppclass Gathering:
+    Layout* layout
+    char* packed
+    uint64_t piece
+    uint64_t end
+    atomic[uint64_t] claimed
+
+
+cdef void _gather_pieces(void* argument) noexcept nogil:
+    cdef Gathering* job = <Gathering*>argument
+    cdef uint64_t start = job.claimed.fetch_add(job.piece)
+    while start < job.end:
+        gather(job.layout, start, min(job.piece, job.end - start), job.packed + start)
+        start = job.claimed.fetch_add(job.piece)
+
+
+cdef void gather_shared(Layout* layout, uint64_t start, uint64_t end, char* packed) noexcept nogil:
+    """Pack a range on the helper threads too. `packed` is the place of the array's first byte."""
+    cdef Gathering job
+    job.layout, job.packed, job.end = layout, packed, end
+    job.piece = (256 << 10) // layout.itemsize * layout.itemsize
+    job.claimed.store(start)
+    run_shared(_gather_pieces, &job, <int>((end - start) // job.piece))
 
 
 cdef void scatter(Layout* layout, uint64_t offset, uint64_t nbytes, char* packed) noexcept nogil:

@@ -331,7 +331,7 @@ def test_smoke_run_covers_every_row_and_gives_no_figures(tmp_path):
     assert list(tmp_path.iterdir()) == [trace]
     plain = re.sub(r", (driver|read)|driver, ", "", result.stdout)
     lines = [line.split() for line in plain.splitlines()]
-    groups = ("restoring", "dropin", "memory", "untouched", "copies")
+    groups = ("saving", "restoring", "dropin", "memory", "untouched", "copies")
     need_peers = {row.name for name in groups for row in GROUPS[name].rows(Settings())}
     assert lines == [
         [row, "not", "run"] if row in need_peers else [row, "ok", "cudamem"] for row in rows

@@ -11,16 +11,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import KIB, MIB, random_bytes, run_python, run_script
-from support.files import RECORD, assert_same, open_descriptors, sample
+from support.files import RECORD, assert_same, io_count, open_descriptors, sample
+from support.strided import Twins
 
 import cudamem as cm
-from cudamem.io import contents
+from cudamem.io import writing
 
 PLACES = {
     "device": cm.DeviceBuffer.from_host,
     "pinned": cm.PinnedHostBuffer.from_host,
     "host": lambda array: array,
     "fortran": lambda array: np.asarray(array, order="F"),
+}
+VIEWS = {
+    "transposed": lambda a: a.transpose(2, 0, 1),
+    "columns": lambda a: a[:, 1:4],
+    "stepped": lambda a: a[::2, :, ::3].transpose(1, 0, 2),
+    "reversed": lambda a: a[::-1, :, ::-1],
+    "broadcast": lambda a: np.broadcast_to(a[0, :, :1], (3, 5, 90)),
 }
 SMALL_FLOATS = [
     "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz",
@@ -97,10 +105,8 @@ class TestSafetensors:
             (None, None, TypeError, "NoneType is not an array"),
             (np.array([None]), None, TypeError, "Python objects"),
             (np.zeros(1), {"a": "b"}, TypeError, "no metadata"),
-            ({"step": 7}, None, TypeError, "'step': int is not an array"),
-            ({"inner": {}}, None, TypeError, "'inner': dict is not an array"),
-            ({"x": np.zeros(1, "c16")}, None, TypeError, "'x' is complex128"),
-            ({1: np.zeros(1)}, None, TypeError, "must be a str"),
+            ({"x": np.zeros(1, "c16")}, None, TypeError, r"\['x'\]: it is complex128"),
+            ({}, {"cudamem.tree": "{}"}, ValueError, "is reserved"),
             ({"__metadata__": np.zeros(1)}, None, ValueError, "reserves"),
             ({}, {"step": 7}, TypeError, "all str"),
         ],
@@ -113,7 +119,7 @@ class TestSafetensors:
     def test_a_closed_buffer_is_named(self, path):
         with cm.DeviceBuffer(4) as buf:
             pass
-        with pytest.raises(ValueError, match="'x': .*closed"):
+        with pytest.raises(ValueError, match=r"\['x'\]: .*closed"):
             cm.save(path, {"x": buf})
 
 
@@ -148,20 +154,40 @@ class TestNames:
         assert list(cm.load(tmp_path / name)) == ["x"]
 
 
-class TestChunks:
-    @given(st.lists(st.tuples(st.sampled_from(list(PLACES)), st.integers(0, 40)), max_size=6))
-    def test_any_mix_of_sizes(self, monkeypatch, mix):
-        monkeypatch.setattr(contents, "CHUNK_BYTES", 32)
-        arrays = [sample((2, n, 2), "u2", seed) for seed, (_, n) in enumerate(mix)]
-        placed = [PLACES[place](array) for (place, _), array in zip(mix, arrays, strict=True)]
-        placed = [a.numpy() if isinstance(a, cm.PinnedHostBuffer) else a for a in placed]
-        pieces = [bytes(piece) for piece in contents.contents(placed)]
-        assert b"".join(pieces) == b"".join(array.tobytes() for array in arrays)
-        assert all(len(piece) <= 32 for piece in pieces)
+class TestPieces:
+    @given(
+        st.lists(st.tuples(st.sampled_from(list(PLACES)), st.integers(0, 40)), max_size=6),
+        st.sampled_from(["u2", ">u2", ">f8"]),
+    )
+    def test_any_mix_of_sizes(self, path, monkeypatch, mix, dtype):
+        monkeypatch.setattr(writing, "PIECE_BYTES", 37)
+        arrays = {str(seed): sample((2, n, 2), dtype, seed) for seed, (_, n) in enumerate(mix)}
+        cm.save(path, {name: PLACES[mix[int(name)][0]](array) for name, array in arrays.items()})
+        for name, buf in cm.load(path).items():
+            assert_same(buf.to_host(), arrays.pop(name))
+        assert not arrays
 
-    def test_host_memory_is_bounded(self, path, monkeypatch):
-        monkeypatch.setattr(contents, "CHUNK_BYTES", 256 * KIB)
-        data = random_bytes(8 * MIB).reshape(2048, -1)
+    @pytest.mark.parametrize("piece", [5, 44, 4096])
+    @pytest.mark.parametrize("view", VIEWS)
+    def test_a_strided_gpu_array(self, path, monkeypatch, view, piece):
+        monkeypatch.setattr(writing, "PIECE_BYTES", piece)
+        twins = Twins((4, 5, 70), "u2", VIEWS[view])
+        cm.save(path, twins.array)
+        assert_same(np.load(path), twins.view)
+
+    def test_a_large_file_is_written_past_the_page_cache(self, path):
+        data = random_bytes(24 * MIB + 5)
+        cm.save(path, {"a": cm.DeviceBuffer.from_host(data), "b": data[:-7]})
+        before = io_count("read_bytes")
+        assert path.read_bytes().endswith(data.tobytes() + data[:-7].tobytes())
+        if (count := io_count("read_bytes") - before) == 0:
+            pytest.skip("this file system keeps files in memory")
+        assert count >= 40 * MIB
+
+    @pytest.mark.parametrize("rows", [256, 2560])
+    def test_host_memory_is_the_same_at_ten_times_the_size(self, path, monkeypatch, rows):
+        monkeypatch.setattr(writing, "PIECE_BYTES", 64 * KIB)
+        data = random_bytes(rows * 4 * KIB).reshape(rows, -1)
         tensors = {"device": cm.DeviceBuffer.from_host(data), "host": data.T}
         cm.save(path, {"warm": tensors["device"][0]})
         pinned = cm.pinned_pool()
@@ -173,11 +199,20 @@ class TestChunks:
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-        assert peak < MIB
-        assert pinned.stats().used_high - before <= 512 * KIB
+        assert peak < 256 * KIB
+        assert pinned.stats().used_high - before == writing.WRITERS * 64 * KIB
         loaded = cm.load(path)
         assert_same(loaded["device"].to_host(), data)
         assert_same(loaded["host"].to_host(), data.T)
+
+    def test_a_pool_that_is_asleep_is_refused(self, path, pool):
+        buf = pool.allocate(64)
+        pool.sleep()
+        for tree in (buf, [buf[:40], buf[20:]]):
+            with pytest.raises(RuntimeError, match="asleep"):
+                cm.save(path, tree)
+        pool.wake()
+        assert_untouched(path)
 
     def test_it_follows_queued_work(self, path):
         buf = cm.DeviceBuffer.zeros(MIB)
@@ -241,11 +276,12 @@ class TestReplacing:
             cm.save(tmp_path / "no" / "such", sample(3))
         assert os.listdir(tmp_path) == ["pipe"]
 
-    def test_running_out_of_room(self, path):
+    @pytest.mark.parametrize("nbytes", [MIB, 32 * MIB])
+    def test_running_out_of_room(self, path, nbytes):
         script = f"""
             import resource
-            buf = cm.DeviceBuffer.zeros(2**20)
-            buf.to_host(pinned=True)
+            buf = cm.DeviceBuffer.zeros({nbytes})
+            cm.save("warm", buf)
             resource.setrlimit(resource.RLIMIT_FSIZE, (2**19, 2**19))
             try:
                 cm.save({str(path)!r}, buf)
@@ -255,7 +291,7 @@ class TestReplacing:
         assert run_script(script) == f"{errno.EFBIG} {path}\n"
         assert_untouched(path)
 
-    @pytest.mark.parametrize("step", ["write", "fsync", "replace"])
+    @pytest.mark.parametrize("step", ["fsync", "replace"])
     @pytest.mark.parametrize(
         "error", [OSError(errno.ENOSPC, "full"), KeyboardInterrupt()], ids=repr
     )
@@ -277,17 +313,43 @@ class TestReplacing:
         assert_same(np.load(path), sample(3))
         assert os.listdir(path.parent) == [path.name]
 
-    def test_short_writes_are_continued(self, path, monkeypatch):
-        write = os.write
-        with monkeypatch.context() as patch:
-            patch.setattr(os, "write", lambda descriptor, data: write(descriptor, data[:7]))
-            cm.save(path, sample(30))
-        assert_same(np.load(path), sample(30))
+    @pytest.mark.parametrize("unnamed", [True, False])
+    @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOTSUP, errno.EPERM])
+    def test_a_mount_without_rename_takes_only_new_files(self, path, monkeypatch, code, unnamed):
+        def refuse(*arguments):
+            raise OSError(code, os.strerror(code))
+
+        monkeypatch.setattr(os, "replace", refuse)
+        if not unnamed:
+            monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)
+        with pytest.raises(OSError, match="sumé"):
+            cm.save(path, sample(3))
+        assert_untouched(path)
+        cm.save(path.with_name("new"), sample(3))
+        assert_same(np.load(path.with_name("new")), sample(3))
+        assert sorted(os.listdir(path.parent)) == ["new", path.name]
+
+    def test_ctrl_c_stops_the_threads(self, path):
+        script = f"""
+            import signal
+            from cudamem.io import writing
+            writing.PIECE_BYTES = 4096
+            endless = np.broadcast_to(np.zeros(2, "u1")[::-1], (2**28, 2))
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            cm.save("warm", endless[:1])
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            try:
+                cm.save({str(path)!r}, endless)
+            except KeyboardInterrupt:
+                print("stopped")
+        """
+        assert run_script(script) == "stopped\n"
+        assert_untouched(path)
 
     @pytest.mark.sim
     @pytest.mark.parametrize("nth", [1, 2, 4])
     def test_a_driver_failure(self, path, monkeypatch, nth):
-        monkeypatch.setattr(contents, "CHUNK_BYTES", 32)
+        monkeypatch.setattr(writing, "PIECE_BYTES", 32)
         buf = cm.DeviceBuffer.zeros(200)
         with cm.testing.fail("cuMemcpyDtoHAsync", nth), pytest.raises(cm.CudaError):
             cm.save(path, buf)

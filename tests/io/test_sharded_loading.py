@@ -22,7 +22,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.placement_types import _StridedShard  # noqa: E402
 from torch.testing._internal.distributed.fake_pg import FakeStore  # noqa: E402
 
-from cudamem.io.dcp_reader import Reader  # noqa: E402
+from cudamem.adapters.dcp import Reader  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

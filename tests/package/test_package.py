@@ -18,6 +18,7 @@ from cudamem.runtime.options import format_size, parse_size
 SOURCE = ROOT / "cudamem"
 INSTALLED = Path(cm.__file__).parent
 # Each may import only those before it.
+PUBLIC_NAMES = SOURCE / "adapters/dcp.py"  # which nothing in the package imports
 LAYERS = [
     *("driver", "runtime", "transfer", "memory", "buffers", "ipc", "kernels", "adapters", "io"),
     *("data", "sim", "testing", "cli"),
@@ -122,7 +123,7 @@ class TestLayout:
             f"{path.name}: {match[0].strip()}"
             for path in sources(".py", ".pyx", ".pxd", under=layer)
             for match in MENTION.finditer(path.read_text())
-            if match[1] not in allowed and path != UPCALLS
+            if match[1] not in allowed and path not in (UPCALLS, PUBLIC_NAMES)
         ]
         assert wrong == []
 

@@ -23,7 +23,8 @@ def test_no_module_needs_typing_extensions_to_run():
         sys.modules["typing_extensions"] = None
         for module in pkgutil.walk_packages(cm.__path__, "cudamem."):
             # These run the command line, or import a library that may be absent.
-            apart = ("__main__", "cuda_core", "cupy", "dcp_reader", "rmm")
+            apart = ("__main__", "cuda_core", "cupy", "rmm")
+            apart += ("dcp", "dcp_reader", "dcp_staging", "dcp_writer")
             if module.name.rpartition(".")[2] not in apart:
                 importlib.import_module(module.name)
                 print(module.name)

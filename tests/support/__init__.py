@@ -45,3 +45,10 @@ def run_script(source, **options):
     done = run_python("-c", script, **options)
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout
+
+
+def torchrun(*arguments, ranks=2):
+    """Run a job of several processes, which talk only over the loopback interface."""
+    options = [f"--nproc-per-node={ranks}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    launch = ["-m", "torch.distributed.run", *options, "--local-addr=127.0.0.1", *arguments]
+    return run_python(*launch, timeout=250, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1)

@@ -180,7 +180,7 @@ GOOD = {
     **dict.fromkeys(["array", "src", "dst"], lambda w: whole_pages(N)),
     **dict.fromkeys(["stream", "event_or_stream"], lambda w: w.stream),
     **dict.fromkeys(["device", "ordinal", "location"], lambda w: w.own(cm.Device(0))),
-    **dict.fromkeys(["obj", "out", "buffer_or_dict", "copy_to_async.dst"], World.buffer),
+    **dict.fromkeys(["obj", "out", "tree", "copy_to_async.dst"], World.buffer),
     **dict.fromkeys(["ptr", "memcpy.dst"], lambda w: w.fixed.memory.ptr),
     **dict.fromkeys(["event", "end"], World.timed_event),
     **dict.fromkeys(["path", "paths", "paths_or_array"], "rows.npy"),

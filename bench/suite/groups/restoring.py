@@ -206,7 +206,7 @@ def _cast(row: str, settings: Settings) -> Iterator[Cell]:
 
 def _sharded(row: str, settings: Settings) -> Iterator[Cell]:
     import torch.distributed.checkpoint as dcp
-    from cudamem.io.dcp_reader import Reader
+    from cudamem.adapters.dcp import Reader
 
     def load(reader: Any) -> _Tensors:
         dcp.load(state, storage_reader=reader(folder), no_dist=True)

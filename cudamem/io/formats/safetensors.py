@@ -135,28 +135,41 @@ class Header:
         return stored
 
 
+def checked_metadata(metadata: object) -> dict[str, str] | None:
+    """Return a copy of a user's metadata, or raise if a header cannot have it."""
+    if metadata is None:
+        return None
+    if not isinstance(metadata, Mapping) or not all(
+        isinstance(text, str) for pair in metadata.items() for text in pair
+    ):
+        raise TypeError("metadata must be a dict whose keys and values are all str")
+    if trees.METADATA_KEY in metadata:
+        raise ValueError(
+            f"the metadata key {trees.METADATA_KEY!r} is reserved for a tree's structure"
+        )
+    return dict(metadata)
+
+
+@cache
+def dtype_code(dtype: np.dtype[Any]) -> str:
+    """Return the format's name for a native dtype, or raise TypeError if it has none."""
+    if (code := _CODES.get(dtype_name(dtype))) is None:
+        raise TypeError(
+            f"it is {dtype}, which safetensors lacks; save a view of it as integers, or save it "
+            "alone, as .npy"
+        )
+    return code
+
+
 def make_header(
-    layouts: Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]], metadata: object
+    layouts: Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]], metadata: dict[str, str] | None
 ) -> tuple[bytes, list[str]]:
     """Return the header for these dtypes and shapes, and the order in which their data follows."""
-    entries: dict[str, Any] = {}
-    if metadata is not None:
-        if not isinstance(metadata, Mapping) or not all(
-            isinstance(text, str) for pair in metadata.items() for text in pair
-        ):
-            raise TypeError("metadata must be a dict whose keys and values are all str")
-        entries[_METADATA] = dict(metadata)
+    entries: dict[str, Any] = {} if metadata is None else {_METADATA: metadata}
     for name, (dtype, shape) in layouts.items():
-        if not isinstance(name, str):
-            raise TypeError(f"the name of a tensor must be a str, not {name!r}")
         if name == _METADATA:
             raise ValueError(f"safetensors reserves the name {name!r}; use metadata=")
-        code = _CODES.get(dtype_name(dtype))
-        if code is None:
-            raise TypeError(
-                f"{name!r} is {dtype}, which safetensors lacks; save a view of it as "
-                "integers, or save it alone, as .npy"
-            )
+        code = dtype_code(dtype)
         if code == "F4":
             shape = (*shape[:-1], 2 * math.prod(shape[-1:]))
         entries[name] = {"dtype": code, "shape": shape}

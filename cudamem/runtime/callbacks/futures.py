@@ -17,10 +17,10 @@ T = TypeVar("T")
 _failed: "weakref.WeakValueDictionary[int, Completion[Any]]" = weakref.WeakValueDictionary()
 
 
-def report(error: BaseException) -> None:
+def report(error: BaseException, what: str = "a stream callback") -> None:
     """Warn of an exception that has nowhere else to go."""
     text = "".join(traceback.format_exception(error)).rstrip()
-    message = f"a stream callback failed, and nobody asked for its result:\n{text}"
+    message = f"{what} failed, and nobody asked for its result:\n{text}"
     warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
@@ -44,8 +44,9 @@ class _Waiters(list[Any]):
 class Completion(Future[T]):
     """A Future that calls `before_waiting`, which may refuse, on a thread about to block on it."""
 
-    def __init__(self, before_waiting: Callable[[], None]) -> None:
+    def __init__(self, before_waiting: Callable[[], None], what: str = "a stream callback") -> None:
         super().__init__()
+        self._what = what
         self._unseen: BaseException | None = None
         self._dropped = False
         self._process = os.getpid()
@@ -72,7 +73,9 @@ class Completion(Future[T]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Wait for the callback, and return what it raised, or None."""
         if not self.done():
-            driver_version()  # raises in a forked child, which has no thread to finish this
+            if self._process != os.getpid():
+                driver_version()  # which raises the usual error, if CUDA was in use
+                raise RuntimeError("a forked process has no thread to finish its parent's future")
             self._before_waiting()
         error = super().exception(timeout)
         if self._dropped:
@@ -91,7 +94,7 @@ class Completion(Future[T]):
     def __del__(self) -> None:
         error, self._unseen = self._unseen, None
         if error is not None and self._process == os.getpid():
-            report(error)
+            report(error, self._what)
 
 
 def refuse_at_exit() -> None:

@@ -28,8 +28,10 @@ def waiters_on(stream):
     """Calls that cannot return until `stream` has run."""
     buf, pin = cm.DeviceBuffer(len(LARGE), stream=stream), cm.PinnedHostBuffer(len(LARGE))
     pool = cm.MemPool(max_size=32 * MIB)
+    saved = cm.DeviceBuffer(len(LARGE), stream=stream)  # since other threads write to `buf`
     np.save("large.npy", LARGE)
     yield
+    saved.zero()
     buf.copy_from_async(LARGE)
     buf.copy_to_async(pin)
     buf.copy_to_async(np.empty_like(LARGE))
@@ -40,7 +42,8 @@ def waiters_on(stream):
         *(stream.on_done(int).result, stream.launch_host_function(int).result, buf.ipc_handle),
         lambda: buf.copy_from(LARGE),
         lambda: cm.load("large.npy", out=buf),
-        lambda: cm.save("saved.npy", buf),
+        lambda: cm.save("saved.npy", saved),
+        lambda: cm.save_async("saved.npy", saved).result(),
         lambda: pool.allocate(24 * MIB, backing="slabs"),
         lambda: asyncio.run(asyncio.wait_for(stream, 30)),
         lambda: asyncio.run(asyncio.wait_for(event, 30)),

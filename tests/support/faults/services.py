@@ -260,6 +260,14 @@ def saving(kit):
 
 
 @scenario
+def saving_in_the_background(kit):
+    column = Foreign(kit.buf.ptr, (4,), "u1", strides=(8,))
+    for tree in ([kit.buf], [kit.buf[:40], kit.buf[20:]], [column]):
+        cm.save_async("state", tree).result()
+    same(cm.load("state")[0], SMALL[:32:8])
+
+
+@scenario
 def loading(kit):
     if not os.path.exists("model"):
         cm.save("model", {"medium": MEDIUM, "small": SMALL[::-1]})

@@ -82,7 +82,8 @@ def settle():
     for pool in pools:
         pool._audit()
         assert pool.stats().allocations == 0, f"blocks are left in {pool}"
-    assert cm.testing.races() == []
+    races = cm.testing.races()
+    assert not races, races
     drop_spares()
     alive = Counter({kind: n for kind, n in cm.testing.handles().items() if "bytes" not in kind})
     alive.update(descriptors=len(os.listdir("/proc/self/fd")), threads=threading.active_count())

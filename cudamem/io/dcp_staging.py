@@ -1,0 +1,101 @@
+"""A state dict as it is now, for torch.distributed.checkpoint's `async_save`."""
+
+import copy
+import threading
+import time
+import weakref
+from collections import UserDict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.tensor import DTensor
+
+from cudamem.io.aliases import Array
+from cudamem.io.arrays import await_downloads
+from cudamem.io.contents import readable
+from cudamem.io.snapshots import Snapshot
+
+_START_SECONDS = 1.0  # for PyTorch's thread to get to a state dict that it was given
+_PYTORCHS_THREADS = ("AsyncCheckpointExecutor", "ThreadPoolExecutor")  # each ends with its save
+
+
+class _Staged(UserDict[str, Any]):
+    """A state dict of CPU tensors that are still being downloaded. Any use of it waits for them."""
+
+    def __init__(self, state: dict[str, Any], arrays: list[Any]) -> None:
+        self._state, self._arrays = state, arrays
+        self.made = time.monotonic()
+        self.user: threading.Thread | None = None
+
+    @property
+    def data(self) -> dict[str, Any]:  # type: ignore[override]
+        self.user = threading.current_thread()
+        while self._arrays:
+            await_downloads(self._arrays[-1])
+            del self._arrays[-1:]
+        return self._state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.data,)
+
+    def is_being_saved(self) -> bool:
+        if (user := self.user) is None:
+            return time.monotonic() < self.made + _START_SECONDS
+        mine = user is threading.current_thread()
+        return not mine and user.name.startswith(_PYTORCHS_THREADS) and user.is_alive()
+
+
+_in_flight: "weakref.WeakValueDictionary[int, _Staged]" = weakref.WeakValueDictionary()
+
+
+def await_earlier_saves() -> None:
+    """Wait until PyTorch has finished with the state dicts that were staged for other threads.
+
+    That bounds the snapshots, and keeps the saves in order and their collectives apart.
+    """
+    while any(staged.is_being_saved() for staged in list(_in_flight.values())):
+        time.sleep(0.001)
+
+
+def _tensors(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, ShardedTensor):
+        yield from (shard.tensor for shard in value.local_shards())
+    elif isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item, seen)
+
+
+def _as_tensor(array: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
+    carrier = f"i{array.itemsize}" if array.itemsize <= 8 else array.dtype  # NumPy lacks bfloat16
+    return torch.from_numpy(array.view(carrier)).view(dtype)
+
+
+def stage(state: dict[str, Any]) -> Any:
+    """Return a deep copy of `state` whose tensors are on the CPU."""
+    await_earlier_saves()
+    tensors: list[torch.Tensor] = []
+    arrays: list[Array] = []
+    for tensor in _tensors(state, set()):
+        with suppress(TypeError, BufferError):  # a sparse or quantized one copies itself
+            arrays.append(readable(tensor._local_tensor if isinstance(tensor, DTensor) else tensor))
+            tensors.append(tensor)
+    with Snapshot(arrays, libraries=(), may_stay=False) as snapshot:
+        copies: list[Any] = snapshot.arrays.copy()
+    memo: dict[int, Any] = {}
+    for tensor, array in zip(tensors, copies, strict=True):
+        staged = _as_tensor(array, tensor.dtype)
+        if isinstance(tensor, DTensor):
+            staged = DTensor(staged, tensor._spec, requires_grad=False)
+        memo[id(tensor)] = staged
+    result = _Staged(copy.deepcopy(state, memo), copies)
+    _in_flight[id(result)] = result
+    return result

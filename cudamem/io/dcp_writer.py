@@ -1,0 +1,132 @@
+"""A writer for torch.distributed.checkpoint that moves the bytes with cudamem."""
+
+import io
+import os
+import pickle
+from contextlib import suppress
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint import (
+    FileSystemWriter,
+    Metadata,
+    SavePlan,
+    SavePlanner,
+    filesystem,
+)
+from torch.distributed.checkpoint.storage import WriteResult
+
+from cudamem.io import dcp_staging
+from cudamem.io.aliases import Array
+from cudamem.io.atomic import write_atomically
+from cudamem.io.contents import readable
+from cudamem.io.writing import write_arrays
+
+
+class _AroundTheGap(io.RawIOBase):
+    """Keeps what is written before a seek, and what is written after it."""
+
+    def __init__(self) -> None:
+        self.parts = [bytearray()]
+
+    def write(self, data: Any) -> int:
+        self.parts[-1] += data
+        return len(data)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self.parts.append(bytearray())
+        return offset
+
+
+def _bytes(data: bytes | bytearray | memoryview) -> Array:
+    return np.frombuffer(data, np.uint8)
+
+
+@lru_cache(4096)
+def _envelope(dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """Return what `torch.save` writes before and after the bytes of a contiguous tensor."""
+    file = _AroundTheGap()
+    with torch.serialization.skip_data():
+        torch.save(torch.empty(shape, dtype=dtype, device="cpu"), file)  # which is never touched
+    before, after = map(_bytes, file.parts)
+    return before, after
+
+
+def _serialized(data: Any) -> list[Array]:
+    """Return an item as the stock writer stores it."""
+    if isinstance(data, io.BytesIO):
+        return [_bytes(data.getbuffer())]
+    if data.numel():
+        with suppress(TypeError, BufferError):  # as for a quantized tensor
+            array = readable(data)
+            before, after = _envelope(data.dtype, tuple(data.shape))
+            return [before, array, after]
+    file = io.BytesIO()
+    torch.save(data.detach().to("cpu", copy=True), file)
+    return [_bytes(file.getbuffer())]
+
+
+class Writer(FileSystemWriter):  # type: ignore[misc]
+    """Writes the folder `path` for `torch.distributed.checkpoint.save` and `async_save`.
+
+    The files are those of `FileSystemWriter`. A checkpoint that is in the folder stays whole until
+    the new one is complete, and is then deleted.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(path)
+
+    def _own_prefix(self) -> str:
+        """Without collectives, each rank has a checkpoint of its own in the folder."""
+        return "" if getattr(self, "use_collectives", True) else f"__{self.rank}"
+
+    def stage(self, state_dict: dict[str, Any]) -> Any:
+        """Return a snapshot of `state_dict`, once the previous `async_save` has finished."""
+        return dcp_staging.stage(state_dict)
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        """Make the folder."""
+        dcp_staging.await_earlier_saves()
+        self.path.mkdir(parents=True, exist_ok=True)
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        """Leave the plans alone, since each rank names its own file."""
+        return plans
+
+    def write_data(
+        self, plan: SavePlan, planner: SavePlanner
+    ) -> "torch.futures.Future[list[WriteResult]]":
+        """Write this rank's items to a file with a new name. It is on the disk on return."""
+        name = f"__{getattr(self, 'rank', None) or 0}_{os.urandom(8).hex()}.distcp"
+        arrays, results, offset = [], [], 0
+        for item in plan.items:
+            parts = _serialized(planner.resolve_data(item))
+            length = sum(part.nbytes for part in parts)
+            place = filesystem._StorageInfo(name, offset, length)
+            results.append(WriteResult(item.index, length, place))
+            arrays += parts
+            offset += length
+        if arrays:
+            write_atomically(str(self.path / name), partial(write_arrays, arrays))
+        future: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
+        future.set_result(results)
+        return future
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        """Replace the metadata in one step, and then delete the files that it does not name."""
+        places = {result.index: result.storage_data for rank in results for result in rank}
+        metadata.storage_data, metadata.storage_meta = places, self.storage_meta()
+        if hasattr(metadata, "version"):
+            metadata.version = filesystem.CURRENT_DCP_VERSION
+        prefix = self._own_prefix()
+        write = partial(write_arrays, [_bytes(pickle.dumps(metadata))])
+        write_atomically(str(self.path / f"{prefix}.metadata"), write)
+        kept = {place.relative_path for place in places.values()}
+        for file in Path(self.path).glob(f"{prefix or '_'}_*.distcp"):
+            if file.name not in kept:
+                with suppress(OSError):  # the checkpoint is complete all the same
+                    file.unlink()

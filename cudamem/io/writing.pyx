@@ -1,0 +1,226 @@
+"""Getting the bytes of arrays out: into a file, or into memory that outlasts them."""
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+from libc.errno cimport EDQUOT, EFBIG, ENOSPC
+from libc.stdint cimport uint64_t
+from libcpp.vector cimport vector
+
+from cudamem.buffers.base cimport Buffer, find_library_work, root_of
+from cudamem.buffers.device cimport DeviceBuffer
+from cudamem.buffers.host cimport HostSide, host_side
+from cudamem.buffers.operation cimport (
+    Operand,
+    Operation,
+    begin,
+    end,
+    refuse_capture,
+    use,
+    wait_for_conflicts,
+)
+from cudamem.buffers.pinned cimport new_shared_pinned
+from cudamem.driver.cuda cimport CUresult
+from cudamem.driver.loader cimport check
+from cudamem.runtime.stream cimport Stream
+from cudamem.runtime.sync.hazards cimport READ, WRITE
+from cudamem.runtime.sync.timeline cimport point_now
+from cudamem.runtime.units cimport SMALL_PAGE
+from cudamem.transfer.file_writes cimport (
+    FileWrite,
+    Lane,
+    Source,
+    finish_write,
+    reserve,
+    start_write,
+    write_for,
+)
+from cudamem.transfer.files cimport reading_error
+from cudamem.transfer.strided cimport MAX_DIMS, describe, gather_shared
+
+import os
+from contextlib import ExitStack, suppress
+
+import numpy as np
+
+from cudamem.io.arrays import await_downloads, call_relaxed
+from cudamem.runtime.host import copy_threads
+
+PIECE_BYTES = 4 << 20
+WRITERS = 16  # which wait for the disk, so the number of CPUs does not matter
+
+
+@cython.final
+@cython.no_gc
+cdef class Reading:
+    """A block in which `stream` may read `buffers`, which are of its device.
+
+    The stream first follows all earlier work on them, other libraries' too. The block ends when the
+    stream has finished.
+    """
+
+    cdef Operation op
+    cdef vector[Operand] operands
+    cdef Lane lane
+    cdef list buffers
+    cdef Stream stream
+    cdef DeviceBuffer scratch
+
+    def __cinit__(self, buffers, Stream stream not None):
+        self.buffers, self.stream = [<DeviceBuffer?>buf for buf in buffers], stream
+
+    def __enter__(self):
+        cdef Buffer buf
+        cdef CUresult status
+        if any([stream.is_capturing for stream in {each.stream for each in self.buffers}]):
+            refuse_capture("saving")
+        self.operands.resize(len(self.buffers) + 1)  # the last is for the staging memory
+        begin(&self.op, self.stream, 0)
+        self.op.operands = self.operands.data()
+        try:
+            for buf in self.buffers:
+                use(&self.op, buf, READ, first_contents=False)
+                find_library_work(root_of(buf), &self.op.awaited)
+            with nogil:
+                status = wait_for_conflicts(&self.op)
+            check(status, "ordering a save after the arrays' queued work")
+        except BaseException:
+            end(&self.op)
+            raise
+        self.lane.timeline, self.lane.stream = self.op.timeline, self.op.handle
+        return self
+
+    def __exit__(self, *exc_info):
+        try:
+            call_relaxed(self.stream.synchronize)
+        except BaseException:  # then the memory is reused only after the stream
+            self.op.done = point_now(self.op.timeline)
+            raise
+        finally:
+            end(&self.op)
+            self.buffers = self.scratch = None
+
+    cdef int add_staging(self, Buffer staging) except -1:
+        self.buffers.append(staging)
+        return use(&self.op, staging, WRITE, first_contents=False)
+
+    cdef int add_source(self, Source* source, object view, uint64_t piece) except -1:
+        cdef Py_ssize_t[MAX_DIMS] shape, strides
+        cdef int axis, ndim = len(view.shape)
+        for axis in range(ndim):
+            shape[axis], strides[axis] = view.shape[axis], view.strides[axis]
+        describe(&source.layout, <char*>(<DeviceBuffer?>view.memory)._ptr + <uint64_t>view.offset,
+                 view.dtype.itemsize, ndim, shape, strides)
+        source.lane = &self.lane
+        if not source.layout.axes.empty() and self.scratch is None:
+            self.scratch = DeviceBuffer.unpooled(2 * piece, stream=self.stream)
+            self.lane.scratch = self.scratch._ptr
+        return 0
+
+
+def shared_pinned(nbytes):
+    """Return pinned bytes that a fork, such as a DataLoader's, does not have to copy."""
+    return new_shared_pinned(nbytes)
+
+
+def packed_copy(array):
+    """Return a copy of a NumPy array, in C order and the machine's byte order."""
+    cdef HostSide source = host_side(array)
+    cdef HostSide target = host_side(np.empty(array.shape, source.item.dtype))
+    await_downloads(array)
+    with nogil:
+        gather_shared(&source.layout, 0, source.layout.nbytes, target.layout.base)
+    return target.array
+
+
+cdef int _count_threads(int descriptor, uint64_t nbytes, uint64_t piece) except -1:
+    cdef int error
+    if nbytes < 4 * piece or copy_threads() == 1:
+        return 1
+    with nogil:
+        error = reserve(descriptor, nbytes)
+    if error in (ENOSPC, EDQUOT, EFBIG):
+        raise OSError(error, os.strerror(error))
+    # A file system that cannot reserve, such as an object store's, may take writes only in order.
+    return 1 if error else min(WRITERS, nbytes // piece)
+
+
+cdef object _staging(FileWrite* write, dict readings):
+    """Return the owner of the staging memory."""
+    cdef uint64_t nbytes = min(write.threads * write.piece, write.sources.back().end)
+    cdef Buffer pinned
+    if readings:
+        with suppress(MemoryError):  # no reason to lose a checkpoint
+            pinned = new_shared_pinned(nbytes)
+            write.staging = <char*>pinned._ptr
+            for reading in readings.values():
+                (<Reading>reading).add_staging(pinned)
+            return pinned
+    cdef HostSide plain = host_side(np.empty(nbytes + SMALL_PAGE, np.uint8))
+    write.staging = plain.layout.base + -plain.layout.low % SMALL_PAGE
+    return plain
+
+
+cdef int _run(FileWrite* write, object poll) except -1:
+    cdef bint more = True
+    start_write(write)
+    try:
+        while more:
+            with nogil:
+                more = write_for(write, 0.1)
+            PyErr_CheckSignals()
+            if poll is not None:
+                poll()
+    except BaseException:
+        write.stopped.store(True)
+        raise
+    finally:
+        with nogil:
+            finish_write(write)
+    check(<CUresult>write.status.load(), "copying an array to a file")
+    if write.outcome.load():
+        raise reading_error(write.outcome.load(), None)
+    return 0
+
+
+cdef int _write(FileWrite* write, list arrays, dict readings, bint in_order, poll) except -1:
+    cdef Source* source
+    cdef uint64_t total = 0
+    write.sources.resize(len(arrays))
+    source = write.sources.data()
+    for array in arrays:
+        if isinstance(array, np.ndarray):
+            await_downloads(array)
+            source.layout = host_side(array).layout
+            source.lane = NULL
+        else:
+            (<Reading>readings[array.device]).add_source(source, array, write.piece)
+        total += source.layout.nbytes
+        source.end = total
+        source += 1
+    write.threads = 1 if in_order else _count_threads(write.descriptor, total, write.piece)
+    _owner = _staging(write, readings)
+    return _run(write, poll)
+
+
+def write_arrays(arrays, int descriptor, bint in_order, poll=None):
+    """Write NumPy arrays and GpuViews to an empty file, in C order and the machine's byte order.
+
+    With `in_order`, the file never has a gap. `poll` is called now and then, and may raise.
+    """
+    cdef FileWrite* write
+    cdef list filled = [array for array in arrays if array.nbytes]
+    cdef dict buffers = {}
+    if not filled:
+        return
+    for array in filled:
+        if not isinstance(array, np.ndarray):
+            buffers.setdefault(array.device, []).append(array.memory)
+    with ExitStack() as stack:
+        readings = {device: stack.enter_context(Reading(group, Stream(device)))
+                    for device, group in buffers.items()}
+        write = new FileWrite()
+        try:
+            write.descriptor, write.piece = descriptor, PIECE_BYTES
+            _write(write, filled, readings, in_order, poll)
+        finally:
+            del write

@@ -1,0 +1,126 @@
+"""The Writer for torch.distributed.checkpoint."""
+
+import errno
+import os
+import pickle
+import threading
+
+import pytest
+from support import torchrun
+from support.files import torch_on_gpu
+
+import cudamem as cm
+
+torch = pytest.importorskip("torch")
+dcp = pytest.importorskip("torch.distributed.checkpoint")
+
+from support.resharding import WHOLE  # noqa: E402
+
+from cudamem.adapters.dcp import Reader, Writer  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda":
+        torch_on_gpu()
+    return request.param
+
+
+def state_of(scale, device="cpu"):
+    matrix = torch.arange(35.0).reshape(5, 7) * scale
+    tensors = {"t": matrix.T, "half": matrix.bfloat16(), "one": matrix[1, 1], "none": matrix[:0]}
+    tensors |= {"flags": matrix > 9, "complex": matrix.cdouble(), "large": matrix.repeat(999, 150)}
+    model = {name: tensor.to(device) for name, tensor in tensors.items()}
+    return {"model": model, "counter": torch.tensor(scale), "names": [str(scale)], "step": scale}
+
+
+def assert_holds(folder, scale, reader=Reader):
+    state, expected = state_of(0), state_of(scale)
+    dcp.load(state, storage_reader=reader(folder), no_dist=True)
+    assert state.pop("names") == expected.pop("names")
+    torch.testing.assert_close(state, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reader", [Reader, dcp.FileSystemReader])
+def test_either_reader_loads_it(tmp_path, device, reader):
+    dcp.save(state_of(2, device), storage_writer=Writer(tmp_path / "new/folder"), no_dist=True)
+    assert_holds(tmp_path / "new/folder", 2, reader)
+
+
+def test_async_saves_have_the_values_of_their_calls_and_land_in_order(tmp_path, device):
+    futures = []
+    for scale in (1, 2, 3):
+        state = state_of(scale, device)
+        futures.append(dcp.async_save(state, storage_writer=Writer(tmp_path), no_dist=True))
+        assert all(future.done() for future in futures[:-1])
+        for tensor in [*state["model"].values(), state["counter"]]:
+            tensor.zero_()
+        state["names"].clear()
+    futures[-1].result()
+    assert_holds(tmp_path, 3)
+    assert len(os.listdir(tmp_path)) == 2
+
+
+def test_a_snapshot_can_go_to_the_stock_writer_or_to_another_process(tmp_path, device):
+    staged = pickle.loads(pickle.dumps(Writer(tmp_path).stage(state_of(2, device))))
+    assert type(staged) is dict
+    dcp.save(staged, checkpoint_id=tmp_path, no_dist=True)
+    assert_holds(tmp_path, 2)
+
+
+@pytest.mark.parametrize("nth", [1, 2, 3])
+def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path, monkeypatch, nth):
+    def fsync(descriptor):
+        calls.append(descriptor)
+        if len(calls) == nth:
+            raise OSError(errno.ENOSPC, "full")
+
+    dcp.save(state_of(1), checkpoint_id=tmp_path, no_dist=True)
+    calls = []
+    monkeypatch.setattr(os, "fsync", fsync)
+    failed = dcp.async_save(state_of(2), storage_writer=Writer(tmp_path), no_dist=True)
+    assert "full" in str(failed.exception())
+    assert_holds(tmp_path, 1)
+    dcp.async_save(state_of(3), storage_writer=Writer(tmp_path), no_dist=True).result()
+    assert_holds(tmp_path, 3)
+    assert len(os.listdir(tmp_path)) == 2
+
+
+def test_a_snapshot_that_a_program_keeps_holds_nothing_up(tmp_path):
+    kept = Writer(tmp_path).stage(state_of(1))
+    assert kept["step"] == 1
+    saving = threading.Thread(target=Writer(tmp_path).stage, args=(state_of(2),), daemon=True)
+    saving.start()
+    saving.join(30)
+    assert not saving.is_alive()
+
+
+def test_save_takes_a_dtensor_only_if_this_rank_has_all_of_it(tmp_path):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        mesh = torch.distributed.init_device_mesh("cpu", (2,), mesh_dim_names=("saving",))
+        whole, part = (
+            distribute_tensor(torch.arange(4), mesh, [placement], src_data_rank=None)
+            for placement in (Replicate(), Shard(0))
+        )
+        cm.save(tmp_path / "state", [whole])
+        with pytest.raises(ValueError, match=r"tree\[0\]: .*part of this DTensor.*dcp.Writer"):
+            cm.save(tmp_path / "state", [part])
+    finally:
+        torch.distributed.destroy_process_group()
+    assert cm.load(tmp_path / "state")[0].tolist() == [0, 1, 2, 3]
+
+
+def test_under_torchrun_two_ranks_state_loads_on_one_and_on_three(tmp_path, device):
+    for verb, ranks in (("save", 2), ("load", 3)):
+        done = torchrun("-m", "support.resharding", verb, tmp_path, device, ranks=ranks)
+        assert done.returncode == 0, done.stderr
+    assert len(list(tmp_path.glob("*.distcp"))) == 2
+    model = {name: torch.zeros_like(whole, device=device) for name, whole in WHOLE.items()}
+    dcp.load({"model": model}, storage_reader=Reader(tmp_path), no_dist=True)
+    torch.testing.assert_close(model, WHOLE, rtol=0, atol=0, check_device=False)
