@@ -73,7 +73,7 @@ cdef int set_layout(Buffer buf, object shape, ItemType item) except -1:
     return 0
 
 
-cdef int open_on_stream(Buffer buf, Stream stream) except -1:
+cdef inline int open_on_stream(Buffer buf, Stream stream) except -1:
     """Open a new root with `stream` as its own. Closing it undoes everything, at any point."""
     limit_unfenceable_releases()
     buf._allocation.timeline = stream_timeline(stream)
@@ -83,7 +83,7 @@ cdef int open_on_stream(Buffer buf, Stream stream) except -1:
     return 0
 
 
-cdef int allocate_from(Buffer buf, Resource resource) except -1:
+cdef inline int allocate_from(Buffer buf, Resource resource) except -1:
     """Give a new root its memory, as its `_allocation` asks. On failure the root is closed."""
     if buf._nbytes == 0:
         return 0
@@ -334,7 +334,7 @@ cdef inline void _leave_stream(Buffer buf) noexcept:
         stream_release(stream)
 
 
-cdef void free_root(Buffer root) noexcept:
+cdef inline void free_root(Buffer root) noexcept:
     if forked:
         return
     if not _free_at_once(root):
