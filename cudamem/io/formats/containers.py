@@ -4,6 +4,7 @@ Raw data can begin with anything. So a signature is either long enough to make a
 or comes with a check of the structure behind it.
 """
 
+import contextlib
 import math
 import re
 import struct
@@ -145,13 +146,20 @@ _ARCHIVES = [
     _Signature("an ar or cpio archive", rb"!<arch>\n|07070[127][0-9A-Fa-f]{70}"),
     _Signature("a SquashFS archive", rb"hsqs.{24}\x04\0\0\0"),
 ]
-_TABLES = [
+_ARROW = [
     _Signature("an Arrow or Feather table", rb"ARROW1\0\0"),
-    _Signature("a Feather table", rb"FEA1", _ends(b"FEA1")),
     _Signature("an Arrow stream, as in Hugging Face's datasets", rb"", _is_arrow_stream),
-    _Signature("a Parquet table", rb"PAR1\x15"),
-    _Signature("a Parquet table", rb"PAR[1E]", _ends(b"PAR[1E]")),
-    _Signature("an ORC table", rb"ORC", _ends(b"ORC.")),
+]
+# By the module of pyarrow that reads them.
+_ENCODED = {
+    "feather": [_Signature("a Feather table", rb"FEA1", _ends(b"FEA1"))],
+    "parquet": [
+        _Signature("a Parquet table", rb"PAR1\x15"),
+        _Signature("a Parquet table", rb"PAR[1E]", _ends(b"PAR[1E]")),
+    ],
+    "orc": [_Signature("an ORC table", rb"ORC", _ends(b"ORC."))],
+}
+_TABLES = [
     _Signature("an Avro table", rb"Obj\x01.*avro\.(?:schema|codec)"),
     _Signature("a Lance table", rb"", _ends(rb"[\0-\x02]\0[\0-\x09]\0LANC")),
     _Signature("a TFRecord file", rb".{4}\0{4}", _is_tfrecord),
@@ -220,20 +228,42 @@ _ADVICE = [
     (_POINTERS, "fetch the real file with 'git lfs pull'"),
     (_ARCHIVES, "unpack it"),
     (_CHECKPOINTS, "cudamem.load reads those"),
+    (_ARROW, "cudamem.data.Rows and Documents read its columns"),
     (_TABLES, "save the arrays as .npy or safetensors"),
     (_MEDIA, "decode it, and save the array as .npy"),
     (_PICKLES, "nothing is ever unpickled, so save the arrays as .npy or safetensors"),
 ]
 
 
+def _first_match(file: File, sample: bytes, signatures: list[_Signature]) -> str | None:
+    for name, start, check in signatures:
+        # struct.error means that the structure leads outside the file.
+        with contextlib.suppress(struct.error):
+            if re.match(start, sample, re.DOTALL) and (check is None or check(file)):
+                return name
+    return None
+
+
+def is_arrow(file: File) -> bool:
+    """Return whether this is an Arrow file or stream."""
+    return _first_match(file, file.head, _ARROW) is not None
+
+
+def to_arrow(path: str, module: str, read: str = "read_table({})") -> str:
+    """Return advice on making plain Arrow of a table, which `read` in a pyarrow `module` reads."""
+    return (
+        f"convert it to plain Arrow with: import pyarrow as pa, pyarrow.{module}; "
+        f"t = pa.{module}.{read.format(repr(path))}; "
+        "w = pa.ipc.new_file('out.arrow', t.schema); w.write_table(t); w.close()"
+    )
+
+
 def refuse_containers(file: File) -> None:
     """Raise if the file is of a known binary format that needs another reader."""
     sample = file.peek(0, _SAMPLE_BYTES)
+    for module, signatures in _ENCODED.items():
+        if name := _first_match(file, sample, signatures):
+            raise file.error(f"this is {name}; {to_arrow(file.path, module)}")
     for signatures, advice in _ADVICE:
-        for name, start, check in signatures:
-            try:
-                found = re.match(start, sample, re.DOTALL) and (check is None or check(file))
-            except struct.error:  # the structure leads outside the file
-                continue
-            if found:
-                raise file.error(f"this is {name}; {advice}")
+        if name := _first_match(file, sample, signatures):
+            raise file.error(f"this is {name}; {advice}")

@@ -11,6 +11,7 @@ from collections.abc import Container
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cudamem.io.formats.files import File, Stored
 
@@ -53,6 +54,47 @@ def read_index(index: File, data: File) -> Stored:
     if data.size != nbytes:
         raise data.error(f"it has {data.size} bytes, but {index.path} lists only {nbytes}")
     return Stored(dtype, (nbytes // dtype.itemsize,), 0)
+
+
+def read_documents(index: File) -> NDArray[np.int64]:
+    """Return the token at which each document starts, then their total. Call `read_index` first.
+
+    A sequence that the index puts in no document is one by itself.
+    """
+    if index.head.startswith(_LEGACY):
+        _, (sequences, dimensions) = _read_header(index, _LEGACY_HEADER)
+        start, boundaries = _LEGACY_HEADER.size + 8, _integer(index, _LEGACY_HEADER.size, 8)
+        offsets = _table(index, start + 8 * (sequences + 1), sequences + 1)
+        marks = _table(index, start + 16 * (sequences + 1) + 8 * dimensions, boundaries)
+        wrong = np.append(offsets[:1] != 0, offsets[1:] < offsets[:-1])
+    else:
+        dtype, (sequences,) = _read_header(index, _HEADER)
+        has_marks = index.size != _HEADER.size + 12 * sequences
+        start = _HEADER.size + 8 * has_marks
+        lengths = np.frombuffer(index.read(start, 4 * sequences, "its sequences"), "<i4")
+        offsets = np.zeros(sequences + 1, np.int64)
+        np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+        places = _table(index, start + 4 * sequences, sequences)
+        wrong = (lengths < 0) | (places != offsets[:-1] * dtype.itemsize)
+        marks = _table(
+            index, start + 12 * sequences, _integer(index, _HEADER.size, 8) if has_marks else 0
+        )
+    if wrong.any():
+        raise index.error(
+            f"it is damaged: sequence {wrong.argmax()} does not follow on from the one before"
+        )
+    if marks.size and marks[0] != 0:
+        marks = np.append(0, marks)
+    if (wrong := (marks[1:] < marks[:-1]) | (marks[1:] > sequences)).any():
+        raise index.error(
+            f"it is damaged: document {wrong.argmax()} ends at sequence "
+            f"{marks[wrong.argmax() + 1]} of {sequences}, having begun at {marks[wrong.argmax()]}"
+        )
+    return np.concatenate([offsets[marks[:-1]], offsets[marks[-1] if marks.size else 0 :]])
+
+
+def _table(index: File, offset: int, count: int) -> NDArray[np.int64]:
+    return np.frombuffer(index.read(offset, 8 * count, "its sequences"), "<i8")
 
 
 def _read_header(index: File, layout: struct.Struct) -> tuple[np.dtype[Any], list[int]]:

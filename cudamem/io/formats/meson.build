@@ -1,5 +1,6 @@
 py.install_sources(
   '__init__.py',
+  'arrow.py',
   'catalog.py',
   'containers.py',
   'files.py',
