@@ -1,64 +1,52 @@
-"""What a source tells the loader: where each row of each of its outputs is stored."""
+"""Where a source's items are stored: one flat run of them, over any number of files and arrays."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudamem.data.parts import Part
 from cudamem.io.formats.files import Identity
 
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """Consecutive rows that are stored together: in `array` if there is one, else in a file."""
+    """Consecutive items that are stored together: in `array` if there is one, else in a file."""
 
-    rows: int
+    items: int
     dtype: np.dtype[Any]
     """As stored, in any byte order."""
     array: NDArray[Any] | None = None
-    """Its first axis is the rows, and it may have any strides."""
+    """It may have any shape and strides, and is read in C order."""
     path: str | None = None
     """Absolute. Beside an `array`, it is the file that the array maps."""
     offset: int = 0
-    """Bytes in the file before the first row."""
-    stride: int = 0
-    """Bytes in the file from one row to the next. A row itself is contiguous."""
+    """Bytes in the file before the first item."""
     identity: Identity | None = None
     """The file's, when its header was read."""
     movable: bool = False
     """Whether the owner of `array` can free it, as a tensor can."""
+    mapped: bool = False
+    """Whether `array` maps a file whose path is not known."""
+
+    def cut(self, start: int, items: int) -> "Shard":
+        """Return some of a shard that is one-dimensional."""
+        array = None if self.array is None else self.array[start : start + items]
+        offset = self.offset + start * self.dtype.itemsize
+        return replace(self, items=items, array=array, offset=offset)
 
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """One array of each batch.
+    """Shards, one after another, and the dtype that they are delivered in.
 
     A shard's dtype is `dtype` but for the byte order; or any integer type, if `dtype` is int64.
     """
 
     dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    """Of one row."""
     shards: tuple[Shard, ...]
 
-
-class Source:
-    """Rows that a loader can read in any order. Several columns reach the user as a tuple."""
-
-    _parts: Sequence[Part] = ()
-
-    # A subclass's __init__ assigns over this.
-    @cached_property
-    def _columns(self) -> tuple[Column, ...]:
-        raise ValueError(f"this {type(self).__name__} was never initialised")
-
-    def _reopened(self) -> "Source":
-        """Return a source of the same form over its parts as they are now, or raise."""
-        raise NotImplementedError
-
-    def __len__(self) -> int:
-        return sum(shard.rows for shard in self._columns[0].shards)
+    @property
+    def stored_bytes(self) -> int:
+        """The bytes that its shards take."""
+        return sum(shard.items * shard.dtype.itemsize for shard in self.shards)

@@ -1,73 +1,47 @@
-"""A loader's sources, side by side, kept up to date with their files and arrays."""
+"""Sources side by side, in a tuple, dict or other container, which each batch takes the form of."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
-from cudamem.data.columns import Column, Source
+from cudamem.data.base import Source
 from cudamem.data.nesting import take_apart
-from cudamem.data.owners import hold_memory
+from cudamem.data.readers import Reader
 from cudamem.data.sources import Rows
 from cudamem.data.storage import Storage
-from cudamem.io.arrays import await_downloads
+from cudamem.data.tables import is_table
 
 
-class Fields:
-    """One source, or a tuple or dict of equally long ones. Read between `hold` and `release`."""
+class Fields(Source):
+    """Equally long sources, and the function that puts their batches into a container."""
 
-    def __init__(self, given: Any, shuffled: bool) -> None:
-        leaves, self._put_together = take_apart(given, (list, Source, os.PathLike))
-        self._sources = [leaf if isinstance(leaf, Source) else Rows(leaf) for leaf in leaves]
-        lengths = [len(source) for source in self._sources]
+    def _open(self, *arguments: Any) -> int:
+        (self._put_together,) = arguments
+        lengths = [source._rows for source in self._inner]
         if not lengths:
             raise ValueError("a loader needs at least one source")
         if len(set(lengths)) > 1:
             raise ValueError(f"the sources must be equally long, but have {lengths} rows")
-        self.rows = lengths[0]
-        self._widths = [len(source._columns) for source in self._sources]
-        self._shuffled = shuffled
-        self._held: list[object] = []
-        self._open()
-        self.release()
+        self._forms = tuple(form for source in self._inner for form in source._forms)
+        self._row_bytes = sum(source._row_bytes for source in self._inner)
+        return lengths[0]
 
-    def _open(self) -> None:
-        sources = [
-            source._reopened() if any(part.is_stale() for part in source._parts) else source
-            for source in self._sources
-        ]
-        parts = [part for source in sources for part in source._parts]
-        held = [hold_memory(part.array, part.name) for part in parts if part.array is not None]
-        if sources != self._sources or "storage" not in vars(self):
-            self.columns: list[Column] = [column for each in sources for column in each._columns]
-            self.storage = Storage(self.columns, self._shuffled)
-            self._tensors = [part for part in parts if part.placement is not None]
-            self._sources = sources
-        self._held = held
+    def _readers(self, storage: Storage, scattered: bool) -> list[Reader]:
+        return [reader for each in self._inner for reader in each._readers(storage, scattered)]
 
-    def hold(self) -> None:
-        """Take the sources as they are now, and keep their memory from being closed."""
-        self._open()
-        for source in self._sources:
-            for part in source._parts:
-                if part.array is not None:
-                    await_downloads(part.array)
+    def _batch(self, fields: Iterator[Any]) -> Any:
+        return self._put_together(source._batch(fields) for source in self._inner)
 
-    def release(self) -> None:
-        """Let their owners close them. Nothing may be reading."""
-        self._held = []
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_source, (self._put_together(iter(self._inner)),)
 
-    def close(self) -> None:
-        """Let go of the files and arrays."""
-        self._sources, self._tensors, self.columns = [], [], []
-        del self.storage
 
-    def have_moved(self) -> bool:
-        """Return whether a tensor has been given other memory since `hold`."""
-        return bool(self._tensors) and any(part.has_moved() for part in self._tensors)
-
-    def batch_of(self, arrays: list[Any]) -> Any:
-        """Return one array for each column in the form that the sources were given in."""
-        rest = iter(arrays)
-        return self._put_together(
-            next(rest) if width == 1 else tuple([next(rest) for _ in range(width)])
-            for width in self._widths
-        )
+def as_source(given: Any) -> Source:
+    """Return the source for what a Loader or a Mix is given. Pickles name this function."""
+    whole = (list, Source, os.PathLike, *[type(given)] * is_table(given))
+    leaves, put_together = take_apart(given, whole)
+    sources = [leaf if isinstance(leaf, Source) else Rows(leaf) for leaf in leaves]
+    if leaves and leaves[0] is given:
+        len(sources[0])
+        return sources[0]
+    return Fields()._set_up(sources, put_together)

@@ -1,23 +1,26 @@
-from collections.abc import Sequence
-from typing import final
+from collections.abc import Iterable
+from typing import Any, final
+
+import numpy as np
 
 from cudamem.buffers.pinned import PinnedHostBuffer
+from cudamem.data.collating import Collator
 from cudamem.data.storage import Storage
 
 @final
 class Gathering:
     def __new__(
-        cls,
-        storage: Storage,
-        targets: Sequence[PinnedHostBuffer],
-        seed: int | None,
-        epoch: int,
-        first: int,
-        count: int,
+        cls, storage: Storage, collators: tuple[Collator, ...], batches: Iterable[tuple[int, int]]
     ) -> Gathering: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def layouts(self) -> list[list[tuple[int, int, tuple[int, ...], np.dtype[Any]]]]: ...
+    def start(self, staging: PinnedHostBuffer | None, most_helpers: int = 64) -> None: ...
     @property
     def ready(self) -> bool: ...
     def wait(self) -> None: ...
+    def finish(self) -> PinnedHostBuffer: ...
+    def values(self, batch: int) -> list[int | None]: ...
+    def arrays(self) -> list[PinnedHostBuffer]: ...
     def cancel(self) -> None: ...
-
-def rows_at(rows: int, seed: int | None, epoch: int, first: int, count: int) -> list[int]: ...

@@ -3,13 +3,17 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from cudamem.data.fields import Fields
+from numpy.typing import ArrayLike
+
+from cudamem.data.fields import as_source
+from cudamem.data.ordering import Ordering, Shuffle
 from cudamem.data.pipeline import Pipeline
+from cudamem.data.reading import Reading
 from cudamem.data.sampling import Schedule, find_place, parse_count, parse_place
 from cudamem.io.outputs import Output, OutputName
 from cudamem.memory.pool import MemPool
@@ -20,7 +24,7 @@ if TYPE_CHECKING:
     from cudamem.runtime.device import _DeviceLike
     from cudamem.runtime.stream import _StreamLike
 
-STATE_VERSION = 1
+STATE_VERSIONS = 1, 2  # the second adds `order`, and is written only where that is needed
 
 _loaders: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 
@@ -34,12 +38,20 @@ def _unlock_all() -> None:
 os.register_at_fork(after_in_child=_unlock_all)
 
 
+@dataclass(frozen=True)
+class _Sampler:
+    set_epoch: Callable[[SupportsIndex], None]
+
+
 class Loader:
     """Batches on the GPU, read ahead by native threads. Each `for` loop is one epoch.
 
-    `source` is Rows, Tokens, a path or an array, or a tuple or dict of equally long ones; a batch
+    `source` is any source, a path or an array, or a tuple or dict of equally long ones; a batch
     has the same form. It is yours for as long as you keep it, and is ready on `stream`: by default
     the current stream of the `output` library, else the default stream.
+
+    `shuffle="blocks"` is for data that does not fit in RAM: it reads long runs, and mixes many at
+    a time. `weights`, one for each row, draws each epoch's rows at random, with replacement.
 
     `batch_size` is for one rank. With `even`, all ranks take the same steps, and fewer than
     `world_size` rows may be repeated to fill the last; without, each row comes exactly once.
@@ -57,7 +69,8 @@ class Loader:
         source: Any,
         batch_size: SupportsIndex,
         *,
-        shuffle: bool = False,
+        shuffle: Shuffle = False,
+        weights: ArrayLike | None = None,
         seed: SupportsIndex = 0,
         drop_last: bool = False,
         rank: SupportsIndex | None = None,
@@ -74,19 +87,21 @@ class Loader:
         batch_size = parse_count(batch_size, "batch_size", 1)
         depth = None if prefetch is None else parse_count(prefetch, "prefetch", 0, 1025)
         self._seed = parse_count(seed, "seed", 0, 2**64)
-        self._shuffle = bool(shuffle)
         self._place = parse_place(rank, world_size)
-        fields = Fields(source, self._shuffle)
+        source = as_source(source)
+        ordering = Ordering(source, shuffle, weights)
+        self._shuffle, self._order = ordering.shuffle, ordering.digest
+        reading = Reading(source, ordering, batch_size)
         output_to = Output(output, stream, device, pool)
-        for column in fields.columns:
-            output_to.check(column.dtype)
-        self._alone = Schedule(fields.rows, batch_size, 0, 1, bool(even), bool(drop_last))
+        for form in source._forms:
+            output_to.check(form.dtype)
+        self._alone = Schedule(source._rows, batch_size, 0, 1, bool(even), bool(drop_last))
         self._epoch = self._position = 0
         self._under_way = False  # a loop has delivered from this epoch
         self._loop = 0  # the number of the only one that may go on
         self._lock = threading.RLock()  # a signal handler may call in, in the middle of a step
         self._taking = False
-        self._pipeline = Pipeline(fields, batch_size, depth, output_to)
+        self._pipeline = Pipeline(reading, depth, output_to)
         _loaders.add(self)
 
     # __init__ assigns over this.
@@ -157,8 +172,7 @@ class Loader:
                 return []
             try:
                 self._taking = True
-                seed = self._seed if self._shuffle else None
-                batch = self._open_pipeline().take(schedule, step, seed)
+                batch = self._open_pipeline().take(schedule, step, self._seed)
             finally:
                 self._taking = False
             self._require_current(loop)
@@ -187,38 +201,53 @@ class Loader:
         epoch = parse_count(epoch, "epoch", 0)
         with self._lock:
             self._open_pipeline()
-            if epoch != self._epoch or self._under_way:
+            if self._under_way or (self._taking and epoch != self._epoch):
                 self._go_to(epoch, 0)
+            elif epoch != self._epoch:  # Lightning makes its first loop, and only then calls this
+                self._epoch, self._position = epoch, 0
 
-    def state_dict(self) -> dict[str, int]:
+    @property
+    def sampler(self) -> "_Sampler":
+        """What has `set_epoch`, for trainers that look for it where a PyTorch DataLoader has it."""
+        return _Sampler(self.set_epoch)
+
+    def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches delivered so far, as a few values for JSON.
 
         It counts the rows of all ranks, so that one rank's state serves any world size.
         """
         with self._lock:
+            rows = self._alone.rows
             return {
-                "version": STATE_VERSION,
-                "rows": self._alone.rows,
+                "version": STATE_VERSIONS[bool(self._order)],
+                "rows": rows,
                 "shuffle": self._shuffle,
                 "seed": self._seed,
                 "epoch": self._epoch,
                 "position": self._position,
+                **({"order": self._order} if self._order else {}),
             }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop go on from a saved position, with the seed that was saved."""
         if not isinstance(state, Mapping):
             raise TypeError(f"a loader's state is a dict, not {type(state).__name__}")
-        if "version" in state and state["version"] != STATE_VERSION:
+        if "version" in state and state["version"] not in STATE_VERSIONS:
             raise ValueError(f"this state has format {state['version']!r}; try a newer cudamem")
         own = self.state_dict()
-        if missing := [key for key in own if key not in state]:
+        if missing := [key for key in own if key not in state and key != "order"]:
             raise ValueError(f"this is not a loader's state: it lacks {', '.join(missing)}")
         for key in ("rows", "shuffle"):
             if state[key] != own[key]:
                 raise ValueError(
-                    f"the state was saved with {key}={state[key]!r}, but this loader has {own[key]}"
+                    f"the state was saved with {key}={state[key]!r}, but this loader has "
+                    f"{own[key]!r}"
                 )
+        if state.get("order", "") != self._order:
+            raise ValueError(
+                "the state was saved with another subset, mix, packing or weights, so its position "
+                "would mean other rows here; if you chose those at random, use the same seed"
+            )
         seed = parse_count(state["seed"], "the state's seed", 0, 2**64)
         epoch = parse_count(state["epoch"], "the state's epoch", 0)
         position = parse_count(state["position"], "the state's position", 0, own["rows"] + 1)

@@ -1,21 +1,30 @@
-foreach name : ['gathering', 'storage']
+foreach name : ['best_fit', 'collating', 'gathering', 'orders', 'readers', 'storage']
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/data', kwargs: extension)
+  py.install_sources(name + '.pyi', subdir: 'cudamem/data')
 endforeach
 
 py.install_sources(
   '__init__.py',
+  'base.py',
+  'boundaries.py',
   'columns.py',
+  'documents.py',
   'fields.py',
-  'gathering.pyi',
+  'forms.py',
   'loader.py',
+  'mixing.py',
   'nesting.py',
+  'opening.py',
+  'ordering.py',
   'owners.py',
+  'packing.py',
   'parts.py',
   'pipeline.py',
   'prefetching.py',
   'producer.py',
+  'reading.py',
   'sampling.py',
   'sources.py',
-  'storage.pyi',
+  'tables.py',
   subdir: 'cudamem/data',
 )

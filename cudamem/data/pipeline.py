@@ -5,55 +5,71 @@ stream copies. Nothing is read past an epoch's end, since the sources may change
 """
 
 from collections import deque
-from collections.abc import Sequence
-from math import prod
 from typing import Any
 
 from cudamem.buffers.device import DeviceBuffer
 from cudamem.buffers.pinned import PinnedHostBuffer
-from cudamem.data.columns import Column
-from cudamem.data.fields import Fields
 from cudamem.data.gathering import Gathering
+from cudamem.data.reading import Reading
 from cudamem.data.sampling import Schedule, Step
+from cudamem.io.arrays import copy_out
 from cudamem.io.outputs import Output, Upload
 from cudamem.runtime.device import Device
 from cudamem.runtime.event import Event
 from cudamem.runtime.stream import Stream
 
 _AHEAD_BYTES = 128 << 20
+_SHIPMENT_BYTES = 12 << 20  # from here on, a transfer takes far longer than the calls around it
+_FEWEST_SHIPMENTS = 4  # ahead, so that some are gathered while others are copied
 _FIRST_RESPITE = 64  # steps after a shortage of memory, until the full depth is tried again
 
 
 class _Staging:
-    """Pinned room for one batch, and the event after its last copy."""
+    """Pinned room for one shipment, and the event after its last copy."""
 
-    def __init__(self, columns: Sequence[Column], rows: int, device: Device) -> None:
-        self.targets = [PinnedHostBuffer((rows, *each.shape), each.dtype) for each in columns]
+    def __init__(self, nbytes: int, device: Device) -> None:
+        self.memory, self.nbytes = PinnedHostBuffer(nbytes), nbytes
         self.copied = Event(device)
 
 
-class Pipeline:
-    """Reads up to `depth` steps ahead of the one asked for; None chooses by the batch's size."""
+class _Shipment:
+    """Consecutive steps that are gathered and sent together."""
 
-    def __init__(self, fields: Fields, batch_size: int, depth: int | None, output: Output) -> None:
-        self._fields, self._output = fields, output
+    def __init__(self, steps: list[Step], gathering: Gathering, staging: _Staging) -> None:
+        self.steps, self.gathering, self.staging = steps, gathering, staging
+        self.uploads: list[Upload] = []
+        self.taken = 0
+
+
+class Pipeline:
+    """Reads up to `batches` ahead of the one asked for; None chooses by the batch's size.
+
+    A library that allocates its own arrays gets copies of ours, so one buffer and one transfer can
+    serve all the arrays of several small batches. Otherwise a shipment is one batch, and each of
+    its arrays is a buffer. `depth` counts shipments.
+    """
+
+    def __init__(self, reading: Reading, batches: int | None, output: Output) -> None:
+        self._reading, self._output = reading, output
         self._stream = Stream(output.device)
-        self._rows = min(batch_size, fields.rows)
-        nbytes = self._rows * sum(prod(each.shape) * each.dtype.itemsize for each in fields.columns)
-        fitting = min(max(_AHEAD_BYTES // max(nbytes, 1), 2), 16)
-        self._wanted = fitting if depth is None else depth
+        nbytes = max(reading.room_for(1), 1)
+        batches = min(max(_AHEAD_BYTES // nbytes, 2), 16) if batches is None else batches
+        together = min(_SHIPMENT_BYTES // nbytes, batches // _FEWEST_SHIPMENTS)
+        self._together = max(together, 1) if output.allocates else 1
+        self._wanted = batches // self._together
+        self._staging_bytes = reading.room_for(self._together)
         self._respite = _FIRST_RESPITE
         self._restore_depth()
         self._seed: int | None = None
         self._planned: Step | None = None
-        self._checked = 0  # of the batches sent, those whose files are known not to have changed
+        self._checked = 0  # of the shipments sent, those whose files are known not to have changed
         self._idle: deque[_Staging] = deque()  # oldest copy first
-        self._gathering: deque[tuple[Step, _Staging, Gathering]] = deque()
-        self._sent: deque[tuple[Step, list[Upload]]] = deque()
+        self._gathering: deque[_Shipment] = deque()
+        self._sent: deque[_Shipment] = deque()
 
     def _restore_depth(self) -> None:
         self.depth, self._cramped_for = self._wanted, 0
-        # Two more than the batches ahead, so that the link is kept busy while those are gathered.
+        # Two more than are ahead, so that the link is kept busy while those are gathered.
         self._most_staging = self.depth + 2
 
     def _count_cramped_step(self) -> None:
@@ -62,60 +78,76 @@ class Pipeline:
             self._respite *= 2  # a try that fails waits for the GPU and runs the collector
             self._restore_depth()
 
-    def take(self, schedule: Schedule, step: Step, seed: int | None) -> Any:
+    def take(self, schedule: Schedule, step: Step, seed: int) -> Any:
         """Return a step's batch, whose copies are queued."""
         if self.depth < self._wanted or self._most_staging < self._wanted + 2:
             self._count_cramped_step()
         queue = self._sent or self._gathering
-        expected = queue[0][0] if queue else self._planned
+        expected = queue[0].steps[queue[0].taken] if queue else self._planned
         try:
-            if seed != self._seed or step != expected or self._fields.have_moved():
+            if seed != self._seed or step != expected or self._reading.has_moved():
                 self.drain()
-                self._fields.hold()
+                self._reading.begin(seed, step.epoch)
                 self._seed, self._planned = seed, step
             self._send_ready()
             self._start_more(schedule)
             if not self._sent:
-                self._gathering[0][2].wait()
+                self._gathering[0].gathering.wait()
                 self._send_ready()
             if not self._checked:
-                self._fields.storage.check_files()
+                self._reading.storage.check_files()
                 self._checked = len(self._sent)
         except BaseException:
             self.drain()
             raise
-        self._checked -= 1
-        uploads = self._sent.popleft()[1]
-        if uploads[0].lost:
-            uploads.clear()  # so that reading it again needs no more memory
+        shipment = self._sent[0]
+        if shipment.uploads[0].lost:
+            shipment.uploads.clear()  # so that reading it again needs no more memory
             self.drain()
             return self.take(schedule, step, seed)
-        if not (self._sent or self._gathering or self._planned):
-            self._fields.release()
-        return self._fields.batch_of([self._output.deliver(upload) for upload in uploads])
+        shipment.taken += 1
+        if shipment.taken == len(shipment.steps):
+            self._sent.popleft()
+            self._checked -= 1
+            if not (self._sent or self._gathering or self._planned):
+                self._reading.end()
+        return self._deliver(shipment, shipment.taken - 1)
+
+    def _deliver(self, shipment: _Shipment, number: int) -> Any:
+        output, gathering = self._output, shipment.gathering
+        if output.allocates:
+            stream, arrays, parts = output.stream(), [], []
+            for offset, nbytes, shape, dtype in gathering.layouts[number]:
+                array, address = output.empty(shape, dtype, stream)
+                arrays.append(array)
+                parts.append((offset, nbytes, address))
+            copy_out(shipment.uploads[0].buf, parts, stream)
+        else:
+            arrays = [output.deliver(upload) for upload in shipment.uploads]
+        return self._reading.batch_of(arrays, gathering.values(number))
 
     def drain(self) -> None:
         """Drop whatever was read ahead."""
         self._planned, self._checked = None, 0
         self._sent.clear()
         while self._gathering:
-            _, staging, gathering = self._gathering.pop()
-            gathering.cancel()
-            self._idle.appendleft(staging)
-        self._fields.release()
+            shipment = self._gathering.pop()
+            shipment.gathering.cancel()
+            self._idle.appendleft(shipment.staging)
+        self._reading.end()
 
     def close(self) -> None:
         """Let go of everything now, whatever a traceback may still refer to."""
         self.drain()
         self._idle.clear()
         self._stream.close()
-        self._fields.close()
+        self._reading.close()
 
     def _take_staging(self) -> _Staging | None:
         count = len(self._idle) + len(self._gathering)
         if count < self._most_staging:
             try:
-                return _Staging(self._fields.columns, self._rows, self._output.device)
+                return _Staging(self._staging_bytes, self._output.device)
             except MemoryError:
                 if not count:
                     raise
@@ -133,24 +165,29 @@ class Pipeline:
             staging = self._take_staging()
             if staging is None:
                 return
-            gathering = Gathering(
-                self._fields.storage, staging.targets, self._seed, step.epoch, step.first, step.size
-            )
-            self._gathering.append((step, staging, gathering))
-            self._planned = schedule.after(step)
+            steps: list[Step] = []
+            while step and len(steps) < self._together:
+                steps.append(step)
+                step = schedule.after(step)
+            gathering = self._reading.gathering([(each.first, each.size) for each in steps])
+            if gathering.nbytes > staging.nbytes:  # as padded batches may be
+                del staging
+                staging = _Staging(gathering.nbytes, self._output.device)
+            gathering.start(staging.memory)
+            self._gathering.append(_Shipment(steps, gathering, staging))
+            self._planned = step
 
     def _send_ready(self) -> None:
-        # One more batch may be ready, but sending it would make the peak depend on timing.
-        room = max(self.depth, 1)
-        while len(self._sent) < room and self._gathering and self._gathering[0][2].ready:
-            step, staging, _ = self._gathering[0]
-            rows = [
-                each if step.size == self._rows else each[: step.size] for each in staging.targets
-            ]
+        # One more may be ready, but sending it would make the peak depend on timing.
+        room = self.depth or 1
+        while len(self._sent) < room and self._gathering and self._gathering[0].gathering.ready:
+            shipment = self._gathering[0]
+            whole = shipment.gathering.finish()
+            pieces = [whole] if self._output.allocates else shipment.gathering.arrays()
             try:
-                uploads = [
+                shipment.uploads = [
                     self._output.upload(DeviceBuffer.from_host_async, each, self._stream)
-                    for each in rows
+                    for each in pieces
                 ]
             except MemoryError:
                 if self._sent:  # there may be room once the batches before it are done with
@@ -158,7 +195,6 @@ class Pipeline:
                     return
                 raise
             finally:
-                staging.copied.record(self._stream)
-            self._gathering.popleft()
-            self._idle.append(staging)
-            self._sent.append((step, uploads))
+                shipment.staging.copied.record(self._stream)
+            self._idle.append(shipment.staging)
+            self._sent.append(self._gathering.popleft())

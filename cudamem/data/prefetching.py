@@ -2,8 +2,10 @@
 
 import atexit
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
+from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, TypeAlias, overload
 
 from cudamem.data.producer import CLOSED, Producer
 from cudamem.data.sampling import parse_count
@@ -19,6 +21,13 @@ if TYPE_CHECKING:
 
 _Producers: TypeAlias = "set[weakref.ref[Producer]]"
 _producers: _Producers = set()
+_STATE_METHODS = "state_dict", "load_state_dict"
+
+
+class _Stateful(Protocol):
+    def __iter__(self) -> Iterator[Any]: ...
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
 
 
 def _each(producers: _Producers) -> list[Producer]:
@@ -96,11 +105,16 @@ class Prefetcher:
         for former, was_yielding in formers:
             if not was_yielding and former.batches is not batches:
                 former.resume()
-        producer = Producer(batches, self._depth, self._output, self._stream)
+        producer = Producer(
+            batches, self._depth, self._output, self._stream, self._snapshot(source)
+        )
         for producers in (self._running, _producers):
             producers.add(weakref.ref(producer, producers.discard))
         self._source()  # it may have been closed meanwhile
         return _Loop(producer)
+
+    def _snapshot(self, source: Any) -> Callable[[], Any]:
+        return tuple
 
     def close(self) -> None:
         """Stop every loop, and drop what was read ahead. Delivered batches stay valid."""
@@ -124,6 +138,73 @@ class Prefetcher:
         return f"<Prefetcher {source}>"
 
 
+def _state_of(source: Any) -> tuple[Any, Exception | None]:
+    """A failure waits until somebody asks for the state, which the loop itself does not need."""
+    try:
+        return deepcopy(source.state_dict()), None
+    except Exception as error:
+        return None, error
+
+
+class StatefulPrefetcher(Prefetcher):
+    """What `prefetch` returns for an iterable that has `state_dict` and `load_state_dict`.
+
+    It is a class apart because trainers save whatever has those methods.
+    """
+
+    _latest: Producer | None = None
+
+    def _snapshot(self, source: Any) -> Callable[[], Any]:
+        return partial(_state_of, source)
+
+    def _begin(self, source: Iterable[Any]) -> _Loop:
+        loop = super()._begin(source)
+        self._latest = loop.producer
+        return loop
+
+    def state_dict(self) -> Any:
+        """Return the iterable's state as of the last batch delivered, not the last one read."""
+        latest = self._latest
+        if latest is None or (latest.exhausted and self._iterable is not None):
+            state, error = _state_of(self._source())
+        else:
+            state, error = latest.state
+        if error is not None:
+            raise error
+        return deepcopy(state)
+
+    def load_state_dict(self, state: Any) -> None:
+        """End any loop, drop what was read ahead, and give the iterable a saved state."""
+        source = self._source()
+        for producer in _each(self._running):
+            producer.why_stopped = "this loop cannot go on: load_state_dict has been called"
+            producer.stop()
+            producer.pause()
+        self._own = None
+        source.load_state_dict(state)
+        self._latest = None
+
+
+@overload
+def prefetch(
+    iterable: _Stateful,
+    *,
+    depth: SupportsIndex = 2,
+    output: OutputName = "cudamem",
+    stream: "_StreamLike | None" = None,
+    device: "_DeviceLike" = None,
+    pool: MemPool | None = None,
+) -> StatefulPrefetcher: ...
+@overload
+def prefetch(
+    iterable: Iterable[Any],
+    *,
+    depth: SupportsIndex = 2,
+    output: OutputName = "cudamem",
+    stream: "_StreamLike | None" = None,
+    device: "_DeviceLike" = None,
+    pool: MemPool | None = None,
+) -> Prefetcher: ...
 def prefetch(
     iterable: Iterable[Any],
     *,
@@ -137,8 +218,12 @@ def prefetch(
 
     Arrays and CPU tensors are uploaded wherever they are in nested containers, which keep their
     types. What cannot be uploaded passes through. `output` and `stream` are as for a Loader.
+    If the iterable has `state_dict` and `load_state_dict`, so does the result.
     """
     if not (hasattr(iterable, "__iter__") or hasattr(iterable, "__getitem__")):
         raise TypeError(f"prefetch needs an iterable of batches, not {type(iterable).__name__}")
     depth = parse_count(depth, "depth", 1, 1025)
-    return Prefetcher(iterable, depth, Output(output, stream, device, pool))
+    stateful = all(callable(getattr(iterable, name, None)) for name in _STATE_METHODS)
+    return (StatefulPrefetcher if stateful else Prefetcher)(
+        iterable, depth, Output(output, stream, device, pool)
+    )

@@ -9,8 +9,8 @@ import threading
 import time
 from _thread import start_new_thread
 from collections import deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,14 +61,23 @@ class _Bell:
             self._rings.put(None)
 
 
+class _Pulled(NamedTuple):
+    batch: Any
+    state: Any
+    """The iterable's, just after it gave the batch."""
+
+
 class _Entry:
     """An uploaded batch, or the error that came in its place."""
 
     def __init__(self, error: BaseException | None = None) -> None:
         self.error, self.failed = error, False
 
-    def fill(self, batch: Any, output: Output, stream: Stream, scope: PoolScope | None) -> None:
-        leaves, self._build = take_apart(batch)
+    def fill(
+        self, pulled: _Pulled, output: Output, stream: Stream, scope: PoolScope | None
+    ) -> None:
+        self.state = pulled.state
+        leaves, self._build = take_apart(pulled.batch)
         self._leaves = [_upload(leaf, output, stream, scope) for leaf in leaves]
 
     def deliver(self, output: Output) -> Any:
@@ -85,21 +94,31 @@ class Producer:
     """Pulls batches and uploads them, while there are fewer than `depth` waiting.
 
     Its thread ends at an error, and another starts if the loop goes on. A batch that fails, in its
-    upload or its delivery, gets one more try.
+    upload or its delivery, gets one more try. `snapshot` gives the iterable's state.
     """
 
-    def __init__(self, batches: Iterator[Any], depth: int, output: Output, stream: Stream) -> None:
-        self.batches = batches
+    def __init__(
+        self,
+        batches: Iterator[Any],
+        depth: int,
+        output: Output,
+        stream: Stream,
+        snapshot: Callable[[], Any],
+    ) -> None:
+        self.batches, self._snapshot = batches, snapshot
+        self.state = snapshot()
+        """The snapshot after the last batch that was delivered."""
         self.exhausted = False
         """Whether the consumer has been told of the end."""
         self.yielding = False
         """Whether it reads no further ahead until its own loop goes on."""
         self.exiting = False
+        self.why_stopped = CLOSED
         self._depth, self._output, self._stream = depth, output, stream
         self._ordinal = output.device.ordinal
         self._scope: PoolScope | None = None  # the consumer's `use_pool`, at its latest batch
         self._stopping = self._ended = self._pulling = False
-        self._again: list[Any] = []
+        self._again: list[_Pulled] = []
         self._ready: deque[_Entry] = deque()
         self._room, self._news = _Bell(), _Bell()
         self._claiming = threading.Lock()
@@ -107,17 +126,17 @@ class Producer:
         self._working = False
         self._round = 0
 
-    def _pull(self, fresh: list[Any]) -> None:
+    def _pull(self, fresh: list[_Pulled]) -> None:
         self._pulling = True  # first, since `pause` sets `yielding` and then looks here
         try:
             if not self.yielding and not self._stopping:
-                fresh.append(next(self.batches))
+                fresh.append(_Pulled(next(self.batches), self._snapshot()))
         except StopIteration:
             self._ended = True
         finally:
             self._pulling = False
 
-    def _produce(self, fresh: list[Any]) -> None:
+    def _produce(self, fresh: list[_Pulled]) -> None:
         while not self._stopping and not self._ended:
             if len(self._ready) < self._depth and not self._again:
                 self._pull(fresh)
@@ -139,14 +158,14 @@ class Producer:
                 return
             self._working, self._thread = True, threading.current_thread()
         relax_thread()
-        fresh: list[Any] = []
+        fresh: list[_Pulled] = []
         try:
             self._produce(fresh)
         except BaseException as error:
             self._again = fresh
             self._ready.append(_Entry(error))
         if self._stopping or self._ended:
-            self.batches, self._again = iter(()), []
+            self.batches, self._again, self._snapshot = iter(()), [], tuple
         if self._stopping:
             self._ready.clear()
         with self._claiming:
@@ -171,7 +190,7 @@ class Producer:
             if self._stopping or (ended and not self._ready):
                 self._news.ring()  # for any other thread that waits
                 if self._stopping and not self.exhausted:
-                    raise ValueError(CLOSED)
+                    raise ValueError(self.why_stopped)
                 self.exhausted = True
                 raise StopIteration
             if self.yielding:
@@ -198,7 +217,9 @@ class Producer:
                 self._news.ring()  # for any other thread that waits
             if entry.error is not None:
                 raise entry.error
-            return entry.deliver(self._output)
+            batch = entry.deliver(self._output)
+            self.state = entry.state  # no call follows, so nothing can interrupt
+            return batch
         except Exception as error:
             if entry is not None and error is not entry.error and not entry.failed:
                 entry.failed = True

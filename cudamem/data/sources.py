@@ -1,85 +1,95 @@
-"""Rows and Tokens: what a loader reads."""
+"""Rows and Tokens, and what they share with any source that reads files and arrays itself."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from cudamem.buffers.interop.tensors import is_tensor
-from cudamem.data.columns import Column, Shard, Source
-from cudamem.data.parts import BLANK, Part, open_parts
+from cudamem.data.base import Source, require_rows
+from cudamem.data.columns import Column, Shard
+from cudamem.data.forms import INT64, FixedRows
+from cudamem.data.opening import open_parts
+from cudamem.data.orders import Listed
+from cudamem.data.parts import BLANK, Part, Use, joint_selection
+from cudamem.data.readers import Ordered, Reader, Regular
+from cudamem.data.storage import OpenColumn, Storage
+from cudamem.data.tables import is_table
 from cudamem.io.arrays import checked_shape, host_view, native_dtype
 from cudamem.runtime.options import parse_integer
 
 VERSION = 1
 
 
-class _Parts(Source):
-    """A source made of files and arrays."""
+class Stored(Source):
+    """Files, arrays or tables. The arguments start with those, a dtype and a column's name."""
 
-    def _open(self, given: object, dtype: DTypeLike | None) -> list[Part]:
+    _columns: tuple[Column, ...]
+    _selection: NDArray[np.int64] | None = None
+
+    def _cut(self, stored: Column, storage: Storage, scattered: bool) -> Reader:
+        """Return the reader of all the rows of one of its columns."""
+        width = math.prod(size or 0 for size in self._forms[0].shape)
+        return Regular(OpenColumn(storage, stored, width, scattered), width)
+
+    def _open_parts(self, use: Use) -> list[Part]:
+        given, dtype, column, *rest = self._arguments
         if dtype is not None:
             native_dtype(dtype)  # which also teaches NumPy the name "bfloat16"
-        self._stated = None if dtype is None else np.dtype(dtype)
-        parts = self._parts = open_parts(given, self._stated, isinstance(self, Tokens))
-        self._origins = [part.origin for part in parts]
-        return [part for part in parts if part.shape != BLANK] or parts
+            dtype = np.dtype(dtype)
+        if not isinstance(column, str | None):
+            raise TypeError(f"column must be a name, not {type(column).__name__}")
+        parts = self._parts = open_parts(given, use, dtype, column)
+        # From now on a glob stands for what it has matched.
+        self._arguments = [part.origin for part in parts], dtype, column, *rest
+        return [part for part in parts if part.shape != BLANK or part.offsets is not None] or parts
 
-    def _reopened(self) -> Source:
-        try:
-            fresh = _open_like(type(self), self._origins, self._stated, self.shape)
-        except ValueError as error:
-            raise ValueError(f"a source has changed since it was made. {error}") from None
-        if (len(fresh), fresh.dtype) != (len(self), self.dtype):
-            changed = next((part for part in self._parts if part.is_stale()), self._parts[0])
-            raise changed.error(
-                f"it has been replaced since it was opened, and {len(self)} rows of {self.dtype} "
-                f"have become {len(fresh)} of {fresh.dtype}; make a new source and loader"
-            )
-        return fresh
+    def _readers(self, storage: Storage, scattered: bool) -> list[Reader]:
+        if (selection := self._selection) is None:
+            return [self._cut(column, storage, scattered) for column in self._columns]
+        order = Listed(len(selection), selection)
+        return [Ordered(self._cut(column, storage, True), order) for column in self._columns]
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """The dtype of a batch, in the machine's byte order."""
-        return self._columns[0].dtype
+    def _choices(self) -> tuple[Any, ...]:
+        return () if self._selection is None else (self._selection,)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of one row. `len(source)` counts the rows."""
-        return self._columns[0].shape
+    def _pickled_arguments(self) -> tuple[Any, ...]:
+        origins, *rest = self._arguments
+        return [host_view(each) if is_tensor(each) else each for each in origins], *rest
 
-    def __repr__(self) -> str:
-        if "_columns" not in vars(self):
-            return f"<{type(self).__name__}, not initialised>"
-        first, *rest = self._origins
-        where = repr(first) if isinstance(first, str) else "an array"
-        more = f" and {len(rest)} more" if rest else ""
-        rows = f"{len(self)} x {self.shape} {self.dtype}"
-        return f"<{type(self).__name__}: {rows}, from {where}{more}>"
 
+class _Fixed(Stored):
     def __reduce__(self) -> tuple[Any, ...]:
-        extent = self.shape, len(self)
-        origins = [host_view(each) if is_tensor(each) else each for each in self._origins]
-        return restore, (VERSION, type(self), origins, self._stated, *extent)
+        extent = self.shape, self._rows
+        origins, dtype, column, *_ = self._pickled_arguments()
+        if column is not None or any(map(is_table, origins)):
+            return super().__reduce__()
+        return restore, (VERSION, type(self), origins, dtype, *extent)
 
 
-class Rows(_Parts):
-    """The rows of arrays, .npy files or raw files, one after another, read in place.
+class Rows(_Fixed):
+    """The rows of arrays, files or tables, one after another, read in place.
 
-    `paths_or_array` is a path, a glob, a host array, or a list of those. Raw files need a
-    `dtype`; elsewhere it must agree with what is there. `shape` is that of one row: it cuts flat
-    data into rows, or reshapes rows that have as many items.
+    `source` is a path, a glob, a host array, an Arrow table, a Hugging Face Dataset, or a list of
+    those. `column` picks one array of a table, or of an Arrow, .npz or safetensors file. Raw files
+    need a `dtype`; elsewhere it must agree with what is there. `shape` is that of one row: it cuts
+    flat data into rows, or reshapes rows that have as many items.
     """
 
     def __init__(
         self,
-        paths_or_array: object,
+        source: object,
         *,
+        column: str | None = None,
         dtype: DTypeLike | None = None,
         shape: SupportsIndex | tuple[int, ...] | list[int] | None = None,
     ) -> None:
-        parts = self._open(paths_or_array, dtype)
+        self._set_up((), source, dtype, column, shape)
+
+    def _open(self, *arguments: Any) -> int:
+        parts, shape = self._open_parts(Use.ROWS), arguments[3]
         first = parts[0]
         native = native_dtype(first.dtype)
         row = first.shape[1:] if shape is None else checked_shape(shape, native)
@@ -92,88 +102,102 @@ class Rows(_Parts):
                 raise part.error(
                     f"its rows have shape {part.shape[1:]}, but those of {first.name} have {row}"
                 )
-        shards = [_rows_of(part, row) for part in parts]
-        self._columns = (Column(native, row, tuple(shard for shard in shards if shard.rows)),)
+        counts = [_count_rows(part, row) for part in parts]
+        self._arguments = *self._arguments[:3], row
+        self._columns = (Column(native, tuple(shard for part in parts for shard in part.shards)),)
+        self._forms, self._row_bytes = (FixedRows(native, row),), math.prod(row) * native.itemsize
+        self._selection = joint_selection(parts, counts)
+        return sum(counts) if self._selection is None else len(self._selection)
 
 
-class Tokens(_Parts):
+class Tokens(_Fixed):
     """Windows of `length` tokens as int64 (inputs, targets), the targets shifted by one.
 
-    `paths` is a path, a glob, an integer array, or a list of those. It reads .npy files, llm.c
-    shards, a .bin with its Megatron or fairseq .idx, and flat files, which need a `dtype`. Windows
-    step by `length` and stay within a shard, so one of n tokens gives (n - 1) // length of them.
+    `paths` is a path, a glob, an integer array, or a list of those. It reads what Rows reads, and
+    flat files need a `dtype`. Windows step by `length` and stay within a shard, so one of n tokens
+    gives (n - 1) // length of them. For many short shards or documents, use Packed.
     """
 
     def __init__(
-        self, paths: object, length: SupportsIndex, *, dtype: DTypeLike | None = None
+        self,
+        paths: object,
+        length: SupportsIndex,
+        *,
+        column: str | None = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         length = parse_integer(length, "length")
         if length < 1:
             raise ValueError(f"length must be at least 1, not {length}")
-        wide = np.dtype(np.int64)
-        row = checked_shape(length, wide)
-        parts = self._open(paths, dtype)
+        self._set_up((), paths, dtype, column, checked_shape(length, INT64))
+        # Not in `_open`, since what was once pickled must still load.
+        sizes = [part.shape[0] for part in self._parts]
+        lost = sum((size - 1) % length if size > length else size for size in sizes)
+        if lost > length and 10 * lost > sum(sizes):  # one shard cannot help losing up to a window
+            shortest = self._parts[sizes.index(min(sizes))]
+            raise ValueError(
+                f"windows of {length} would leave out {lost} of the {sum(sizes)} tokens, since "
+                f"none crosses the end of a shard, and {shortest.name} has only {min(sizes)}; "
+                f"Packed(Documents(...), {length}) loses none"
+            )
+
+    def _open(self, *arguments: Any) -> int:
+        parts, (length,) = self._open_parts(Use.TOKENS), arguments[3]
         for part in parts:
-            if part.dtype.kind not in "iu":
-                raise part.error(f"tokens must be integers, not {part.dtype}")
-            if len(part.shape) != 1:
-                raise part.error(
-                    f"tokens must be one flat run, not of shape {part.shape}; "
-                    "Rows reads sequences that are already cut"
-                )
-        usable = [part for part in parts if part.shape[0] > length]
+            if part.offsets is not None:
+                raise part.error(f"it holds documents; use Packed(Documents(...), {length})")
+            require_flat_tokens(part, "Rows reads sequences that are already cut")
+        rows = [max(part.shape[0] - 1, 0) // length for part in parts]
         self._columns = tuple(
-            Column(wide, row, tuple(_windows_of(part, length, shift) for part in usable))
+            Column(
+                INT64,
+                tuple(
+                    shard
+                    for part, count in zip(parts, rows, strict=True)
+                    for shard in _stretch(part, shift, count * length)
+                ),
+            )
             for shift in (0, 1)
         )
+        self._forms = (FixedRows(INT64, (length,)),) * 2
+        self._row_bytes = self._columns[0].stored_bytes // max(sum(rows), 1)
+        return sum(rows)
+
+    def _batch(self, fields: Iterator[Any]) -> Any:
+        return next(fields), next(fields)
 
 
-def _shard(part: Part, rows: int, items: int, array: NDArray[Any] | None, skip: int = 0) -> Shard:
-    if array is not None:
-        movable = part.placement is not None
-        return Shard(rows, part.dtype, array, part.path, identity=part.identity, movable=movable)
-    size = part.dtype.itemsize
-    offset = part.offset + skip * size
-    return Shard(rows, part.dtype, None, part.path, offset, items * size, part.identity)
+def require_flat_tokens(part: Part, advice: str) -> None:
+    """Raise unless a part is one run of integers. `advice` is for one that has more axes."""
+    if part.dtype.kind not in "iu":
+        raise part.error(f"tokens must be integers, not {part.dtype}")
+    if len(part.shape) != 1:
+        raise part.error(f"tokens must be one flat run, not of shape {part.shape}; {advice}")
+    if part.selection is not None and part.offsets is None:
+        raise part.error("it picks single tokens out of a column; call flatten_indices() on it")
 
 
-def _rows_of(part: Part, row: tuple[int, ...]) -> Shard:
+def _count_rows(part: Part, row: tuple[int, ...]) -> int:
     rows, items = part.shape[0], math.prod(row)
-    if len(part.shape) == 1 and items:
+    if len(part.shape) == 1 and items and (items == 1 or part.selection is None):
         if rows % items:
             raise part.error(
                 f"its {rows} items are not a whole number of rows of shape {row}; "
                 "it is cut short, or its rows have another shape"
             )
-        rows //= items
-    elif math.prod(part.shape[1:]) != items:
+        return rows // items
+    if math.prod(part.shape[1:]) != items:
         raise part.error(f"its rows have shape {part.shape[1:]}, which cannot become {row}")
-    array = part.array
-    if array is not None and array.shape[1:] != row:
-        # NumPy would copy whatever it cannot view.
-        if rows and array.ndim > 1 and not array[0].flags.c_contiguous:
-            raise part.error(f"its rows are not in C order, so they cannot become {row} in place")
-        array = array.reshape(rows, *row)
-    return _shard(part, rows, items, array)
+    return rows
 
 
-def _windows_of(part: Part, length: int, shift: int) -> Shard:
-    rows = (part.shape[0] - 1) // length
-    array = part.array
-    if array is not None:
-        array = array[shift : shift + rows * length].reshape(rows, length)
-    return _shard(part, rows, length, array, shift)
-
-
-def _open_like(
-    kind: type[_Parts], origins: list[Any], dtype: DTypeLike | None, shape: tuple[int, ...]
-) -> _Parts:
-    source = kind.__new__(kind)
-    if isinstance(source, Tokens):
-        Tokens.__init__(source, origins, shape[0], dtype=dtype)
-    elif isinstance(source, Rows):
-        Rows.__init__(source, origins, dtype=dtype, shape=shape)
-    return source
+def _stretch(part: Part, start: int, items: int) -> Iterator[Shard]:
+    """Yield the shards of `items` items from `start`."""
+    for shard in part.shards:
+        if (count := min(items, shard.items - start)) > 0:
+            yield shard.cut(start, count)
+            items -= count
+        start = max(start - shard.items, 0)
 
 
 def restore(version: int, *fields: Any) -> Source:
@@ -181,7 +205,5 @@ def restore(version: int, *fields: Any) -> Source:
     if version != VERSION:
         raise ValueError(f"this source was pickled in format {version}; it needs a newer cudamem")
     kind, origins, dtype, shape, rows = fields
-    source = _open_like(kind, origins, dtype, shape)
-    if len(source) != rows:
-        raise ValueError(f"{source!r} had {rows} rows when it was pickled; its files have changed")
-    return source
+    source: Source = kind.__new__(kind)._set_up((), origins, dtype, None, shape)
+    return require_rows(source, rows)

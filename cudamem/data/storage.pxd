@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 from libcpp.atomic cimport atomic
 from libcpp.vector cimport vector
 
@@ -8,41 +8,55 @@ from cudamem.transfer.strided cimport Layout
 
 
 cdef struct Part:  # a shard
-    uint64_t end  # the row after its last
-    uint64_t rows
+    uint64_t start  # its first item, among all of the column's
+    uint64_t end
     Layout* layout  # of the array; for a file, only its byte order
     bint in_memory
+    bint on_disk
+    bint streamed  # plain bytes in memory, which are copied past the cache
     File* file  # NULL for an array that maps none
     uint64_t offset
-    uint64_t stride
-    uint64_t row_bytes  # as stored
+    uint64_t itemsize  # as stored
     int widen_from  # the size of a stored integer that becomes an int64, negative if signed; or 0
 
 
-cdef cppclass Field:  # a column
+cdef cppclass Column:
     vector[Part] parts
-    uint64_t row_bytes  # as delivered
-    uint64_t itemsize
+    uint64_t itemsize  # as delivered
+    atomic[FilePointer]* unchecked
+    atomic[int64_t] unread  # bytes of the files that we have mapped, less those read since
+
+
+cdef struct Span:  # consecutive items of a column, and where in a batch they go
+    Column* column
+    uint64_t start
+    uint64_t count
+    char* target
+
+ctypedef vector[Span] Spans
 
 
 @cython.final
 cdef class Storage:
-    cdef vector[Field] fields
-    cdef uint64_t rows
-    cdef bint shuffled
     cdef bint mappable
-    cdef bint on_disk
+    cdef readonly bint on_disk
     cdef bint in_memory
     cdef bint can_be_freed
     cdef atomic[FilePointer] unchecked  # a list of the files read since `check_files`
     cdef dict files
-    cdef list held
+    cdef dict byte_orders
 
     cdef OpenFile file_of(self, object shard)
-    cdef Part part_of(self, object column, object shard) except *
 
 
-cdef Part* part_at(Field*, uint64_t row) noexcept nogil
-cdef void note_read(Part*, atomic[FilePointer]* unchecked) noexcept nogil
-cdef int check_map(Part*, uint64_t row, uint64_t nbytes, bint last) noexcept nogil
-cdef int read_rows(Part*, uint64_t row, uint64_t skip, uint64_t nbytes, char* target) noexcept nogil
+@cython.final
+cdef class OpenColumn:
+    cdef Column column
+    cdef Storage storage
+    cdef list held
+
+    cdef Part part_of(self, object shard, object dtype, uint64_t run, bint scattered) except *
+
+
+cdef int read_spans(Spans*, Part** culprit) noexcept nogil
+cdef void request_spans(Spans*) noexcept nogil

@@ -1,9 +1,16 @@
-from collections.abc import Sequence
 from typing import final
 
 from cudamem.data.columns import Column
 
+STREAMED_BELOW: int
+
 @final
 class Storage:
-    def __new__(cls, columns: Sequence[Column], shuffled: bool) -> Storage: ...
+    def __new__(cls, file_bytes: int) -> Storage: ...
+    @property
+    def on_disk(self) -> bool: ...
     def check_files(self) -> None: ...
+
+@final
+class OpenColumn:
+    def __new__(cls, storage: Storage, column: Column, run: int, scattered: bool) -> OpenColumn: ...

@@ -1,24 +1,29 @@
-"""Reading any row of a loader's files and arrays, without the GIL."""
+"""Reading any items of a loader's files and arrays, without the GIL."""
 
 cimport cython
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t
-from libc.string cimport memcpy
+from libcpp.algorithm cimport sort
 
 from cudamem.buffers.host cimport HostSide, host_side
-from cudamem.io.descriptors cimport find_change, has_shrunk, read_file
+from cudamem.io.descriptors cimport find_change, has_shrunk, read_file, request_file, request_memory
 from cudamem.memory.allocator.address_space cimport spare_addresses
 from cudamem.runtime.threads cimport thread_limit
-from cudamem.transfer.files cimport CUT_SHORT, reading_error
+from cudamem.transfer.files cimport CUT_SHORT, read_guarded, reading_error
 from cudamem.transfer.pipelined cimport FEW_THREADS
-from cudamem.transfer.strided cimport gather, swap_bytes
+from cudamem.transfer.strided cimport gather, is_plain, swap_bytes
 
 import os
 import resource
-from math import prod
 
 import numpy as np
 
 from cudamem.runtime.host import usable_memory
+
+
+cdef extern from "cudamem/cpu.hpp" namespace "cudamem" nogil:
+    void end_streaming()
+    void prefetch(const char*, size_t)
+    void stream_bytes(char* target, const char* source, size_t, const char* next, size_t next_size)
 
 ctypedef fused Narrow:
     int8_t
@@ -31,38 +36,24 @@ ctypedef fused Narrow:
 cdef uint64_t _PAGE = resource.getpagesize()
 
 cdef enum:
-    SMALL_ROW = 32 << 10  # below this, a system call for each takes longer than copying it
+    SMALL_GAP = 16 << 10  # storage reads through one of these faster than it skips it
+    WIDENING_WORDS = 4096  # of narrow integers at a time, which stay in the core's cache
+    LOOKAHEAD = 4  # spans
+    LONG_SPAN = 64 << 10  # page faults would read it from storage in several steps, and overshoot
+
+# Shorter runs are copied past the cache by any number of threads, as they cannot fill the bus.
+STREAMED_BELOW = 32 << 10
 
 
 @cython.final
 @cython.no_gc
 cdef class Storage:
-    """Columns of equal length, ready for threads to read. `shuffled` says how they will be."""
+    """The open files of one loader, which hold `file_bytes` in all."""
 
-    def __cinit__(self, columns, bint shuffled):
-        cdef Field* field
-        cdef Part part
-        self.files, self.held, self.shuffled = {}, [], shuffled
+    def __cinit__(self, file_bytes):
+        self.files, self.byte_orders = {}, {}
         # Past that, a map would cost page tables and read around rows that are evicted unused.
-        self.mappable = min(usable_memory() // 2, spare_addresses() // 4) > sum(
-            {shard.path: shard.rows * shard.stride for column in columns for shard in column.shards
-             }.values())
-        self.can_be_freed = any([shard.movable for column in columns for shard in column.shards])
-        self.fields.resize(len(columns))
-        for index, column in enumerate(columns):
-            field = &self.fields[index]
-            field.itemsize = column.dtype.itemsize
-            field.row_bytes = prod(column.shape) * column.dtype.itemsize
-            rows = 0
-            for shard in column.shards:
-                if shard.rows:
-                    part = self.part_of(column, shard)
-                    rows += shard.rows
-                    part.end = rows
-                    field.parts.push_back(part)
-            if rows >= 2 ** 62 or (index and rows != self.rows):
-                raise ValueError(f"a column cannot have {rows} rows beside {self.rows}")
-            self.rows = rows
+        self.mappable = min(usable_memory() // 2, spare_addresses() // 4) > file_bytes
 
     def check_files(self):
         """Raise if a file that rows have come from since the last call was written to."""
@@ -89,38 +80,62 @@ cdef class Storage:
             opened = self.files[key] = OpenFile(shard.path, shard.identity)
             if shard.array is not None:
                 opened.note_size()
-        self.on_disk = True
         return opened
 
-    cdef Part part_of(self, object column, object shard) except *:
+
+@cython.final
+@cython.no_gc
+cdef class OpenColumn:
+    """A column, for threads that read about `run` items at a time, `scattered` or in order."""
+
+    def __cinit__(self, Storage storage not None, column, uint64_t run, bint scattered):
+        cdef Part part
+        self.storage, self.held = storage, []
+        self.column.itemsize, self.column.unchecked = column.dtype.itemsize, &storage.unchecked
+        items = 0
+        for shard in column.shards:
+            if items + shard.items >= 2 ** 63:
+                raise ValueError(f"a source cannot have {items + shard.items} items")
+            if shard.items and self.column.itemsize:
+                part = self.part_of(shard, column.dtype, run, scattered)
+                part.start, part.end = items, items + shard.items
+                items += shard.items
+                self.column.parts.push_back(part)
+
+    cdef Part part_of(self, object shard, object dtype, uint64_t run, bint scattered) except *:
         cdef Part part
         cdef HostSide host
-        cdef OpenFile opened = None if shard.path is None else self.file_of(shard)
-        stored, array, items = shard.dtype, shard.array, prod(column.shape)
-        part.rows, part.offset, part.stride = shard.rows, shard.offset, shard.stride
-        part.row_bytes = items * stored.itemsize
-        part.widen_from = _widening(stored, column.dtype)
+        cdef Storage storage = self.storage
+        cdef OpenFile opened = None if shard.path is None else storage.file_of(shard)
+        stored, array = shard.dtype, shard.array
+        part.offset, part.itemsize = shard.offset, stored.itemsize
+        part.widen_from = _widening(stored, dtype)
         part.file = <File*>NULL if opened is None else &opened.file
+        part.on_disk = opened is not None or shard.mapped
         if array is None and opened is None:
             raise ValueError("a shard needs an array or a path")
-        if array is None and self.shuffled and self.mappable and 0 < part.row_bytes < SMALL_ROW:
+        if array is None and scattered and storage.mappable:
             opened.map()
-            if part.offset + (part.rows - 1) * part.stride + part.row_bytes <= opened.file.size:
-                array = np.ndarray((shard.rows, items), stored, opened, shard.offset,
-                                   (shard.stride, stored.itemsize))
-        part.in_memory = array is not None
+            if part.offset + shard.items * part.itemsize <= opened.file.size:
+                array = np.ndarray(shard.items, stored, opened, shard.offset)
+                self.column.unread.fetch_add(array.nbytes)
+        part.in_memory, part.streamed = array is not None, False
         if array is None:
-            opened.keep_open(self.shuffled)
-            host = host_side(np.empty(0, stored))
+            opened.keep_open(scattered)
+            if stored not in storage.byte_orders:
+                storage.byte_orders[stored] = host_side(np.empty(0, stored))
+            host = storage.byte_orders[stored]
         else:
             host = host_side(array)
-            if host.layout.nbytes != part.rows * part.row_bytes:
+            if host.layout.nbytes != shard.items * part.itemsize:
                 raise ValueError("the array has changed its size since the source was made")
-            host.layout.past_cache = not part.widen_from and (
-                thread_limit <= FEW_THREADS or part.row_bytes < SMALL_ROW)
-            self.in_memory = True
-        self.held.append(host)
+            part.streamed = is_plain(&host.layout) and not part.widen_from and (
+                thread_limit <= FEW_THREADS or run * part.itemsize < STREAMED_BELOW)
+            self.held.append(host)
         part.layout = &host.layout
+        storage.in_memory |= part.in_memory
+        storage.on_disk |= part.on_disk
+        storage.can_be_freed |= shard.movable
         return part
 
 
@@ -132,28 +147,24 @@ cdef int _widening(object stored, object delivered) except? -1:
     return -stored.itemsize if stored.kind == "i" else stored.itemsize
 
 
-cdef Part* part_at(Field* field, uint64_t row) noexcept nogil:
-    cdef size_t low = 0, high = field.parts.size() - 1, middle
+cdef Part* _part_at(Column* column, uint64_t item) noexcept nogil:
+    cdef size_t low = 0, high = column.parts.size() - 1, middle
     while low < high:
         middle = (low + high) // 2
-        if field.parts[middle].end <= row:
+        if column.parts[middle].end <= item:
             low = middle + 1
         else:
             high = middle
-    return &field.parts[low]
+    return &column.parts[low]
 
 
-cdef inline void _widen_each(char* target, Narrow* narrow, uint64_t count) noexcept nogil:
-    cdef Narrow value
-    cdef int64_t wide
+cdef inline void _widen_each(int64_t* target, Narrow* narrow, uint64_t count) noexcept nogil:
     cdef uint64_t index
     for index in range(count):
-        memcpy(&value, narrow + index, sizeof(value))
-        wide = value
-        memcpy(target + 8 * index, &wide, 8)
+        target[index] = narrow[index]
 
 
-cdef void _widen(char* target, char* narrow, uint64_t count, int kind) noexcept nogil:
+cdef void _widen(int64_t* target, void* narrow, uint64_t count, int kind) noexcept nogil:
     if kind == 2:
         _widen_each(target, <uint16_t*>narrow, count)
     elif kind == 4:
@@ -168,50 +179,163 @@ cdef void _widen(char* target, char* narrow, uint64_t count, int kind) noexcept 
         _widen_each(target, <int8_t*>narrow, count)
 
 
-cdef void note_read(Part* part, atomic[FilePointer]* unchecked) noexcept nogil:
-    """After reading from a part, have the next `check_files` look at its file."""
-    cdef File* file = part.file
-    if file == NULL or not file.identified or file.listed.load() or file.listed.exchange(True):
+cdef int _read_stored(Part* part, uint64_t offset, uint64_t nbytes, char* target) noexcept nogil:
+    if part.in_memory:
+        gather(part.layout, offset, nbytes, target)
+        return 0
+    cdef int outcome = read_file(part.file, part.offset + offset, nbytes, target)
+    swap_bytes(part.layout, target, nbytes)
+    return outcome
+
+
+cdef int _read_part(Part* part, uint64_t index, uint64_t count, char* target) noexcept nogil:
+    cdef uint64_t narrow[WIDENING_WORDS]
+    cdef uint64_t size = part.itemsize, some
+    cdef int outcome = 0
+    if not part.widen_from:
+        return _read_stored(part, index * size, count * size, target)
+    while count and outcome == 0:
+        some = min(count, sizeof(narrow) // size)
+        outcome = _read_stored(part, index * size, some * size, <char*>narrow)
+        _widen(<int64_t*>target, narrow, some, part.widen_from)
+        index, count, target = index + some, count - some, target + 8 * some
+    return outcome
+
+
+cdef void _note_read(File* file, atomic[FilePointer]* unchecked) noexcept nogil:
+    """Have the next `check_files` look at a file."""
+    if file.listed.load() or file.listed.exchange(True):
         return
     file.next_listed = unchecked.load()
     while not unchecked.compare_exchange_weak(file.next_listed, file):
         pass
 
 
-cdef int check_map(Part* part, uint64_t row, uint64_t nbytes, bint last) noexcept nogil:
-    """After `nbytes` from a row, catch a cut within a page: the rest of that page gives zeros.
+cdef int _check_map(Part* part, uint64_t end, bint last) noexcept nogil:
+    """After reading a user's map up to an item, catch a cut within a page, whose rest gives zeros.
 
-    A strided map may touch its last page at any row, so it is checked at the `last` of a run.
+    A strided map may touch its last page at any item, so it is checked at the `last` of a run.
     """
     cdef Layout* layout = part.layout
-    if not part.in_memory or part.file == NULL:
-        return 0
-    cdef volatile char* end = <volatile char*>(layout.high - 1)
-    cdef volatile char _byte = end[0]  # a bus error, unless the cut is in the very last page
+    cdef volatile char* top = <volatile char*>(layout.high - 1)
+    cdef volatile char _byte = top[0]  # a bus error, unless the cut is in the very last page
     cdef bint near_end = last if not layout.axes.empty() else (
-        (part.end - row) * part.row_bytes < nbytes + _PAGE)
+        (part.end - end) * part.itemsize < _PAGE)
     return CUT_SHORT if near_end and has_shrunk(part.file) else 0
 
 
-cdef int read_rows(
-    Part* part, uint64_t row, uint64_t skip, uint64_t nbytes, char* target
-) noexcept nogil:
-    """Deliver `nbytes` from `skip` bytes into a row. They may run on into rows that adjoin it.
+cdef struct Extent:  # the start of a span, in memory
+    Part* part
+    char* start  # NULL unless it is contiguous there
+    uint64_t nbytes
 
-    A part that is `in_memory` must be read inside `read_guarded`.
-    """
-    cdef uint64_t index = row - (part.end - part.rows), count = nbytes // 8, width
-    cdef char* stored = target
+
+cdef inline Extent _extent(Part* part, Span* span) noexcept nogil:
+    if not part.in_memory or not part.layout.axes.empty():
+        return Extent(part, NULL, 0)
+    return Extent(part, part.layout.base + (span.start - part.start) * part.itemsize,
+                  min(span.count, part.end - span.start) * part.itemsize)
+
+
+cdef inline Extent _expect(Span* span, Span* end) noexcept nogil:
+    """Find a span and start on it, since its pages are in no TLB, and perhaps not yet in RAM."""
+    if span >= end:
+        return Extent(NULL, NULL, 0)
+    cdef Extent extent = _extent(_part_at(span.column, span.start), span)
+    if extent.nbytes >= LONG_SPAN and span.column.unread.load() > 0:  # later it only costs time
+        span.column.unread.fetch_sub(extent.nbytes)
+        request_memory(extent.start, extent.nbytes)
+    if extent.nbytes:
+        prefetch(extent.start, min(extent.nbytes, <uint64_t>128))
+        prefetch(extent.start + min(extent.nbytes, _PAGE) - 1, 1)
+    return extent
+
+
+cdef struct Reading:
+    Span* span
+    Span* end
+    Part* part
+    int outcome
+
+
+cdef int _read_span(Reading* reading, Extent extent, Extent following) noexcept nogil:
+    cdef Span* span = reading.span
+    cdef Part* part
+    cdef uint64_t count
     cdef int outcome = 0
-    if part.widen_from:  # read into the far end, so that widening never overtakes
-        width = abs(part.widen_from)
-        stored += count * (8 - width)
-        skip, nbytes = skip // 8 * width, count * width
-    if part.in_memory:
-        gather(part.layout, index * part.row_bytes + skip, nbytes, stored)
-    else:
-        outcome = read_file(part.file, part.offset + index * part.stride + skip, nbytes, stored)
-        swap_bytes(part.layout, stored, nbytes)
-    if part.widen_from:
-        _widen(target, stored, count, part.widen_from)
-    return outcome
+    while True:
+        part = reading.part = extent.part
+        count = min(span.count, part.end - span.start)
+        if part.streamed:
+            stream_bytes(span.target, extent.start, extent.nbytes,
+                         following.start, following.nbytes)
+        else:
+            outcome = _read_part(part, span.start - part.start, count, span.target)
+        span.start, span.count = span.start + count, span.count - count
+        span.target += count * span.column.itemsize
+        if part.file != NULL and part.file.identified:
+            _note_read(part.file, span.column.unchecked)
+        elif part.file != NULL:
+            outcome = _check_map(part, span.start, span.count or following.part != part)
+        if outcome or span.count == 0:
+            return outcome
+        extent = _extent(part + 1, span)
+
+
+cdef void _read_all(void* argument) noexcept nogil:
+    cdef Reading* reading = <Reading*>argument
+    cdef Extent ahead[LOOKAHEAD]
+    cdef Extent extent
+    cdef int turn
+    for turn in range(LOOKAHEAD):
+        ahead[turn] = _expect(reading.span + turn, reading.end)
+    turn = 0
+    while reading.outcome == 0 and reading.span < reading.end:
+        extent = ahead[turn]
+        ahead[turn] = _expect(reading.span + LOOKAHEAD, reading.end)
+        turn = (turn + 1) % LOOKAHEAD
+        reading.outcome = _read_span(reading, extent, ahead[turn])
+        reading.span += 1
+
+
+cdef int read_spans(Spans* spans, Part** culprit) noexcept nogil:
+    """Deliver each span, none of them empty, to its target. This uses them up."""
+    cdef Reading reading = Reading(spans.data(), spans.data() + spans.size(), NULL, 0)
+    cdef int outcome = 0 if spans.empty() else read_guarded(_read_all, &reading)
+    end_streaming()
+    culprit[0] = reading.part
+    return outcome if outcome else reading.outcome
+
+
+cdef bint _is_before(const Span& first, const Span& second) noexcept nogil:
+    return first.column < second.column if first.column != second.column else (
+        first.start < second.start)
+
+
+cdef void _request(Column* column, uint64_t start, uint64_t end) noexcept nogil:
+    cdef Part* part = _part_at(column, start)
+    cdef uint64_t offset, nbytes
+    while start < end:
+        offset = (start - part.start) * part.itemsize
+        nbytes = (min(end, part.end) - start) * part.itemsize
+        if not part.in_memory:
+            request_file(part.file, part.offset + offset, nbytes)
+        elif part.on_disk and part.layout.axes.empty():
+            request_memory(part.layout.base + offset, nbytes)
+        start = part.end
+        part += 1
+
+
+cdef void request_spans(Spans* spans) noexcept nogil:
+    """Have the kernel start reading spans into its cache, in as few runs as they allow."""
+    sort(spans.begin(), spans.end(), _is_before)
+    cdef Column* column = NULL
+    cdef uint64_t start = 0, end = 0
+    for span in spans[0]:
+        if span.column != column or span.start > end + SMALL_GAP // column.itemsize:
+            if column != NULL:
+                _request(column, start, end)
+            column, start, end = span.column, span.start, 0
+        end = max(end, span.start + span.count)
+    if column != NULL:
+        _request(column, start, end)

@@ -1,6 +1,7 @@
 """What the Python modules of `io` and `data` need from the buffers' insides."""
 
 from libc.stdint cimport uint64_t
+from libcpp.vector cimport vector
 
 from cudamem.buffers.base cimport Buffer, close_buffer, view_on
 from cudamem.buffers.device cimport DeviceBuffer
@@ -105,17 +106,35 @@ def ready_on(upload, Stream stream not None):
     return upload.buf
 
 
-def copy_out(DeviceBuffer buf not None, uint64_t address, Stream stream not None):
-    """Queue a copy of `buf` to memory that a library has just allocated for use on `stream`."""
+cdef struct Part:
+    uint64_t offset
+    uint64_t nbytes
+    uint64_t address
+
+
+def copy_out(DeviceBuffer buf not None, parts, Stream stream not None):
+    """Queue copies from `buf` to memory that a library has just allocated for use on `stream`.
+
+    Each part is an offset in `buf`, a number of bytes, and the address that they go to.
+    """
     cdef Operation op
     cdef CUresult status = CUDA_SUCCESS
+    cdef vector[Part] copies
+    cdef Part part
+    for part.offset, part.nbytes, part.address in parts:
+        if not part.offset <= part.offset + part.nbytes <= buf._nbytes:
+            raise ValueError("the part is outside the buffer")
+        if part.nbytes:
+            copies.push_back(part)
     begin(&op, choose_stream(buf, stream), buf._nbytes)
     try:
         use(&op, buf, READ, first_contents=False)
-        if buf._nbytes:
+        if not copies.empty():
             with nogil:
-                status = (before_queueing(&op)
-                          or copy_across(address, buf._ptr, buf._nbytes, op.handle))
+                status = before_queueing(&op)
+                for part in copies:
+                    status = status or copy_across(part.address, buf._ptr + part.offset,
+                                                   part.nbytes, op.handle)
                 after_queueing(&op)
     finally:
         end(&op)

@@ -32,5 +32,7 @@ cdef class OpenFile:
 
 
 cdef int read_file(File*, uint64_t offset, uint64_t nbytes, char* target) noexcept nogil
+cdef void request_file(File*, uint64_t offset, uint64_t nbytes) noexcept nogil
+cdef void request_memory(char* start, uint64_t nbytes) noexcept nogil
 cdef bint has_shrunk(File*) noexcept nogil
 cdef int find_change(File*) noexcept nogil

@@ -1,7 +1,7 @@
 """A loader's files, within the process's limits: kept open, mapped, or opened for each read."""
 
 from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, O_RDONLY, open as open_path
-from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, mmap, munmap
+from posix.mman cimport MADV_WILLNEED, MAP_FAILED, MAP_SHARED, PROT_READ, madvise, mmap, munmap
 from posix.stat cimport fstat, stat, struct_stat
 from posix.unistd cimport close
 
@@ -16,8 +16,18 @@ import resource
 
 from cudamem.runtime.host import descriptors_are_scarce
 
+
+cdef extern from "<fcntl.h>" nogil:
+    enum: POSIX_FADV_WILLNEED
+    int posix_fadvise(int descriptor, int64_t offset, int64_t nbytes, int advice)
+
 cdef enum:
     MAX_MAPPED = 16384  # a quarter of the mappings that Linux allows by default
+    # Linux cuts a request to the device's limit, which is seldom less than this. So a range is
+    # asked for whole, and then in steps, which cost little where the first request was enough.
+    REQUEST_STEP = 128 << 10
+
+cdef uint64_t _PAGE = resource.getpagesize()
 
 # These count for all loaders.
 cdef Py_ssize_t _kept_open = 0, _mapped = 0
@@ -57,6 +67,30 @@ cdef int read_file(File* file, uint64_t offset, uint64_t nbytes, char* target) n
     if descriptor != file.descriptor:
         close(descriptor)
     return outcome
+
+
+cdef void request_file(File* file, uint64_t offset, uint64_t nbytes) noexcept nogil:
+    """Have the kernel start reading into its cache. Any error is left for `read_file` to meet."""
+    cdef struct_stat found
+    cdef int descriptor = file.descriptor
+    cdef uint64_t done = 0, step = nbytes
+    if descriptor < 0 and _open(file, &descriptor, &found) != 0:
+        return
+    while done < nbytes:
+        posix_fadvise(descriptor, offset + done, step, POSIX_FADV_WILLNEED)
+        done += REQUEST_STEP
+        step = min(nbytes - done, <uint64_t>REQUEST_STEP)
+    if descriptor != file.descriptor:
+        close(descriptor)
+
+
+cdef void request_memory(char* start, uint64_t nbytes) noexcept nogil:
+    """Like `request_file`, for part of a memory map."""
+    cdef uint64_t lead = <uint64_t>start % _PAGE, done = 0, step = lead + nbytes
+    while done < lead + nbytes:
+        madvise(start - lead + done, step, MADV_WILLNEED)
+        done += REQUEST_STEP
+        step = min(lead + nbytes - done, <uint64_t>REQUEST_STEP)
 
 
 cdef bint has_shrunk(File* file) noexcept nogil:

@@ -103,6 +103,10 @@ class Output:
         self._follows_library = stream is None and name in ("torch", "cupy")
         self._stream = as_stream(0 if stream is None else stream, device)
         self._current = 0, self._stream  # one value, since loops on several threads may share it
+        # PyTorch takes microseconds to wrap its current stream in an object.
+        self._peek_stream = getattr(
+            getattr(self._library, "_C", None), "_cuda_getCurrentRawStream", None
+        )
         self.device = self._stream.device
         self._ordinal = self.device.ordinal
         if device is not None and Device(device).ordinal != self._ordinal:
@@ -159,8 +163,10 @@ class Output:
         """Return the stream that the consumer is on now."""
         if not self._follows_library:
             return self._stream
-        current, handle = self._library_stream()
         known, stream = self._current
+        if self._peek_stream is not None and self._peek_stream(self._ordinal) == known:
+            return stream
+        current, handle = self._library_stream()
         if handle != known:
             stream = Stream.borrow(handle, current, device=self.device)
             self._current = handle, stream
@@ -224,7 +230,7 @@ class Output:
             return ready_on(upload, stream)
         if self.allocates:
             array, address = self.empty(buf.shape, buf.dtype, stream)
-            copy_out(buf, address, stream)
+            copy_out(buf, [(0, buf.nbytes, address)], stream)
             return array
         if self._name == "cupy":
             with self._library.cuda.Device(self._ordinal):

@@ -1,6 +1,7 @@
 """Batches as the arrays of PyTorch, CuPy and JAX, on those libraries' own streams."""
 
 import contextlib
+import itertools
 import sys
 import types
 import weakref
@@ -8,12 +9,13 @@ import weakref
 import numpy as np
 import pytest
 from support.buffers import NUMBERS, PACKED, StreamOwner, assert_same, is_stuck, sample, settle
+from support.documents import assert_batch, make_documents, on_host
 from support.libraries import SMALL_FLOATS, CuPy, Torch, load
 from support.loaders import copy_stream, numbered, order
 from support.rawdlpack import Consumed
 
 import cudamem as cm
-from cudamem.data import Loader, Tokens, prefetch
+from cudamem.data import Documents, Loader, Packed, Padded, Tokens, prefetch
 
 
 @pytest.fixture(params=["Loader", "prefetch"])
@@ -64,6 +66,30 @@ class StandIn:
         return array
 
 
+class Allocating(StandIn):
+    """As PyTorch, when it is left to allocate the arrays."""
+
+    OutOfMemoryError, int32, int64 = MemoryError, "int32", "int64"
+
+    def empty(self, shape, dtype, device):
+        buf = cm.DeviceBuffer(shape, dtype, stream=self.current)
+        return types.SimpleNamespace(data_ptr=lambda: buf.ptr, buf=buf)
+
+
+def assert_delivers_documents(output, download, prefetch):
+    """Small batches travel together, and an epoch may end or resume within such a group."""
+    docs = Documents(make_documents(np.random.default_rng(0).integers(0, 40, 150)))
+    for source in (Packed(docs, 32, split=False), Padded(docs)):
+        expected = [on_host(batch) for batch in Loader(source, 4, shuffle=True)]
+        with Loader(source, 4, shuffle=True, output=output, prefetch=prefetch) as loader:
+            got = list(itertools.islice(loader, 5))
+            loader.load_state_dict(loader.state_dict())
+            got += loader
+        for batch, wanted in zip(got, expected, strict=True):
+            arrays = {name: download(x) for name, x in batch.items() if name != "max_seqlen"}
+            assert_batch(batch | arrays, wanted)
+
+
 class Address:
     def __init__(self, ptr):
         self.ptr = ptr
@@ -71,6 +97,17 @@ class Address:
 
 @pytest.mark.sim
 class TestStandIns:
+    @pytest.mark.parametrize("prefetch", [0, 9, None])
+    def test_a_library_that_allocates_gets_each_array(self, scope, monkeypatch, prefetch):
+        monkeypatch.setitem(sys.modules, "torch", Allocating(scope.stream()))
+        assert_delivers_documents("torch", lambda array: array.buf.to_host(), prefetch)
+
+    def test_its_small_batches_share_a_transfer(self, scope, monkeypatch):
+        monkeypatch.setitem(sys.modules, "torch", Allocating(scope.stream()))
+        before = cm.testing.calls().get("cuMemcpyHtoDAsync", 0)
+        assert len(list(Loader((numbered(64), numbered(64)), 2, output="torch"))) == 32
+        assert cm.testing.calls()["cuMemcpyHtoDAsync"] - before == 8
+
     @pytest.mark.parametrize("output", ["torch", "cupy", "jax"])
     def test_memory_is_ready_for_the_librarys_work_and_outlasts_it(
         self, cuda, scope, monkeypatch, batches_of, output
@@ -124,6 +161,10 @@ class TestLibrariesWithStreams:
             assert tuple(batches[1].shape) == (2, 3)
             raw = load(kind).download(batches[1].view(module.uint8))
             assert raw.tobytes() == rows[2:].tobytes()
+
+    @pytest.mark.parametrize("prefetch", [0, None])
+    def test_packed_and_padded_documents(self, output, kind, prefetch):
+        assert_delivers_documents(output, load(kind).download, prefetch)
 
     def test_rows_of_no_bytes(self, batches_of, output, kind):
         load(kind)

@@ -11,10 +11,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.loaders import joined, lists, numbered, order
+from support.loaders import joined, lists, numbered, order, rows_at
 
 from cudamem.data import Loader, Rows
-from cudamem.data.gathering import rows_at
 
 
 def assert_uniform(counts, freedom=None):
@@ -285,7 +284,7 @@ class TestResuming:
     @pytest.mark.parametrize(
         ("change", "error", "message"),
         [
-            ({"version": 2}, ValueError, "format 2.*newer"),
+            ({"version": 3}, ValueError, "format 3.*newer"),
             ({"rows": 11}, ValueError, "rows=11"),
             ({"shuffle": False}, ValueError, "shuffle=False"),
             ({"position": 11}, ValueError, "position"),

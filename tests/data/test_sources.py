@@ -19,6 +19,7 @@ from support.files import (
     write_megatron,
     write_npy,
 )
+from support.loaders import assert_serves
 
 import cudamem as cm
 from cudamem.data.sources import Rows, Tokens, restore
@@ -69,8 +70,8 @@ class TestRowsOfFiles:
         assert_same(read_column(Rows(write_npy("a", data), shape=(2, 3))), data.reshape(4, 2, 3))
         with pytest.raises(ValueError, match=r"/a: .*\(6,\).*cannot become \(3,\)"):
             Rows("a", shape=3)
-        with pytest.raises(ValueError, match="/f: .*not in C order"):
-            Rows(write_npy("f", np.asfortranarray(data)), shape=(2, 3))
+        fortran = Rows(write_npy("f", np.asfortranarray(data)), shape=(2, 3))
+        assert_serves(fortran, data.reshape(4, 2, 3))
 
     def test_dtype_must_agree_with_a_header(self):
         data = sample(4, ">f4")
@@ -338,7 +339,18 @@ class TestTokens:
     def test_the_remainder_of_a_shard_is_left_out(self, count):
         tokens = np.arange(count, dtype="uint16")
         tokens.tofile("flat")
-        assert_windows(Tokens(["flat", tokens], 4, dtype="uint16"), [tokens, tokens], 4)
+        shards = [tokens, np.arange(81, dtype="uint16"), tokens]
+        assert_windows(Tokens(["flat", *shards[1:]], 4, dtype="uint16"), shards, 4)
+
+    def test_shards_that_would_lose_over_a_tenth_are_refused(self):
+        assert len(Tokens([np.arange(100)] * 10, 89)) == 10
+        with pytest.raises(ValueError, match=r"120 of the 1000 .*position 0 has only 100; Packed"):
+            Tokens([np.arange(100)] * 10, 87)
+        with pytest.raises(ValueError, match=r"leave out 80 of the 145"):
+            Tokens([np.arange(40), np.arange(65), np.arange(40)], 64)
+
+    def test_short_shards_that_were_once_pickled_still_load(self):
+        assert len(restore(1, Tokens, [np.arange(8)] * 3, None, (4,), 3)) == 3
 
     def test_formats_and_widths_mix(self, tmp_path):
         shards = [np.arange(60_000, 60_021, dtype=kind) for kind in ("u2", "u4", ">i4", "u2", "i8")]
@@ -453,12 +465,12 @@ class TestAsObjects:
         assert_same(read_column(pickle.loads(stored)), data)
 
     def test_options_and_arrays_are_pickled(self):
-        tokens = sample(24, ">u2")
+        tokens = sample(42, ">u2")
         tokens.tofile("flat")
         twin = pickle.loads(pickle.dumps(Tokens(["flat", tokens], 4, dtype=">u2")))
         assert_windows(twin, [tokens, tokens], 4)
         twin = pickle.loads(pickle.dumps(Rows(["flat", tokens], dtype=">u2", shape=(2, 3))))
-        assert_same(read_column(twin), np.tile(tokens, 2).reshape(8, 2, 3))
+        assert_same(read_column(twin), np.tile(tokens, 2).reshape(14, 2, 3))
 
     def test_a_pickle_notices_changed_files_and_newer_formats(self):
         stored = pickle.dumps(Rows(write_npy("a", sample(4))))

@@ -1,4 +1,4 @@
-"""The loader in real torchrun processes, and the example that trains from it.
+"""The loader in real torchrun processes, and the examples that train from it.
 
 They need PyTorch; on the simulator, a CPU build will do. Without scikit-learn, the example reads
 the .npz file that CUDAMEM_TEST_DIGITS names.
@@ -9,6 +9,7 @@ import json
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from support import ROOT, run_python
@@ -94,3 +95,26 @@ def test_the_example_learns_and_resumes_exactly(processes, world_size):
     accuracy = dict(re.findall(pattern, done.stdout))
     assert sorted(map(int, accuracy)) == list(range(world_size))
     assert len(set(accuracy.values())) == 1 and float(accuracy["0"]) > 90
+
+
+@pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ["datasets", "transformers"])),
+    reason="needs datasets and transformers",
+)
+def test_fine_tuning_stops_on_two_ranks_and_ends_on_one_as_an_unbroken_run_does(tmp_path):
+    alone = partial(run_python, timeout=250, OMP_NUM_THREADS=1)
+
+    def run(folder, *options, launch=alone):
+        done = launch(ROOT / "examples" / "fine_tune.py", "--out", tmp_path / folder, *options)
+        assert done.returncode == 0, done.stderr
+        pattern = r"(\d+) steps to row (\d+) of epoch (\d+); validation loss ([\d.]+)"
+        return [float(each) for each in re.search(pattern, done.stdout).groups()]
+
+    with ThreadPoolExecutor(1) as threads:
+        unbroken = threads.submit(run, "unbroken")
+        steps, row, epoch, halfway = run("resumed", "--steps", 9, launch=torchrun)
+        rest, *end, loss = run("resumed")
+        all_steps, *same_end, same_loss = unbroken.result()
+    assert (steps, row, epoch) == (9, 72, 0)
+    assert (steps + rest, end) == (all_steps, same_end)
+    assert loss == pytest.approx(same_loss, rel=1e-3) and loss < 0.8 * halfway

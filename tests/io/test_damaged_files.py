@@ -70,7 +70,7 @@ class TestFirstBytesDecide:
     def test_safetensors_under_another_name(self, tmp_path, tensors):
         path = write_safetensors(tmp_path / "the file.npy", tensors)
         assert list(cm.load(path)) == list(tensors)
-        with refused("safetensors file, which cudamem.load reads"):
+        with refused("holds uint16, not uint8" if tensors else "no columns"):
             Rows(path, dtype="uint8")
 
     def test_a_headerless_npy_asks_for_a_dtype(self, tmp_path):

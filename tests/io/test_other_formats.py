@@ -127,7 +127,9 @@ class TestContainers:
         options = arrow.ipc.IpcWriteOptions(use_legacy_format=legacy)
         with arrow.ipc.new_stream(str(path), table.schema, options=options) as writer:
             writer.write_table(table)
-        assert_refused(path, "Arrow")
+        with pytest.raises(ValueError, match="Arrow stream.*cudamem.data.Rows"):
+            cm.load(path)
+        assert_same(read_column(Rows(path, dtype="uint16")), TOKENS)
 
     @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
     @pytest.mark.parametrize(

@@ -95,6 +95,14 @@ def test_a_loaders_state_and_its_shuffle():
     assert joined(loader).tolist() == saved["next_epoch"]
 
 
+@pytest.mark.parametrize("number", range(3))
+def test_subsets_mixes_and_documents_with_their_states(number):
+    saved = json.loads((RELEASED / "loader_states_2.json").read_text())[number]
+    loader = cm.data.Loader(unpickled("arranged_sources")[saved["source"]], 2, **saved["options"])
+    loader.load_state_dict(saved["state"])
+    assert [batch["input_ids"].to_host().tolist() for batch in loader] == saved["rest_of_epoch"]
+
+
 @pytest.mark.parametrize("name", ["trace.csv", "trace.csv.gz"])
 def test_traces(name):
     past = history(str(RELEASED / name))

@@ -24,7 +24,8 @@ from typing import NamedTuple
 import numpy as np
 
 import cudamem as cm
-from cudamem.data.prefetching import Prefetcher
+from cudamem.data.base import Subset
+from cudamem.data.prefetching import Prefetcher, StatefulPrefetcher
 from cudamem.runtime.spare_streams import drop_spares
 from support import MIB, rawcuda
 from support.buffers import whole_pages
@@ -130,8 +131,23 @@ def _rows():
     return np.zeros((8, 4), "i4")
 
 
+def _documents(w):
+    return cm.data.Documents([[1, 2, 3], [], [4], [5, 6]])
+
+
 def _prefetcher(w):
     return cm.data.prefetch([_rows()] * 3, stream=w.stream)
+
+
+class _Counting(list):
+    def __init__(self):
+        super().__init__([_rows()] * 3)
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
 
 
 def _imported(w):
@@ -147,6 +163,7 @@ SPECIMENS = {
         lambda w: cm.DeviceBuffer.from_ptr(w.fixed.memory.ptr, N, owner=[w.fixed.memory]),
         _imported,
     ],
+    "Documents": [_documents, lambda w: cm.data.Documents("rows.npy", eos=9)],
     "DriverMemPool": [
         lambda w: w.pool(cm.DriverMemPool),
         lambda w: cm.DriverMemPool.borrow(w.fixed.driver_pool.handle, w.fixed.driver_pool),
@@ -158,11 +175,17 @@ SPECIMENS = {
     "Graph": [World.graph],
     "IpcHandle": [lambda w: w.buffer().ipc_handle()],
     "LaunchConfig": [lambda w: cm.LaunchConfig(2, 32, cluster=2)],
-    "Loader": [lambda w: cm.data.Loader((_rows(), _rows()), 2, shuffle=True, stream=w.stream)],
+    "Loader": [
+        lambda w: cm.data.Loader((_rows(), _rows()), 2, shuffle=True, stream=w.stream),
+        lambda w: cm.data.Loader(SPECIMENS["Packed"][0](w), 2, shuffle="blocks", stream=w.stream),
+    ],
     "Location": [lambda w: cm.Location.host()],
     "ManagedBuffer": [lambda w: cm.ManagedBuffer.zeros(N, stream=w.stream)],
     "MemPool": [World.pool, lambda w: w.pool(backing="slabs", debug=True)],
+    "Mix": [lambda w: cm.data.Mix([_rows(), _rows()], [1, 2])],
     "Module": [lambda w: cm.Module.from_ptx(PTX)],
+    "Packed": [lambda w: cm.data.Packed(cm.data.Documents("rows.npy", eos=9), 8, split=False)],
+    "Padded": [lambda w: cm.data.Padded(_documents(w))],
     "PinnedHostBuffer": [
         lambda w: cm.PinnedHostBuffer.zeros(N, mapped=True),
         lambda w: cm.PinnedHostBuffer.register(whole_pages(N)),
@@ -170,7 +193,9 @@ SPECIMENS = {
     "PinnedPool": [lambda w: cm.pinned_pool()],
     "Prefetcher": [_prefetcher],
     "Rows": [lambda w: cm.data.Rows("rows.npy")],
+    "StatefulPrefetcher": [lambda w: cm.data.prefetch(_Counting(), stream=w.stream)],
     "Stream": [lambda w: w.stream, lambda w: cm.Stream.borrow(w.own(cm.Stream(0)))],
+    "Subset": [lambda w: cm.data.Rows("rows.npy")[[3, 1, 2]]],
     "Tokens": [lambda w: cm.data.Tokens("rows.npy", 4)],
 }
 
@@ -183,7 +208,7 @@ GOOD = {
     **dict.fromkeys(["obj", "out", "tree", "copy_to_async.dst"], World.buffer),
     **dict.fromkeys(["ptr", "memcpy.dst"], lambda w: w.fixed.memory.ptr),
     **dict.fromkeys(["event", "end"], World.timed_event),
-    **dict.fromkeys(["path", "paths", "paths_or_array"], "rows.npy"),
+    **dict.fromkeys(["path", "paths", "Rows.source"], "rows.npy"),
     **dict.fromkeys(["max_size", "release_threshold", "initial_size"], 8 * MIB),
     **dict.fromkeys(["offset", "rank", "usage", "handle_type", "shared_mem", "limit"], 0),
     **dict.fromkeys(
@@ -200,13 +225,17 @@ GOOD = {
     "attach.mode": "single",
     "backing": "auto",
     "block": 32,
+    "column": None,
     "config": cm.LaunchConfig(2, 32, cluster=2),
     "copy_from.src": lambda w: w.own(cm.PinnedHostBuffer.zeros(N)),
     "Device.borrow.handle": lambda w: cm.Device(0).handle,
+    "docs": _documents,
+    "Documents.source": lambda w: [np.arange(4, dtype="u1")],
     "DriverMemPool.attribute.attribute": "used_mem_high",
     "DriverMemPool.borrow.handle": lambda w: w.fixed.driver_pool.handle,
     "DriverMemPool.set_attribute.attribute": "reuse_allow_opportunistic",
     "dtype": "uint8",
+    "eos": None,
     "error": "unknown",
     "Event.borrow.handle": lambda w: w.fixed.event.handle,
     "fd": lambda w: w.fixed.fd,
@@ -228,6 +257,7 @@ GOOD = {
     "mode": "relaxed",
     "Module.borrow.handle": lambda w: w.fixed.module.handle,
     "name": "empty",
+    "offsets": None,
     "output": "cudamem",
     "owner": "someone",
     "PinnedHostBuffer.__dlpack__.stream": None,
@@ -235,14 +265,18 @@ GOOD = {
     "sleep.pinned": True,
     "record.path": "trace.csv",
     "reshape.shape": (-1, 2),
+    "rows": slice(1, None),
     "save.path": "saved.npy",
     "set_cache_config.config": 1,
     "source": lambda w: _rows(),
+    "sources": lambda w: [_rows(), _rows()],
     "state": lambda w: SPECIMENS["Loader"][0](w).state_dict(),
     "Stream.borrow.handle": lambda w: w.fixed.stream.handle,
     "text": PTX,
     "timeout": 5,
     "variable.name": "table",
+    "weights": None,
+    "Mix.weights": (1, 2),
 }
 
 
@@ -357,7 +391,7 @@ def _calls_of(cls):
 def public_calls():
     found = [getattr(m, name) for m in (cm, cm.data, cm.testing) for name in m.__all__]
     calls = []
-    for each in [*found, Prefetcher, type(cm.pinned_pool())]:
+    for each in [*found, Prefetcher, StatefulPrefetcher, Subset, type(cm.pinned_pool())]:
         if isinstance(each, type):
             if hasattr(each, "close") and each.__name__ not in SPECIMENS:
                 raise LookupError(f"add a way to make a {each.__name__} to SPECIMENS")
@@ -386,8 +420,11 @@ def follow_up(call, result, fixed):
             pass
     elif isinstance(result, Future):
         result.result(60)
-    elif isinstance(result, Iterator) or type(result).__name__ in ("Loader", "Prefetcher"):
+    elif isinstance(result, Iterator | cm.data.Loader | Prefetcher):
         list(islice(result, 2))
+    elif isinstance(result, cm.data.Mix | cm.data.Packed | cm.data.Padded | Subset):
+        with contextlib.suppress(TypeError):  # a subset of documents makes no batches
+            list(islice(cm.data.Loader(result, 2), 2))
     elif type(result).__name__ in SPECIMENS:
         repr(result)
 

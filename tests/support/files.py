@@ -97,18 +97,16 @@ def write_sharded(folder, shards, index=True):
 def read_column(source, index=0):
     """Every row of one output of a source, read the slow way from where its shards say."""
     column = source._columns[index]
-    rows = [np.empty((0, *column.shape), column.dtype)]
+    items = [np.empty(0, column.dtype)]
     for shard in column.shards:
         array = shard.array
         if array is None:
             with open(shard.path, "rb") as file:
                 file.seek(shard.offset)
-                data = file.read(shard.rows * shard.stride)
-            array = np.frombuffer(data, shard.dtype).reshape(shard.rows, *column.shape)
-        assert array.shape == (shard.rows, *column.shape)
-        assert array.dtype == shard.dtype
-        rows.append(array.astype(column.dtype))
-    return np.concatenate(rows, dtype=column.dtype)
+                array = np.frombuffer(file.read(shard.items * shard.dtype.itemsize), shard.dtype)
+        assert (array.size, array.dtype) == (shard.items, shard.dtype)
+        items.append(array.astype(column.dtype).ravel())
+    return np.concatenate(items, dtype=column.dtype).reshape(len(source), *source.shape)
 
 
 def open_descriptors():

@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 import cudamem as cm
-from cudamem.data.gathering import rows_at
+from cudamem.data.orders import Shuffled
 from support.buffers import assert_same
 
 
@@ -21,9 +21,13 @@ def saved(path, array):
     return path
 
 
+def rows_at(rows, seed, epoch, first, count):
+    return Shuffled(rows, seed, epoch).rows(first, count)
+
+
 def order(rows, seed=0, epoch=0):
     """The rows of a whole epoch. A seed of None keeps them in order."""
-    return rows_at(rows, seed, epoch, 0, rows) if rows else []
+    return list(range(rows)) if seed is None else rows_at(rows, seed, epoch, 0, rows)
 
 
 def lists(batches):

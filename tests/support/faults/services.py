@@ -293,6 +293,13 @@ def a_loader(kit):
 
 
 @scenario
+def padded_batches(kit):
+    docs = cm.data.Documents([[1], [2, 3], [4, 5, 6]])  # each wider than the staging before it
+    with cm.data.Loader(cm.data.Padded(docs), 1, prefetch=0, stream=kit.second) as loader:
+        same(np.concatenate([batch["input_ids"].to_host()[0] for batch in loader]), np.arange(1, 7))
+
+
+@scenario
 def prefetching(kit):
     with cm.data.prefetch(np.split(ROWS, 2), stream=kit.second) as batches:
         same(np.concatenate([batch.to_host() for batch in batches]), ROWS)
