@@ -5,6 +5,7 @@ from suite.libraries.cuda_bindings import CudaBindings
 from suite.libraries.cuda_core import CudaCore
 from suite.libraries.cudamem import Cudamem, CudamemTorch
 from suite.libraries.cupy import Cupy
+from suite.libraries.grain import Grain
 from suite.libraries.kvikio import Kvikio
 from suite.libraries.numba import Numba
 from suite.libraries.raw import RawDriver
@@ -12,6 +13,7 @@ from suite.libraries.rmm import Rmm
 from suite.libraries.safetensors import Safetensors
 from suite.libraries.torch import Torch
 from suite.libraries.torch_memory_saver import TorchMemorySaver
+from suite.libraries.transformers import Transformers
 
 LIBRARIES: dict[str, Library] = {
     library.name: library
@@ -28,5 +30,7 @@ LIBRARIES: dict[str, Library] = {
         Kvikio(),
         Safetensors(),
         TorchMemorySaver(),
+        Grain(),
+        Transformers(),
     )
 }

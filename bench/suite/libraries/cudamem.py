@@ -1,15 +1,29 @@
 """cudamem, with its default settings."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from suite.libraries.base import Guest, Library, Pool, Way
 from suite.libraries.torch import Torch
+from suite.model import Role
 
 _WAIT = "; buf.stream.synchronize()"
 _KERNEL = "kernel, config = cm.Module.from_ptx(code.PTX).function(code.NAME), cm.LaunchConfig(1, 1)"
 _LOADER = "loader = cm.data.Loader(source, n, shuffle=True)"
 _CLOSE = "loader.close()"
 _SLEEPERS = "pool = cm.MemPool(); buffers = [pool.allocate(n) for _ in range(count)]"
+_SOURCES = {
+    "tensors_from_file": "source",
+    "packed": "data.Packed(data.Documents(source), length)",
+    "packed_whole": "data.Packed(data.Documents(source), length, split=False)",
+    "padded": "data.Padded(data.Documents(source), length, multiple=8)",
+}
+
+
+def _loaders(module: str, output: str, role: Role) -> Iterator[Way]:
+    for work, source in _SOURCES.items():
+        loader = f"data.Loader({source}, n, shuffle=True, output={output!r})"
+        yield Way(work, "loader", "", role, f"data = {module}.data; loader = {loader}", _CLOSE)
 
 
 class Cudamem(Library):
@@ -40,6 +54,7 @@ class Cudamem(Library):
         Way("load_safetensors", "cm.load(path)"),
         Way("batches", "loader", setup=_LOADER, reset=_CLOSE),
         Way("batches_from_file", "loader", "from a file", "shown", _LOADER, _CLOSE),
+        *_loaders("cm", "cudamem", "shown"),
     )
 
     def names(self) -> dict[str, Any]:
@@ -72,4 +87,5 @@ class CudamemTorch(Guest):
             setup="loader = cudamem.data.Loader(source, n, shuffle=True, output='torch')",
             reset=_CLOSE,
         ),
+        *_loaders("cudamem", "torch", "subject"),
     )

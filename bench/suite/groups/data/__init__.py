@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from suite.groups.data import batches, loading, scale, tokens
+from suite.groups.data import batches, blocks, documents, loading, scale, tokens
 from suite.libraries.base import Library
 from suite.model import Case, Cell, Row, Settings
 
@@ -21,15 +21,17 @@ def rows(settings: Settings) -> list[Row]:
         for row in main
         if row.name in _THREADED
     ]
-    return [*main, *threaded, tokens.ROW, *scale.ROWS]
+    return [*main, *threaded, tokens.ROW, *documents.ROWS, blocks.ROW, *scale.ROWS]
 
 
 def cases(library: Library, settings: Settings) -> Iterator[Case]:
     """Yield the library's cases."""
     main = [*loading.cases(library, settings), *batches.cases(library, settings)]
     yield from main
+    yield from documents.cases(library, settings)
     if library.name == "cudamem":
         yield Case((tokens.ROW.name,), partial(tokens.measure, library, settings))
+        yield Case((blocks.ROW.name,), partial(blocks.measure, library, settings))
         judged = [case for case in main if case.role == "subject" and case.rows[0] in _THREADED]
         yield from (_with_threads(case, threads) for threads in _THREADS for case in judged)
         yield from scale.cases(library, settings)

@@ -16,7 +16,12 @@ from suite.timing import rates
 
 _DATA = 2 * GIB
 # For each kind of work: whether the source is a file, and the laps in an epoch.
-_WORKS = {"batches": (False, 1), "batches_from_file": (True, 1), "few_batches": (False, 4)}
+_WORKS = {
+    "batches": (False, 1),
+    "batches_from_file": (True, 1),
+    "few_batches": (False, 4),
+    "tensors_from_file": (True, 1),
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Batching:
     row: tuple[int, ...]
     size: int
     share: float
+    tensors: bool = False  # judged as PyTorch tensors from a file, and against the link alone
 
     def batch(self, settings: Settings) -> tuple[int, ...]:
         """Return a batch's shape."""
@@ -39,7 +45,12 @@ class Batching:
 
 
 RECORDS = Batching("batches_records", (4 * KIB,), 512, 0.6)
-_BATCHINGS = (Batching("batches_images", (3, 224, 224), 256, 0.75), RECORDS)
+_BATCHINGS = (
+    Batching("batches_images", (3, 224, 224), 256, 0.75),
+    RECORDS,
+    Batching("tensors_large_rows", (3, 256, 256), 128, 0.78, tensors=True),
+    Batching("tensors_small_rows", (3, 32, 32), 1024, 0.7, tensors=True),
+)
 
 
 def rows() -> list[Row]:
@@ -47,9 +58,10 @@ def rows() -> list[Row]:
     return [
         Row(
             b.name,
-            f"shuffled batches, {b.size} rows of {math.prod(b.row) // KIB} KiB",
+            f"shuffled {'tensors' if b.tensors else 'batches'}, "
+            f"{b.size} rows of {math.prod(b.row) // KIB} KiB",
             "GB/s",
-            (Target("speedup", b.share, "limit"), Target("speedup", None)),
+            (Target("speedup", b.share, "limit"), *[Target("speedup", None)] * (not b.tensors)),
         )
         for b in _BATCHINGS
     ]
@@ -59,7 +71,8 @@ def cases(library: Library, settings: Settings) -> Iterator[Case]:
     """Yield a case for each of the library's ways."""
     for batching in _BATCHINGS:
         yield from link.cases(library, [batching.name], settings)
-        for way in (way for work in _WORKS for way in library.ways_to(work)):
+        works = [work for work in _WORKS if work.startswith("tensors") == batching.tensors]
+        for way in (way for work in works for way in library.ways_to(work)):
             measure = partial(_measure, library, way, batching, settings)
             yield Case((batching.name,), measure, way.variant, library.role_of(way))
 
