@@ -100,8 +100,7 @@ class Documents(Stored):
         return np.concatenate(ends)
 
     def _cut(self, stored: Column, storage: Storage, scattered: bool) -> Reader:
-        average = int(self._offsets[-1]) // max(len(self._offsets) - 1, 1)
-        return Ragged(OpenColumn(storage, stored, average, scattered), self._offsets)
+        return Ragged(OpenColumn(storage, stored, 0, scattered), self._offsets)
 
 
 def _with_own_documents(part: Part) -> Part:

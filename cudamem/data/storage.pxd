@@ -55,7 +55,7 @@ cdef class OpenColumn:
     cdef Storage storage
     cdef list held
 
-    cdef Part part_of(self, object shard, object dtype, uint64_t run, bint scattered) except *
+    cdef Part part_of(self, object shard, object dtype, uint64_t width, bint scattered) except *
 
 
 cdef int read_spans(Spans*, Part** culprit) noexcept nogil

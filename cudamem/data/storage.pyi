@@ -13,4 +13,6 @@ class Storage:
 
 @final
 class OpenColumn:
-    def __new__(cls, storage: Storage, column: Column, run: int, scattered: bool) -> OpenColumn: ...
+    def __new__(
+        cls, storage: Storage, column: Column, width: int, scattered: bool
+    ) -> OpenColumn: ...

@@ -41,7 +41,7 @@ cdef enum:
     LOOKAHEAD = 4  # spans
     LONG_SPAN = 64 << 10  # page faults would read it from storage in several steps, and overshoot
 
-# Shorter runs are copied past the cache by any number of threads, as they cannot fill the bus.
+# Shorter rows are copied past the cache by any number of threads, as they cannot fill the bus.
 STREAMED_BELOW = 32 << 10
 
 
@@ -86,9 +86,12 @@ cdef class Storage:
 @cython.final
 @cython.no_gc
 cdef class OpenColumn:
-    """A column, for threads that read about `run` items at a time, `scattered` or in order."""
+    """A column, for threads that read rows of `width` items, `scattered` or in order.
 
-    def __cinit__(self, Storage storage not None, column, uint64_t run, bint scattered):
+    Documents have a width of 0. Their tokens are read again for the labels, so they stay cached.
+    """
+
+    def __cinit__(self, Storage storage not None, column, uint64_t width, bint scattered):
         cdef Part part
         self.storage, self.held = storage, []
         self.column.itemsize, self.column.unchecked = column.dtype.itemsize, &storage.unchecked
@@ -97,12 +100,12 @@ cdef class OpenColumn:
             if items + shard.items >= 2 ** 63:
                 raise ValueError(f"a source cannot have {items + shard.items} items")
             if shard.items and self.column.itemsize:
-                part = self.part_of(shard, column.dtype, run, scattered)
+                part = self.part_of(shard, column.dtype, width, scattered)
                 part.start, part.end = items, items + shard.items
                 items += shard.items
                 self.column.parts.push_back(part)
 
-    cdef Part part_of(self, object shard, object dtype, uint64_t run, bint scattered) except *:
+    cdef Part part_of(self, object shard, object dtype, uint64_t width, bint scattered) except *:
         cdef Part part
         cdef HostSide host
         cdef Storage storage = self.storage
@@ -129,8 +132,8 @@ cdef class OpenColumn:
             host = host_side(array)
             if host.layout.nbytes != shard.items * part.itemsize:
                 raise ValueError("the array has changed its size since the source was made")
-            part.streamed = is_plain(&host.layout) and not part.widen_from and (
-                thread_limit <= FEW_THREADS or run * part.itemsize < STREAMED_BELOW)
+            part.streamed = is_plain(&host.layout) and not part.widen_from and width and (
+                thread_limit <= FEW_THREADS or width * part.itemsize < STREAMED_BELOW)
             self.held.append(host)
         part.layout = &host.layout
         storage.in_memory |= part.in_memory

@@ -67,7 +67,7 @@ def _part(name: str, origin: Any, column: arrow.Flattened, shards: list[Shard]) 
 def arrow_file_part(file: File, use: Use, column: str | None) -> Part:
     """Return a column of an Arrow file. Its items are read from the file, and not from a map."""
     mapped = arrow.MappedFile(file)
-    name = choose_column(file.path, mapped.schema.names, column)
+    name = choose_column(file.path, mapped.names, column)
     where = f"{file.path}: column {name!r}"
     flat = arrow.flatten(
         where, mapped.schema.field(name).type, mapped.chunks(name), use is not Use.ROWS

@@ -9,7 +9,7 @@ import pytest
 from support import KIB, MIB
 from support.loaders import eventually, joined, lists, numbered, saved
 
-from cudamem.data import Documents, Loader, Mix, Packed, Padded, Rows, Tokens, ordering
+from cudamem.data import Documents, Loader, Mix, Packed, Padded, Rows, Tokens, ordering, storage
 from cudamem.data.fields import as_source
 
 
@@ -182,7 +182,9 @@ class TestBlocks:
     @pytest.mark.parametrize("how", ["read", "mapped", "by the user"])
     def test_the_next_window_is_read_ahead_and_no_more(self, tmp_path, monkeypatch, how):
         monkeypatch.setattr(ordering, "LANES", 2)
-        width = 64 * KIB if how == "read" else 4 * KIB
+        width = 4 * KIB
+        if how == "read":
+            monkeypatch.setattr(storage, "usable_memory", lambda: MIB)
         with open(path := tmp_path / "sparse", "wb") as file:
             file.truncate(256 * MIB)
         given = np.memmap(path, "u1", "r") if how == "by the user" else path

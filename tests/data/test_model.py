@@ -11,7 +11,7 @@ import pytest
 from support import source_model
 from support.documents import assert_batch, on_host
 
-from cudamem.data import Loader, ordering
+from cudamem.data import Loader, ordering, storage
 from cudamem.data.fields import as_source
 
 SEEDS = int(os.environ.get("CUDAMEM_TEST_SEEDS", 8))
@@ -32,6 +32,8 @@ def check(maker, kind, how, monkeypatch):
     source, rows, collate = maker.source(kind)
     seed, count = maker.number(0, 2**62), len(rows)
     weights = [maker.number(n == 0, 4) for n in range(count)] if how == "weights" else None
+    memory = maker.pick(0, 2**40)  # so that files are read, or mapped
+    monkeypatch.setattr(storage, "usable_memory", lambda: memory)
     monkeypatch.setattr(ordering, "LANES", LANES)
     monkeypatch.setattr(ordering, "BLOCK_BYTES", BLOCK * max(as_source(source)._row_bytes, 1))
 

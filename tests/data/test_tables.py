@@ -112,6 +112,18 @@ class TestArrowFiles:
         follow_advice(Documents, "a")
         assert read_documents(Documents("out.arrow")) == LISTS
 
+    def test_damage_anywhere_is_harmless_or_names_the_file(self, tmp_path, stream):
+        path = write_arrow(tmp_path / "a", {"ids": DOCS[:2]}, 4, stream)
+        good, refused = path.read_bytes(), 0
+        for place in range(0, len(good), 2):
+            path.write_bytes(good[:place] + b"\xff" * 2 + good[place + 2 :])
+            try:
+                assert len(read_documents(Documents(path))) <= 2
+            except ValueError as error:
+                assert str(error).startswith(str(path))
+                refused += 1
+        assert refused > 50
+
     def test_a_cut_anywhere_is_an_error(self, stream):
         write_arrow("a", {"ids": DOCS}, 4, stream)
         for size in range(os.path.getsize("a") - 8, 8, -8):

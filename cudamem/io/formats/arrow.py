@@ -23,13 +23,14 @@ class MappedFile:
             raise ImportError(
                 f"{file.path}: reading Arrow needs pyarrow; pip install 'cudamem[arrow]'"
             ) from None
-        self._file, self._errors = file, (pyarrow.ArrowException, OSError)
+        self._file, self._errors = file, (pyarrow.ArrowException, OSError, UnicodeError)
         self._whole = pyarrow.py_buffer(map_whole(file.path, file.descriptor))
         self._is_stream = not file.head.startswith(b"ARROW1")
         self._input = pyarrow.BufferReader(self._whole)
         opener = pyarrow.ipc.open_stream if self._is_stream else pyarrow.ipc.open_file
         try:
             self._reader = opener(self._input)
+            self.names: list[str] = self._reader.schema.names
         except self._errors as error:
             raise self._damaged(error) from None
         self.schema = self._reader.schema
@@ -141,21 +142,21 @@ class _Column:
         node, starts = getattr(chunk, "storage", chunk), _Starts(self._rows)
         for level, offset_type in enumerate(self._offset_types):
             self._note_nulls(node, starts)
+            values = self._values_of(node)
             if offset_type is None:
                 size = node.type.list_size
                 first, count = node.offset * size, len(node) * size
                 starts.scale(size)
             else:
-                offsets = self._offsets(node, offset_type, starts)
+                offsets = self._offsets(node, offset_type, len(values), starts)
                 first, count = int(offsets[0]), int(offsets[-1] - offsets[0])
                 if self._ragged:
                     starts.listed = offsets - first
                 else:
                     starts.scale(self._common_size(level, np.diff(offsets), starts))
-            node = node.values.slice(first, count)
-            node = getattr(node, "storage", node)
-            if len(node) < count:
+            if not first <= first + count <= len(values):
                 raise self._error(self._rows, "its record batch has too few values")
+            node = getattr(values, "storage", values).slice(first, count)
         self._note_nulls(node, starts)
         if len(node):
             self._values.append(self._view(node))
@@ -164,8 +165,15 @@ class _Column:
         self._rows += len(chunk)
         self._items += len(node)
 
-    def _buffer(self, node: Any, dtype: np.dtype[Any], count: int, skip: int) -> NDArray[Any]:
-        return self._checked(node.buffers()[1], dtype, skip + count)[skip:]
+    def _values_of(self, node: Any) -> Any:
+        try:
+            node.values.validate()
+        except ValueError as error:
+            raise self._error(self._rows, f"its record batch is damaged: {error}") from None
+        return node.values
+
+    def _buffer(self, node: Any, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
+        return self._checked(node.buffers()[1], dtype, node.offset + count)[node.offset :]
 
     def _checked(self, buffer: Any, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
         if buffer is None or count < 0 or buffer.size < count * dtype.itemsize:
@@ -181,13 +189,14 @@ class _Column:
     def _view(self, node: Any) -> NDArray[Any]:
         if self._dtype == np.bool_:
             return self._bits(node, 1)
-        return self._buffer(node, self._dtype, len(node), node.offset)
+        return self._buffer(node, self._dtype, len(node))
 
-    def _offsets(self, node: Any, dtype: np.dtype[Any], starts: "_Starts") -> NDArray[np.int64]:
+    def _offsets(
+        self, node: Any, dtype: np.dtype[Any], limit: int, starts: "_Starts"
+    ) -> NDArray[np.int64]:
         if not len(node):
             return np.zeros(1, np.int64)
-        offsets = self._buffer(node, dtype, len(node) + 1, node.offset).astype(np.int64)
-        limit = len(node.values)
+        offsets = self._buffer(node, dtype, len(node) + 1).astype(np.int64)
         bad = (offsets[1:] < offsets[:-1]) | (offsets[:-1] < 0) | (offsets[1:] > limit)
         if bad.any():
             at = int(bad.argmax())
