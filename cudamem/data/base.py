@@ -73,10 +73,13 @@ class Source:
         found = [*self._parts, *(part for each in self._inner for part in each._all_parts())]
         return list(dict.fromkeys(found))
 
+    def _is_stale(self) -> bool:
+        return any(part.is_stale() for part in self._parts)
+
     def _current(self) -> "Source":
         """Return it, or one like it over its files and tensors as they are now; or raise."""
         inner = tuple(each._current() for each in self._inner)
-        if inner == self._inner and not any(part.is_stale() for part in self._parts):
+        if inner == self._inner and not self._is_stale():
             return self
         try:
             fresh = type(self).__new__(type(self))._set_up(inner, *self._arguments)

@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudamem.data.columns import Shard
+from cudamem.data.owners import hold_memory
 from cudamem.data.parts import Part
+from cudamem.io.arrays import await_downloads
 from cudamem.io.formats.files import File
 from cudamem.runtime.host import copy_threads
 
@@ -53,8 +55,11 @@ def checked_offsets(offsets: NDArray[Any], name: str, tokens: int, where: str) -
 def offsets_after(eos: int, parts: Sequence[Part]) -> NDArray[np.int64]:
     """Return the offsets of documents that end with `eos`, or with their part."""
     pieces: list[tuple[int, Shard]] = []
-    part_ends, tokens = [], 0
+    part_ends, tokens, held = [], 0, []
     for part in parts:
+        if part.array is not None:
+            held.append(hold_memory(part.array, part.name))
+            await_downloads(part.array)
         for shard in part.shards:
             for start in range(0, shard.items, _SCANNED_AT_ONCE):
                 piece = shard.cut(start, min(_SCANNED_AT_ONCE, shard.items - start))

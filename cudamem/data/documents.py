@@ -17,7 +17,7 @@ from cudamem.data.sampling import parse_count
 from cudamem.data.sources import Stored, require_flat_tokens
 from cudamem.data.storage import OpenColumn, Storage
 from cudamem.data.tables import is_table
-from cudamem.io.arrays import await_downloads, on_gpu
+from cudamem.io.arrays import on_gpu
 
 _JOINED_AT_ONCE = 4096  # documents
 
@@ -61,9 +61,6 @@ class Documents(Stored):
             if part.shape != BLANK:
                 require_flat_tokens(part, "offsets and eos cut flat tokens into documents")
         if eos is not None:
-            for part in parts:
-                if part.array is not None:
-                    await_downloads(part.array)
             self._offsets = offsets_after(eos, parts)
         elif given is not None:
             self._offsets = self._given_offsets(given, parts)
@@ -74,6 +71,17 @@ class Documents(Stored):
         self._columns, self._forms = (column,), (RaggedRows(),)
         self._row_bytes = -(-column.stored_bytes // max(stored, 1))
         return stored if self._selection is None else len(self._selection)
+
+    def _is_stale(self) -> bool:
+        eos = self._arguments[4]
+        if (stale := super()._is_stale()) or eos is None:
+            return stale
+        # Nothing tells that an array has been refilled, so it is searched again.
+        refillable = any(
+            part.array is not None and (part.array.flags.writeable or not part.shards[0].path)
+            for part in self._parts
+        )
+        return refillable and not np.array_equal(offsets_after(eos, self._parts), self._offsets)
 
     def _given_offsets(self, given: Any, parts: list[Part]) -> NDArray[np.int64]:
         name, kept = "the offsets", None

@@ -123,6 +123,14 @@ class TestEndTokens:
         with pytest.raises(ValueError, match=r"a\.bin: it marks its own documents"):
             Documents(write_indexed("a", DOCS), eos=EOS)
 
+    def test_an_array_that_is_refilled_is_scanned_again(self):
+        tokens = np.array([5, 1, 6, 7, 1])
+        with Loader(Packed(Documents(tokens, eos=1), 5), 1) as loader:
+            list(loader)
+            tokens[:] = 8, 8, 8, 1, 1
+            [batch] = loader
+            assert batch["position_ids"].to_host().tolist() == [[0, 1, 2, 3, 0]]
+
     def test_a_file_that_is_written_again_is_scanned_again(self):
         np.save("a.npy", np.array([5, 1, 6, 7, 1]))
         with Loader(Padded(Documents("a.npy", eos=1)), 2) as loader:
