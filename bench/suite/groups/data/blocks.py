@@ -40,7 +40,6 @@ def measure(library: Library, settings: Settings) -> Iterator[Cell]:
             yield Cell(ROW.name, library.name, "", "subject", note="could not be made cold")
             return
         plain = files.read_through(path, _LONGEST_READ)
-        yield Cell(ROW.name, "read", "in sequence", "baseline", [plain])
         for source, variant, role in ((vast, "", "subject"), (path, "if it fits in RAM", "shown")):
             if not files.evict(path):
                 raise RuntimeError("the file has stayed in the page cache")
@@ -54,3 +53,4 @@ def measure(library: Library, settings: Settings) -> Iterator[Cell]:
                 epochs.check_rows(on_host, np.load(path, mmap_mode="r"), len(loader) // 8)
                 on_host.close()
             yield Cell(ROW.name, library.name, variant, role, rates(math.prod(shape), [seconds]))
+        yield Cell(ROW.name, "read", "in sequence", "baseline", [plain])
