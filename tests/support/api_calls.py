@@ -62,6 +62,7 @@ class Fixed:
         self.context = cuda.create("cuCtxCreate", 0, 0)
         cuda.get("cuCtxPopCurrent")
         np.save("rows.npy", np.arange(N, dtype="u1"))
+        np.save("tokens.npy", np.arange(N, dtype="u1") % 10)  # which no call is given to overwrite
         cm.save("named.safetensors", {"x": np.zeros(N, "u1")})
         self.checkpoints = cycle(["rows.npy", "named.safetensors", "rows.npy"])
         Path("kernel.ptx").write_text(PTX)
@@ -163,7 +164,7 @@ SPECIMENS = {
         lambda w: cm.DeviceBuffer.from_ptr(w.fixed.memory.ptr, N, owner=[w.fixed.memory]),
         _imported,
     ],
-    "Documents": [_documents, lambda w: cm.data.Documents("rows.npy", eos=9)],
+    "Documents": [_documents, lambda w: cm.data.Documents("tokens.npy", eos=9)],
     "DriverMemPool": [
         lambda w: w.pool(cm.DriverMemPool),
         lambda w: cm.DriverMemPool.borrow(w.fixed.driver_pool.handle, w.fixed.driver_pool),
@@ -184,7 +185,7 @@ SPECIMENS = {
     "MemPool": [World.pool, lambda w: w.pool(backing="slabs", debug=True)],
     "Mix": [lambda w: cm.data.Mix([_rows(), _rows()], [1, 2])],
     "Module": [lambda w: cm.Module.from_ptx(PTX)],
-    "Packed": [lambda w: cm.data.Packed(cm.data.Documents("rows.npy", eos=9), 8, split=False)],
+    "Packed": [lambda w: cm.data.Packed(cm.data.Documents("tokens.npy", eos=9), 8, split=False)],
     "Padded": [lambda w: cm.data.Padded(_documents(w))],
     "PinnedHostBuffer": [
         lambda w: cm.PinnedHostBuffer.zeros(N, mapped=True),
