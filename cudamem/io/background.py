@@ -72,7 +72,7 @@ def _write(
 ) -> None:
     def write(descriptor: int, in_order: bool) -> None:
         with snapshot:  # which need not wait for the sync
-            write_arrays(snapshot.arrays, descriptor, in_order, _require_wanted)
+            write_arrays(snapshot.arrays, descriptor, in_order, _require_wanted, snapshot.scratch)
 
     if claim.acquire(blocking=False):  # after Ctrl-C, the thread may have started or not
         wait(earlier)

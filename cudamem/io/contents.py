@@ -43,7 +43,9 @@ def _kind(source: object, array: Array) -> Kind:
         return "gpu"
     if isinstance(source, np.generic):
         return "scalar"
-    return "bytes" if isinstance(source, bytes) else "torch" if is_tensor(source) else "numpy"
+    if isinstance(source, (bytes, bytearray)):
+        return "bytes"
+    return "torch" if is_tensor(source) else "numpy"
 
 
 def _is_flat(tree: object) -> bool:

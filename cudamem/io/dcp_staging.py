@@ -19,7 +19,6 @@ from cudamem.io.arrays import await_downloads
 from cudamem.io.contents import readable
 from cudamem.io.snapshots import Snapshot
 
-_START_SECONDS = 1.0  # for PyTorch's thread to get to a state dict that it was given
 _PYTORCHS_THREADS = ("AsyncCheckpointExecutor", "ThreadPoolExecutor")  # each ends with its save
 
 
@@ -28,7 +27,7 @@ class _Staged(UserDict[str, Any]):
 
     def __init__(self, state: dict[str, Any], arrays: list[Any]) -> None:
         self._state, self._arrays = state, arrays
-        self.made = time.monotonic()
+        self.older_threads = set(threading.enumerate())
         self.user: threading.Thread | None = None
 
     @property
@@ -43,13 +42,25 @@ class _Staged(UserDict[str, Any]):
         return dict, (self.data,)
 
     def is_being_saved(self) -> bool:
-        if (user := self.user) is None:
-            return time.monotonic() < self.made + _START_SECONDS
-        mine = user is threading.current_thread()
-        return not mine and user.name.startswith(_PYTORCHS_THREADS) and user.is_alive()
+        user = self.user
+        if user is None or user is threading.current_thread():
+            return False
+        return user.name.startswith(_PYTORCHS_THREADS) and user.is_alive()
 
 
+# The latest of each thread that has staged one, by its identifier.
 _in_flight: "weakref.WeakValueDictionary[int, _Staged]" = weakref.WeakValueDictionary()
+
+
+def note_handover() -> None:
+    """Find the thread that PyTorch has started for this thread's state dict.
+
+    It may be long before that one uses it, since it may first have to start a process.
+    """
+    if (staged := _in_flight.get(threading.get_ident())) is not None:
+        for thread in set(threading.enumerate()) - staged.older_threads:
+            if staged.user is None and thread.name.startswith(_PYTORCHS_THREADS):
+                staged.user = thread
 
 
 def await_earlier_saves() -> None:
@@ -67,7 +78,7 @@ def _tensors(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
     seen.add(id(value))
     if isinstance(value, ShardedTensor):
         yield from (shard.tensor for shard in value.local_shards())
-    elif isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, (Mapping, list, tuple)):
         for item in value.values() if isinstance(value, Mapping) else value:
@@ -79,12 +90,21 @@ def _as_tensor(array: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
     return torch.from_numpy(array.view(carrier)).view(dtype)
 
 
+def _with_staged_shards(tensor: ShardedTensor, memo: dict[int, Any]) -> torch.Tensor:
+    """Its own deep copy ignores the memo, and so would clone the shards on the GPU."""
+    staged = torch.Tensor._make_wrapper_subclass(type(tensor), tensor.size(), dtype=tensor.dtype)
+    vars(staged).update(vars(tensor), _local_shards=copy.deepcopy(tensor.local_shards(), memo))
+    return staged
+
+
 def stage(state: dict[str, Any]) -> Any:
     """Return a deep copy of `state` whose tensors are on the CPU."""
     await_earlier_saves()
     tensors: list[torch.Tensor] = []
     arrays: list[Array] = []
-    for tensor in _tensors(state, set()):
+    found = list(_tensors(state, set()))
+    sharded = [tensor for tensor in found if isinstance(tensor, ShardedTensor)]
+    for tensor in (tensor for tensor in found if not isinstance(tensor, ShardedTensor)):
         with suppress(TypeError, BufferError):  # a sparse or quantized one copies itself
             arrays.append(readable(tensor._local_tensor if isinstance(tensor, DTensor) else tensor))
             tensors.append(tensor)
@@ -96,6 +116,7 @@ def stage(state: dict[str, Any]) -> Any:
         if isinstance(tensor, DTensor):
             staged = DTensor(staged, tensor._spec, requires_grad=False)
         memo[id(tensor)] = staged
+    memo |= {id(tensor): _with_staged_shards(tensor, memo) for tensor in sharded}
     result = _Staged(copy.deepcopy(state, memo), copies)
-    _in_flight[id(result)] = result
+    _in_flight[threading.get_ident()] = result
     return result

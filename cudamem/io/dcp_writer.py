@@ -76,6 +76,8 @@ class Writer(FileSystemWriter):  # type: ignore[misc]
     the new one is complete, and is then deleted.
     """
 
+    _synchronize_after_execute = True
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path)
 
@@ -86,6 +88,10 @@ class Writer(FileSystemWriter):  # type: ignore[misc]
     def stage(self, state_dict: dict[str, Any]) -> Any:
         """Return a snapshot of `state_dict`, once the previous `async_save` has finished."""
         return dcp_staging.stage(state_dict)
+
+    def synchronize_staging(self) -> None:
+        """Note the thread that `async_save` has just given the snapshot to."""
+        dcp_staging.note_handover()
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         """Make the folder."""
@@ -126,7 +132,10 @@ class Writer(FileSystemWriter):  # type: ignore[misc]
         write = partial(write_arrays, [_bytes(pickle.dumps(metadata))])
         write_atomically(str(self.path / f"{prefix}.metadata"), write)
         kept = {place.relative_path for place in places.values()}
-        for file in Path(self.path).glob(f"{prefix or '_'}_*.distcp"):
+        # Metadata of the other kind names the files that go, and a load prefers the shared kind.
+        stale = ".metadata" if prefix else "__*.metadata"
+        folder = Path(self.path)
+        for file in (*folder.glob(stale), *folder.glob(f"{prefix or '_'}_*.distcp")):
             if file.name not in kept:
                 with suppress(OSError):  # the checkpoint is complete all the same
                     file.unlink()

@@ -26,8 +26,8 @@ from cudamem.driver.errors import CudaError
 from cudamem.io.aliases import Array
 from cudamem.io.gpu_views import GpuView
 from cudamem.io.outputs import Output
-from cudamem.io.strides import dense_strides
-from cudamem.io.writing import Reading, packed_copy, shared_pinned
+from cudamem.io.strides import dense_strides, is_contiguous
+from cudamem.io.writing import Reading, packed_copy, scratch_bytes, shared_pinned
 from cudamem.memory.pool import MemPool, get_pool
 from cudamem.memory.reclaim import Loan
 from cudamem.runtime.stream import Stream
@@ -51,6 +51,8 @@ class Snapshot(ExitStack):
     def __init__(self, arrays: Sequence[Array], libraries: Collection[str], may_stay: bool) -> None:
         super().__init__()
         self.arrays = list(arrays)
+        self.scratch: dict[int, DeviceBuffer] = {}
+        """For `write_arrays`, which must not need GPU memory while a shortage waits for it."""
         self.callback(self.arrays.clear)
         torch = sys.modules.get("torch")
         users = {*libraries, *(["torch"] if torch and torch.cuda.is_initialized() else [])}
@@ -81,8 +83,14 @@ class Snapshot(ExitStack):
         places = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
         layouts = [_packed(view) if _is_sparse(view) else view for view in views]
         pairs = list(zip(layouts, places, strict=True))
-        if self._stays and (room := self._borrow(total, stream)) is not None:
+        dense = all(
+            is_contiguous(each.shape, each.strides, each.dtype.itemsize) for each in layouts
+        )
+        extra = 0 if dense else scratch_bytes()
+        if self._stays and (room := self._borrow(total + extra, stream)) is not None:
             _copy(views, room, places, stream)
+            if extra:
+                self.scratch[stream.device.ordinal] = room[total:]
             return [replace(view, memory=room[place]) for view, place in pairs]
         pinned = shared_pinned(total)
         memory = pinned.numpy()
@@ -103,7 +111,8 @@ class Snapshot(ExitStack):
         except MemoryError:
             pool.close()
             return None
-        for step in (Loan().close, pool.close, room.close, self.arrays.clear):  # the last first
+        steps = Loan().close, pool.close, room.close, self.scratch.clear, self.arrays.clear
+        for step in steps:  # the last first
             self.callback(step)
         return room
 
@@ -130,6 +139,8 @@ def _has_room(stream: Stream, nbytes: int, cached: int = 0) -> bool:
     """Return whether as much again would be left free, within any limit that the program has."""
     free, _ = stream.device.memory_info()
     pool = get_pool(stream.device)
+    if pool.asleep:  # the program has given its share of the GPU away
+        return False
     if pool.max_size is not None:
         free = min(free, pool.max_size - pool.stats().used_high)
     return nbytes <= free and 2 * nbytes + _SPARE_BYTES <= free + cached
@@ -139,13 +150,15 @@ def _copy(
     views: list[GpuView], room: DeviceBuffer | PinnedHostBuffer, places: list[slice], stream: Stream
 ) -> None:
     """The host waits, since the caller may go on to write the arrays on any stream."""
-    with Reading([view.memory for view in views], stream):
+    # What the default pool cached would be lost to libraries that have their own allocators.
+    with MemPool(stream.device) as pool, Reading([view.memory for view in views], stream):
         for view, place in zip(views, places, strict=True):
-            source = view.memory
             if _is_sparse(view):
-                source = DeviceBuffer(view.nbytes, stream=stream)
-                source.copy_from_async(view)
-            source.copy_to_async(room[place], stream)
+                with pool.allocate(view.nbytes, stream) as packed:
+                    packed.copy_from_async(view)
+                    packed.copy_to_async(room[place], stream)
+            else:
+                view.memory.copy_to_async(room[place], stream)
 
 
 def _download_through(

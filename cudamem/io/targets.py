@@ -1,5 +1,6 @@
 """The arrays that `load` is given to fill: finding their memory, and checking how they overlap."""
 
+import sys
 from collections.abc import Hashable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -44,6 +45,8 @@ def is_array(value: object) -> bool:
 
 def open_target(value: Any, stream: object) -> Target:
     """Return the memory of any library's array, or raise if it cannot be filled."""
+    if is_tensor(value):  # so that a backward pass that needs its old values raises
+        sys.modules["torch"].autograd.graph.increment_version(value)
     if is_dtensor(value):
         local, box = local_part(value)
         return Target(_memory(local, stream), tuple(value.shape), box)

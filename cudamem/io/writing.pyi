@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, final
 
 from numpy.typing import NDArray
@@ -14,10 +14,13 @@ WRITERS: int
 
 @final
 class Reading:
-    def __new__(cls, buffers: Iterable[DeviceBuffer], stream: Stream) -> Self: ...
+    def __new__(
+        cls, buffers: Iterable[DeviceBuffer], stream: Stream, scratch: DeviceBuffer | None = None
+    ) -> Self: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *exc_info: object) -> None: ...
 
+def scratch_bytes() -> int: ...
 def shared_pinned(nbytes: int) -> PinnedHostBuffer: ...
 def packed_copy(array: NDArray[Any]) -> NDArray[Any]: ...
 def write_arrays(
@@ -25,4 +28,5 @@ def write_arrays(
     descriptor: int,
     in_order: bool,
     poll: Callable[[], object] | None = None,
+    scratch: Mapping[int, DeviceBuffer] | None = None,
 ) -> None: ...

@@ -13,6 +13,7 @@ from cudamem.buffers.operation cimport (
     Operand,
     Operation,
     begin,
+    choose_stream,
     end,
     refuse_capture,
     use,
@@ -21,9 +22,10 @@ from cudamem.buffers.operation cimport (
 from cudamem.buffers.pinned cimport new_shared_pinned
 from cudamem.driver.cuda cimport CUresult
 from cudamem.driver.loader cimport check
-from cudamem.runtime.stream cimport Stream
+from cudamem.runtime.stream cimport Stream, stream_timeline
 from cudamem.runtime.sync.hazards cimport READ, WRITE
-from cudamem.runtime.sync.timeline cimport point_now
+from cudamem.runtime.sync.registry cimport OURS, SyncSet, Timeline, release_timeline
+from cudamem.runtime.sync.timeline cimport add_point, fence, point_now
 from cudamem.runtime.units cimport SMALL_PAGE
 from cudamem.transfer.file_writes cimport (
     FileWrite,
@@ -49,13 +51,28 @@ PIECE_BYTES = 4 << 20
 WRITERS = 16  # which wait for the disk, so the number of CPUs does not matter
 
 
+def scratch_bytes():
+    """Return the GPU memory that `write_arrays` needs on a device where an array is strided."""
+    return 2 * PIECE_BYTES
+
+
+cdef int _find_queued_work(Stream stream, SyncSet* points) except -1:
+    """Add all that is on a stream, since the user's own launches are not tracked."""
+    cdef Timeline* timeline = stream_timeline(stream)
+    add_point(points, point_now(timeline))
+    if timeline.kind.load() != OURS:  # which is known to be alive only now
+        fence(timeline)
+    release_timeline(timeline)
+    return 0
+
+
 @cython.final
 @cython.no_gc
 cdef class Reading:
     """A block in which `stream` may read `buffers`, which are of its device.
 
-    The stream first follows all earlier work on them, other libraries' too. The block ends when the
-    stream has finished.
+    The stream first follows all earlier work on them and on their own streams, other libraries'
+    too. The block ends when the stream has finished.
     """
 
     cdef Operation op
@@ -65,13 +82,15 @@ cdef class Reading:
     cdef Stream stream
     cdef DeviceBuffer scratch
 
-    def __cinit__(self, buffers, Stream stream not None):
+    def __cinit__(self, buffers, Stream stream not None, DeviceBuffer scratch=None):
         self.buffers, self.stream = [<DeviceBuffer?>buf for buf in buffers], stream
+        self.scratch = scratch
 
     def __enter__(self):
         cdef Buffer buf
         cdef CUresult status
-        if any([stream.is_capturing for stream in {each.stream for each in self.buffers}]):
+        cdef set own_streams = {choose_stream(each, None) for each in self.buffers}
+        if any([stream.is_capturing for stream in own_streams]):
             refuse_capture("saving")
         self.operands.resize(len(self.buffers) + 1)  # the last is for the staging memory
         begin(&self.op, self.stream, 0)
@@ -80,6 +99,8 @@ cdef class Reading:
             for buf in self.buffers:
                 use(&self.op, buf, READ, first_contents=False)
                 find_library_work(root_of(buf), &self.op.awaited)
+            for stream in own_streams:
+                _find_queued_work(stream, &self.op.awaited)
             with nogil:
                 status = wait_for_conflicts(&self.op)
             check(status, "ordering a save after the arrays' queued work")
@@ -103,7 +124,7 @@ cdef class Reading:
         self.buffers.append(staging)
         return use(&self.op, staging, WRITE, first_contents=False)
 
-    cdef int add_source(self, Source* source, object view, uint64_t piece) except -1:
+    cdef int add_source(self, Source* source, object view) except -1:
         cdef Py_ssize_t[MAX_DIMS] shape, strides
         cdef int axis, ndim = len(view.shape)
         for axis in range(ndim):
@@ -111,8 +132,9 @@ cdef class Reading:
         describe(&source.layout, <char*>(<DeviceBuffer?>view.memory)._ptr + <uint64_t>view.offset,
                  view.dtype.itemsize, ndim, shape, strides)
         source.lane = &self.lane
-        if not source.layout.axes.empty() and self.scratch is None:
-            self.scratch = DeviceBuffer.unpooled(2 * piece, stream=self.stream)
+        if not source.layout.axes.empty():
+            if self.scratch is None:
+                self.scratch = DeviceBuffer.unpooled(scratch_bytes(), stream=self.stream)
             self.lane.scratch = self.scratch._ptr
         return 0
 
@@ -193,7 +215,7 @@ cdef int _write(FileWrite* write, list arrays, dict readings, bint in_order, pol
             source.layout = host_side(array).layout
             source.lane = NULL
         else:
-            (<Reading>readings[array.device]).add_source(source, array, write.piece)
+            (<Reading>readings[array.device]).add_source(source, array)
         total += source.layout.nbytes
         source.end = total
         source += 1
@@ -202,10 +224,11 @@ cdef int _write(FileWrite* write, list arrays, dict readings, bint in_order, pol
     return _run(write, poll)
 
 
-def write_arrays(arrays, int descriptor, bint in_order, poll=None):
+def write_arrays(arrays, int descriptor, bint in_order, poll=None, scratch=None):
     """Write NumPy arrays and GpuViews to an empty file, in C order and the machine's byte order.
 
     With `in_order`, the file never has a gap. `poll` is called now and then, and may raise.
+    `scratch` may have an idle buffer of `scratch_bytes()` for a device, by its ordinal.
     """
     cdef FileWrite* write
     cdef list filled = [array for array in arrays if array.nbytes]
@@ -215,8 +238,9 @@ def write_arrays(arrays, int descriptor, bint in_order, poll=None):
     for array in filled:
         if not isinstance(array, np.ndarray):
             buffers.setdefault(array.device, []).append(array.memory)
+    scratch = scratch or {}
     with ExitStack() as stack:
-        readings = {device: stack.enter_context(Reading(group, Stream(device)))
+        readings = {device: stack.enter_context(Reading(group, Stream(device), scratch.get(device)))
                     for device, group in buffers.items()}
         write = new FileWrite()
         try:

@@ -1,9 +1,11 @@
 """The Writer for torch.distributed.checkpoint."""
 
 import errno
+import inspect
 import os
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import torchrun
@@ -86,6 +88,49 @@ def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path, monkeypatch, nth):
     dcp.async_save(state_of(3), storage_writer=Writer(tmp_path), no_dist=True).result()
     assert_holds(tmp_path, 3)
     assert len(os.listdir(tmp_path)) == 2
+
+
+def test_a_save_waits_for_one_whose_thread_is_slow_to_start(tmp_path, others):
+    writer, starting = Writer(tmp_path), threading.Event()
+    staged = writer.stage(state_of(1))
+    with ThreadPoolExecutor(1) as executor:  # as PyTorch's, while it starts a process
+        executor.submit(starting.wait, 60)
+        assert writer.should_synchronize_after_execute
+        writer.synchronize_staging()
+        waits = staged.is_being_saved()
+        second = others.submit(writer.stage, state_of(2))
+        starting.set()
+    assert waits and staged.user is not None and second.result(60)["step"] == 2
+
+
+def test_a_save_with_collectives_or_without_replaces_the_other_kind(tmp_path):
+    if "use_collectives" not in inspect.signature(dcp.save).parameters:
+        pytest.skip("needs a newer PyTorch")
+    for scale, together in enumerate([True, False, True]):
+        writer = Writer(tmp_path)
+        dcp.save(state_of(scale), storage_writer=writer, no_dist=True, use_collectives=together)
+        assert_holds(tmp_path, scale)
+        assert len(os.listdir(tmp_path)) == 2
+
+
+@pytest.mark.filterwarnings("ignore:Please use DTensor")
+def test_a_sharded_tensor_has_its_shards_in_the_snapshot(tmp_path, device):
+    from torch.distributed._shard.sharded_tensor import Shard, ShardedTensor, ShardMetadata
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    local = torch.arange(4.0).to(device)
+    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    try:
+        shard = Shard(local, ShardMetadata([0], [4], f"rank:0/{local.device}"))
+        staged = Writer(tmp_path).stage({"w": ShardedTensor._init_from_local_shards([shard], 4)})
+        local.zero_()
+        copy = staged["w"].local_shards()[0].tensor
+        assert copy.is_cpu and not copy.untyped_storage().resizable()  # as a clone would be
+        dcp.save(staged, storage_writer=Writer(tmp_path), no_dist=True)
+    finally:
+        torch.distributed.destroy_process_group()
+    dcp.load({"w": local}, storage_reader=Reader(tmp_path), no_dist=True)
+    assert local.tolist() == [0, 1, 2, 3]
 
 
 def test_a_snapshot_that_a_program_keeps_holds_nothing_up(tmp_path):

@@ -213,6 +213,18 @@ class TestOut:
             cm.load(path, out=out)
         assert not out["model"]["embed"].to_host().any()
 
+    def test_autograd_sees_that_a_tensor_has_changed(self, tmp_path):
+        torch = pytest.importorskip("torch")
+        layer = torch.nn.LayerNorm(3)
+        with torch.inference_mode():
+            untracked = torch.ones(3)
+        state = [layer.state_dict(), untracked]
+        cm.save(tmp_path / "state", state)
+        loss = layer.weight.square().sum()
+        cm.load(tmp_path / "state", out=state)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
     def test_a_list_takes_a_list_and_no_names(self, tmp_path):
         path = write_tree(tmp_path / "a", (Reference("key", "gpu"), 1))
         out = [np.zeros(5, "u4")]

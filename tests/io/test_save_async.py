@@ -86,6 +86,32 @@ def test_without_memory_for_a_snapshot_it_saves_at_once(path, monkeypatch):
     assert (np.load(path) == 7).all()
 
 
+def test_a_snapshot_on_the_gpu_is_written_without_more_memory_there(path, disk, place):
+    if not cm.testing.is_simulated():
+        pytest.skip("needs the simulator")
+    twins = Twins((9, 70), "f4", np.transpose)
+    future = cm.save_async(path, twins.array)
+    with cm.testing.fail("cuMemAlloc", error="out_of_memory", count=None):
+        disk.set()
+        future.result()
+    assert_same(np.load(path), twins.view)
+
+
+def test_a_snapshot_takes_nothing_from_the_programs_pool(path, place, pool):
+    twins = Twins((9, 70), "f4", lambda array: array[:, :3])
+    before = cm.Device().memory_info()[0]
+    with cm.use_pool(pool):
+        cm.save_async(path, twins.array).result()
+        assert pool.stats().reserved_current == 0
+        assert not cm.testing.is_simulated() or cm.Device().memory_info()[0] == before
+        pool.sleep()
+        try:
+            cm.save_async(path, twins.array).result()
+        finally:
+            pool.wake()
+    assert_same(np.load(path), twins.view)
+
+
 class TestOrder:
     def test_a_third_save_waits_for_the_first(self, path, disk, others):
         first, second = (cm.save_async(path, [number]) for number in (1, 2))

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import MIB, TESTS
+from support.buffers import held_briefly
 from support.files import assert_same, sample, torch_on_gpu, values_of
 from support.strided import Twins
 
@@ -179,6 +180,24 @@ def test_refusals_name_the_place(path, monkeypatch, call, make, error, message):
     with pytest.raises(error, match=message):
         call(path, make())
     assert os.listdir(path.parent) == []
+
+
+@pytest.mark.parametrize("kind", ["default", "ours", "handle"])
+def test_it_follows_the_users_work_on_a_buffers_own_stream(path, save, cuda, kind):
+    stream = cm.Stream()
+    buf = cm.DeviceBuffer.zeros(64, stream={"ours": stream, "handle": stream.handle}.get(kind))
+    buf.to_host()
+    with held_briefly(buf.stream):
+        cuda.call("cuMemsetD8Async", buf.ptr, 7, buf.nbytes, buf.stream.handle)
+        save(path, [buf])
+    assert (cm.load(path)[0].to_host() == 7).all()
+    buf.close()
+
+
+def test_a_bytearray_is_bytes(path, save):
+    tree = [bytearray(b"ab")]
+    save(path, tree)
+    assert cm.load(path, out=tree) == [b"ab"]
 
 
 def test_the_deepest_tree(path):
