@@ -17,7 +17,6 @@ except ModuleNotFoundError as _error:
         "To work in this one, make the editable install in docs/contributing.md."
     ) from None
 
-from cudamem.adapters.registry import get_include, install, uninstall
 from cudamem.buffers.device import DeviceBuffer, asbuffer, from_dlpack
 from cudamem.buffers.flags import HostFlags
 from cudamem.buffers.pinned import PinnedHostBuffer
@@ -103,6 +102,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from cudamem import data, testing
+    from cudamem.adapters.registry import get_include, install, uninstall
     from cudamem.buffers.managed import ManagedBuffer
     from cudamem.buffers.raw import PointerInfo, memcpy, memset, pointer_info
     from cudamem.io.loading import load
@@ -130,6 +130,7 @@ if TYPE_CHECKING:
 else:
     # These are not worth their import time to a program that does not use them.
     _ON_DEMAND = {
+        "adapters.registry": ["get_include", "install", "uninstall"],
         "buffers.managed": ["ManagedBuffer"],
         "buffers.raw": ["PointerInfo", "memcpy", "memset", "pointer_info"],
         "cli.notebook": ["load_ipython_extension", "unload_ipython_extension"],

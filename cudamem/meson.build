@@ -9,9 +9,13 @@ cython_args = [
     'embedsignature.format=clinic',
   ]),
 ]
+# `rep stos` is slow to start and to read back, which cost a fifth of a cached allocation.
+tuning = meson.get_compiler('cpp').get_supported_arguments(
+  '-mmemset-strategy=vector_loop:512:noalign,libcall:-1:noalign',
+)
 extension = {
   'cython_args': cython_args,
-  'cpp_args': ['-fno-plt', '-Wno-unused-function'],
+  'cpp_args': ['-fno-plt', '-Wno-unused-function'] + tuning,
   'dependencies': [dependency('threads'), dependency('dl')],
   'include_directories': [cuda_inc, numpy_inc, include_directories('include', '../include')],
   'install': true,

@@ -101,6 +101,9 @@ class Cell:
     wrong_bytes: bool = False
     paired: bool = False  # took turns with the row's subject, so their samples match one to one
 
+    def __post_init__(self) -> None:
+        self.samples = [float(sample) for sample in self.samples]  # JSON refuses NumPy's
+
     @property
     def name(self) -> str:
         """The library and its variant."""

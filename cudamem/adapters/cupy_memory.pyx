@@ -8,10 +8,11 @@ from libc.stdint cimport intptr_t, uint64_t, uintptr_t
 
 from cudamem.adapters.client cimport Client, ClientMemory
 from cudamem.adapters.native_client cimport client_device, client_free, client_record
-from cudamem.buffers.pinned cimport new_shared_pinned
+from cudamem.buffers.pinned cimport new_pinned_bytes
 from cudamem.driver.cuda cimport CUresult, CUstream
 from cudamem.driver.guards cimport ScopeGuard
 from cudamem.driver.loader cimport check, forked, warn
+from cudamem.memory.allocator.allocation cimport SHARED_SLABS
 from cudamem.memory.allocator.blocks cimport Arena
 from cudamem.memory.allocator.trimming cimport lock_arena, wait_for_frees
 from cudamem.memory.pool_base cimport Pool
@@ -232,7 +233,7 @@ def malloc_pinned(uint64_t size):
     if _cuda is None:
         raise RuntimeError("call cudamem.install('cupy') first")
     try:
-        block.buffer = new_shared_pinned(size)
+        block.buffer = new_pinned_bytes(size, SHARED_SLABS)
     except OutOfMemoryError as error:
         # The one error on which CuPy falls back to a pageable copy.
         raise _cuda.runtime.CUDARuntimeError(2) from error

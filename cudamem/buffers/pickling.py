@@ -1,11 +1,14 @@
 """The stored form of a buffer. Pickles name `restore` by this module's path, so both must stay."""
 
-from typing import Any
+from __future__ import annotations
 
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any
 
 from cudamem.buffers.flags import HostFlags
 from cudamem.driver.loader import device_count
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 # Each kind is stored in the first format that had it, so that the most releases can load it.
 VERSION = 1

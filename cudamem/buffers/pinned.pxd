@@ -1,5 +1,6 @@
 from cudamem.buffers.base cimport Buffer
 from cudamem.buffers.items cimport ItemType
+from cudamem.memory.allocator.allocation cimport Backing
 
 
 cdef class PinnedHostBuffer(Buffer):
@@ -8,4 +9,4 @@ cdef class PinnedHostBuffer(Buffer):
 
 cdef PinnedHostBuffer new_pinned(object shape, ItemType item)
 cdef object as_requested(object array, object dtype, object copy)
-cdef PinnedHostBuffer new_shared_pinned(object nbytes)
+cdef PinnedHostBuffer new_pinned_bytes(object nbytes, Backing backing)

@@ -42,7 +42,6 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, cu
-from cudamem.memory.allocator.allocation cimport SHARED_SLABS
 from cudamem.memory.pinned cimport the_pinned_pool
 from cudamem.memory.resource cimport Resource
 from cudamem.memory.unpooled cimport registered_memory, write_combined_memory
@@ -91,10 +90,10 @@ cdef inline int _flags(bint portable, bint mapped, bint write_combined) noexcept
     return _PORTABLE * portable | _MAPPED * mapped | _WRITE_COMBINED * write_combined
 
 
-cdef PinnedHostBuffer new_shared_pinned(object nbytes):
-    """For a library whose own pinned memory a fork would share."""
+cdef PinnedHostBuffer new_pinned_bytes(object nbytes, Backing backing):
+    """For memory that a fork, such as a DataLoader's, should not copy."""
     cdef PinnedHostBuffer pin = PinnedHostBuffer.__new__(PinnedHostBuffer)
-    pin._allocation.backing = SHARED_SLABS
+    pin._allocation.backing = backing
     _allocate(pin, nbytes, BYTE, _PORTABLE)
     return pin
 

@@ -1,10 +1,14 @@
 """Checking that NumPy has stored a value as it was given. It wraps and cuts in silence."""
 
+from __future__ import annotations
+
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
 def is_complex(dtype: np.dtype[Any]) -> bool:

@@ -125,8 +125,11 @@ cdef class Gathering:
                 work.end = job.pieces
                 job.works.push_back(work)
 
-    def start(self, Buffer staging, int most_helpers=64):
-        """Begin to fill pinned memory, which may be None if there are no arrays."""
+    def start(self, Buffer staging, int most_helpers=12):
+        """Begin to fill pinned memory, which may be None if there are no arrays.
+
+        More helpers than the default slow the link down.
+        """
         cdef Job* job = self.job
         cdef size_t number, index
         require_driver()

@@ -2,8 +2,6 @@ from typing import final
 
 from cudamem.data.columns import Column
 
-STREAMED_BELOW: int
-
 @final
 class Storage:
     def __new__(cls, file_bytes: int) -> Storage: ...

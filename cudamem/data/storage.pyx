@@ -41,9 +41,6 @@ cdef enum:
     LOOKAHEAD = 4  # spans
     LONG_SPAN = 64 << 10  # page faults would read it from storage in several steps, and overshoot
 
-# Shorter rows are copied past the cache by any number of threads, as they cannot fill the bus.
-STREAMED_BELOW = 32 << 10
-
 
 @cython.final
 @cython.no_gc
@@ -132,8 +129,8 @@ cdef class OpenColumn:
             host = host_side(array)
             if host.layout.nbytes != shard.items * part.itemsize:
                 raise ValueError("the array has changed its size since the source was made")
-            part.streamed = is_plain(&host.layout) and not part.widen_from and width and (
-                thread_limit <= FEW_THREADS or width * part.itemsize < STREAMED_BELOW)
+            part.streamed = (is_plain(&host.layout) and not part.widen_from and width
+                             and thread_limit <= FEW_THREADS)
             self.held.append(host)
         part.layout = &host.layout
         storage.in_memory |= part.in_memory

@@ -63,6 +63,13 @@ def import_strided(source, stream):
             array.item_shape or (array.layout.nbytes // array.item.size,), array.item_strides)
 
 
+def borrow_bytes(address, nbytes, owner, device):
+    """Return a buffer of another library's memory, which that may be using on any stream."""
+    cdef DeviceBuffer buf = DeviceBuffer.from_ptr(address, nbytes, owner=owner, device=device)
+    buf._imported = True
+    return buf
+
+
 def host_view(source):
     """Return a NumPy view of `source`, or None if it is not host memory."""
     return host_array(untracked(source))

@@ -23,9 +23,10 @@ _abandoned = threading.Event()
 
 
 def await_saves(path: str) -> None:
-    """Wait for the saves to a file, or into a folder, that have been started."""
+    """Wait for the saves to a file, or into a folder or that of an index, that have started."""
     if _pending:
-        inside = os.path.join(os.path.realpath(path), "")
+        place = os.path.dirname(path) if path.endswith(".json") else path
+        inside = os.path.join(os.path.realpath(place), "")
         wait([save for save, target in _pending.copy().items() if f"{target}/".startswith(inside)])
 
 

@@ -1,24 +1,39 @@
 """What a save puts in its file: a header, and then the arrays that it describes."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from cudamem.buffers.device import DeviceBuffer
-from cudamem.buffers.interop.tensors import is_tensor, resolved
+from cudamem.buffers.interop.tensors import is_tensor, plain, resolved
 from cudamem.io import trees
 from cudamem.io.aliases import Array, Placement, store_once
-from cudamem.io.arrays import host_view, native_dtype, on_gpu
+from cudamem.io.arrays import borrow_bytes, host_view, native_dtype, on_gpu
 from cudamem.io.formats import npy, safetensors
 from cudamem.io.gpu_views import GpuView
 from cudamem.io.shards import is_dtensor, local_part
+from cudamem.io.strides import bounds
 from cudamem.io.trees import Kind, Reference, TreePath, blaming, label
+
+
+def _tensor_view(tensor: Any) -> GpuView:
+    """DLPack takes three times as long, to order one stream. A `Reading` follows them all."""
+    if sys.modules["torch"].cuda.is_current_stream_capturing():
+        raise RuntimeError("saving cannot be captured in a graph")
+    dtype = native_dtype(str(tensor.dtype).removeprefix("torch."))
+    shape, strides = tuple(tensor.shape), tuple([n * dtype.itemsize for n in tensor.stride()])
+    _, nbytes = bounds(shape, strides, dtype.itemsize)
+    memory = borrow_bytes(tensor.data_ptr(), nbytes, tensor, tensor.get_device())
+    return GpuView(memory, dtype, shape, strides, 0)
 
 
 def readable(source: Any) -> Array:
     """Return a view of any library's array, or raise TypeError or ValueError."""
     source = resolved(source)
+    if is_tensor(source) and source.is_cuda:
+        return _tensor_view(plain(source))
     if on_gpu(source):
         return GpuView.of_array(source)
     array = host_view(source)
@@ -96,9 +111,12 @@ class Contents:
     def _visit(self, path: TreePath, leaf: Any, found: dict[TreePath, tuple[Array, Kind]]) -> Any:
         if trees.is_plain(leaf):
             return leaf
-        with blaming(f"tree{label(path)}"):
+        try:
             array = self._open(leaf)
             safetensors.dtype_code(native_dtype(array.dtype))
+        except (TypeError, ValueError):
+            with blaming(f"tree{label(path)}"):  # only now, since training waits for this loop
+                raise
         found[path] = array, _kind(leaf, array)
         return None
 

@@ -1,11 +1,13 @@
 """A writer for torch.distributed.checkpoint that moves the bytes with cudamem."""
 
+import fnmatch
 import io
+import itertools
 import os
 import pickle
+import threading
 from contextlib import suppress
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,12 @@ from cudamem.io.aliases import Array
 from cudamem.io.atomic import write_atomically
 from cudamem.io.contents import readable
 from cudamem.io.writing import write_arrays
+
+# With a stager other than ours, saves to one folder may overlap, each on its own thread.
+_numbers = itertools.count(1)
+_this_save = threading.local()  # its number, and the files that were there when it began
+_latest: dict[str, int] = {}  # the number of the save that each metadata file is from
+_finishing = threading.Lock()
 
 
 class _AroundTheGap(io.RawIOBase):
@@ -97,6 +105,7 @@ class Writer(FileSystemWriter):  # type: ignore[misc]
         """Make the folder."""
         dcp_staging.await_earlier_saves()
         self.path.mkdir(parents=True, exist_ok=True)
+        _this_save.number, _this_save.older = next(_numbers), set(os.listdir(self.path))
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
@@ -123,19 +132,27 @@ class Writer(FileSystemWriter):  # type: ignore[misc]
         return future
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        """Replace the metadata in one step, and then delete the files that it does not name."""
+        """Replace the metadata in one step, and then delete the earlier checkpoint's files."""
         places = {result.index: result.storage_data for rank in results for result in rank}
         metadata.storage_data, metadata.storage_meta = places, self.storage_meta()
         if hasattr(metadata, "version"):
             metadata.version = filesystem.CURRENT_DCP_VERSION
         prefix = self._own_prefix()
         write = partial(write_arrays, [_bytes(pickle.dumps(metadata))])
-        write_atomically(str(self.path / f"{prefix}.metadata"), write)
-        kept = {place.relative_path for place in places.values()}
-        # Metadata of the other kind names the files that go, and a load prefers the shared kind.
-        stale = ".metadata" if prefix else "__*.metadata"
-        folder = Path(self.path)
-        for file in (*folder.glob(stale), *folder.glob(f"{prefix or '_'}_*.distcp")):
-            if file.name not in kept:
-                with suppress(OSError):  # the checkpoint is complete all the same
-                    file.unlink()
+        files = {place.relative_path for place in places.values()}
+        target = os.path.realpath(self.path / f"{prefix}.metadata")
+        with _finishing:
+            if _this_save.number < _latest.get(target, 0):  # a later save has overtaken it
+                unused = files
+            else:
+                write_atomically(target, write)
+                _latest[target] = _this_save.number
+                # Metadata of the other kind names the same files, and a load prefers the shared.
+                patterns = f"{prefix or '_'}_*.distcp", ".metadata" if prefix else "__*.metadata"
+                unused = {
+                    name for each in patterns for name in fnmatch.filter(_this_save.older, each)
+                }
+                unused -= files
+        for name in unused:
+            with suppress(OSError):  # the checkpoint is complete all the same
+                (self.path / name).unlink()

@@ -27,9 +27,10 @@ from cudamem.io.aliases import Array
 from cudamem.io.gpu_views import GpuView
 from cudamem.io.outputs import Output
 from cudamem.io.strides import dense_strides, is_contiguous
-from cudamem.io.writing import Reading, packed_copy, scratch_bytes, shared_pinned
+from cudamem.io.writing import Reading, packed_copy, scratch_bytes, unforked_pinned
 from cudamem.memory.pool import MemPool, get_pool
 from cudamem.memory.reclaim import Loan
+from cudamem.memory.use_pool import use_pool
 from cudamem.runtime.stream import Stream
 
 _ALIGNMENT = 256
@@ -38,6 +39,7 @@ _SPARE_BYTES = 512 * 2**20  # for what cannot wait, such as a library that is st
 
 # Libraries keep a stream's handle with the memory that they cache for it, so these stay open.
 _streams: dict[int, Stream] = {}
+_pools: dict[int, MemPool] = {}  # mapping their pages takes ten times as long as the copy
 _last_lent: dict[int, int] = {}  # bytes on each device, which a library probably still caches
 
 
@@ -92,7 +94,7 @@ class Snapshot(ExitStack):
             if extra:
                 self.scratch[stream.device.ordinal] = room[total:]
             return [replace(view, memory=room[place]) for view, place in pairs]
-        pinned = shared_pinned(total)
+        pinned = unforked_pinned(total)
         memory = pinned.numpy()
         if not _download_through(self._lender, views, pinned, places, stream):
             _copy(views, pinned, places, stream)
@@ -102,17 +104,18 @@ class Snapshot(ExitStack):
         ]
 
     def _borrow(self, nbytes: int, stream: Stream) -> DeviceBuffer | None:
-        """A pool of its own leaves the program's cache alone, and gives everything back."""
-        if not _has_room(stream, nbytes):
+        """A pool of its own leaves the program's cache alone, and a shortage empties it."""
+        pool = _pool(stream)
+        if not _has_room(stream, nbytes, pool.stats().cached):
+            pool.trim_to(0)
             return None
-        pool = MemPool(stream.device)
+        pool.release_threshold = get_pool(stream.device).release_threshold
         try:
-            room = pool.allocate(nbytes, stream, owner="save_async")
+            with use_pool(pool):  # so that the libraries' own calls empty its cache too
+                room = pool.allocate(nbytes, stream, owner="save_async")
         except MemoryError:
-            pool.close()
             return None
-        steps = Loan().close, pool.close, room.close, self.scratch.clear, self.arrays.clear
-        for step in steps:  # the last first
+        for step in (Loan().close, room.close, self.scratch.clear, self.arrays.clear):  # last first
             self.callback(step)
         return room
 
@@ -122,8 +125,16 @@ def _stream(device: int) -> Stream:
         with suppress(CudaError):  # the device has been reset
             _streams[device].query()
             return _streams[device]
+    _pools.pop(device, None)
     _streams[device] = Stream(device)
     return _streams[device]
+
+
+def _pool(stream: Stream) -> MemPool:
+    device = stream.device.ordinal
+    if device not in _pools:
+        _pools[device] = MemPool(device)
+    return _pools[device]
 
 
 def _is_sparse(view: GpuView) -> bool:
@@ -137,21 +148,24 @@ def _packed(view: GpuView) -> GpuView:
 
 def _has_room(stream: Stream, nbytes: int, cached: int = 0) -> bool:
     """Return whether as much again would be left free, within any limit that the program has."""
-    free, _ = stream.device.memory_info()
+    free = stream.device.memory_info()[0] + cached
     pool = get_pool(stream.device)
     if pool.asleep:  # the program has given its share of the GPU away
         return False
     if pool.max_size is not None:
         free = min(free, pool.max_size - pool.stats().used_high)
-    return nbytes <= free and 2 * nbytes + _SPARE_BYTES <= free + cached
+    return 2 * nbytes + _SPARE_BYTES <= free
 
 
 def _copy(
     views: list[GpuView], room: DeviceBuffer | PinnedHostBuffer, places: list[slice], stream: Stream
 ) -> None:
     """The host waits, since the caller may go on to write the arrays on any stream."""
-    # What the default pool cached would be lost to libraries that have their own allocators.
-    with MemPool(stream.device) as pool, Reading([view.memory for view in views], stream):
+    with ExitStack() as stack:
+        if any(map(_is_sparse, views)):
+            # What the default pool cached would be lost to libraries with their own allocators.
+            pool = stack.enter_context(MemPool(stream.device))
+        stack.enter_context(Reading([view.memory for view in views], stream))
         for view, place in zip(views, places, strict=True):
             if _is_sparse(view):
                 with pool.allocate(view.nbytes, stream) as packed:

@@ -1,6 +1,7 @@
 """The arithmetic of shapes and strides, which count bytes, for arrays in files and in memory."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 from typing import TypeAlias
 
@@ -24,6 +25,7 @@ def dense_strides(shape: Axes, itemsize: int, order: Axes | None = None) -> Axes
     return tuple(strides)
 
 
+@lru_cache(1024)
 def is_contiguous(shape: Axes, strides: Axes, itemsize: int) -> bool:
     """Return whether the items follow one another in C order."""
     steps = zip(shape, strides, dense_strides(shape, itemsize), strict=True)
@@ -35,6 +37,7 @@ def memory_order(strides: Axes) -> Axes:
     return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
 
 
+@lru_cache(1024)
 def bounds(shape: Axes, strides: Axes, itemsize: int) -> tuple[int, int]:
     """Return the lowest byte of the items and the one after their highest, from the first item."""
     if 0 in shape:

@@ -9,7 +9,7 @@ import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import count
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -134,7 +134,8 @@ def encode(skeleton: Any) -> str:
 
 def _encode(value: Any) -> Any:
     if isinstance(value, Reference):
-        return {"array": {name: item for name, item in asdict(value).items() if item is not None}}
+        fields = vars(value) | {"view": value.view and vars(value.view)}
+        return {"array": {name: item for name, item in fields.items() if item is not None}}
     if isinstance(value, dict):
         node = {_mapping_tag(value): [[_encode(key), _encode(item)] for key, item in value.items()]}
         if hasattr(value, "_metadata"):

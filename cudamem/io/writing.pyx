@@ -19,9 +19,10 @@ from cudamem.buffers.operation cimport (
     use,
     wait_for_conflicts,
 )
-from cudamem.buffers.pinned cimport new_shared_pinned
+from cudamem.buffers.pinned cimport new_pinned_bytes
 from cudamem.driver.cuda cimport CUresult
 from cudamem.driver.loader cimport check
+from cudamem.memory.allocator.allocation cimport UNFORKED_SLABS
 from cudamem.runtime.stream cimport Stream, stream_timeline
 from cudamem.runtime.sync.hazards cimport READ, WRITE
 from cudamem.runtime.sync.registry cimport OURS, SyncSet, Timeline, release_timeline
@@ -139,9 +140,9 @@ cdef class Reading:
         return 0
 
 
-def shared_pinned(nbytes):
-    """Return pinned bytes that a fork, such as a DataLoader's, does not have to copy."""
-    return new_shared_pinned(nbytes)
+def unforked_pinned(nbytes):
+    """Return pinned bytes that a fork, such as a DataLoader's, does not get, and so need not copy."""
+    return new_pinned_bytes(nbytes, UNFORKED_SLABS)
 
 
 def packed_copy(array):
@@ -172,7 +173,7 @@ cdef object _staging(FileWrite* write, dict readings):
     cdef Buffer pinned
     if readings:
         with suppress(MemoryError):  # no reason to lose a checkpoint
-            pinned = new_shared_pinned(nbytes)
+            pinned = new_pinned_bytes(nbytes, UNFORKED_SLABS)
             write.staging = <char*>pinned._ptr
             for reading in readings.values():
                 (<Reading>reading).add_staging(pinned)

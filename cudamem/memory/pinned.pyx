@@ -3,7 +3,7 @@
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
 from cudamem.driver.guards cimport ScopeGuard
 from cudamem.driver.loader cimport require_driver
-from cudamem.memory.allocator.allocation cimport SHARED_SLABS, SLABS, Allocation
+from cudamem.memory.allocator.allocation cimport SHARED_SLABS, SLABS, UNFORKED_SLABS, Allocation
 from cudamem.memory.allocator.arena cimport (
     Request,
     Shortage,
@@ -48,8 +48,9 @@ cdef class PinnedPool(Pool):
     cdef int do_allocate(self, Allocation* allocation, Stream stream) except -1:
         # No timeline: the host writes at once, so only memory whose work has finished will do.
         cdef Request request = Request(allocation.nbytes, NULL, NULL, SLABS, 0)
-        if allocation.backing == SHARED_SLABS:
-            request.backing, request.nbytes = SHARED_SLABS, round_up(request.nbytes, SMALL_PAGE)
+        if allocation.backing in (SHARED_SLABS, UNFORKED_SLABS):  # every block suits direct I/O
+            request.backing = allocation.backing
+            request.nbytes = round_up(request.nbytes, SMALL_PAGE)
         cdef Block* block = allocate_cached(self._arena, &request)
         if block == NULL:
             request.context = any_device().context

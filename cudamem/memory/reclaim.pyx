@@ -28,10 +28,9 @@ from cudamem.runtime.sync.release_queue cimport (
     release_due,
     wait_for_queued_work,
 )
-from cudamem.runtime.threads cimport in_host_function, python_is_running, release_gil
+from cudamem.runtime.threads cimport file_writes, in_host_function, python_is_running, release_gil
 from cudamem.runtime.units cimport seconds
 from cudamem.runtime.upcalls cimport empty_library_caches, upcalls
-from cudamem.transfer.file_writes cimport writes_running
 
 import gc
 
@@ -94,7 +93,7 @@ cdef bint _wait_for_loans(Caller caller) noexcept nogil:
         _gil = release_gil()
     while _loans.load() and seconds() - active < SECONDS_TO_RELEASE:
         usleep(PAUSE_US)
-        if writes_running.load():
+        if file_writes.load():
             active = seconds()
     return True
 

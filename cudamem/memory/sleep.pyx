@@ -12,7 +12,7 @@ from libcpp.vector cimport vector
 from cudamem.driver.cuda cimport CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS, CUresult, CUstream
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard
 from cudamem.driver.loader cimport check, forked
-from cudamem.memory.allocator.allocation cimport SHARED_SLABS, Allocation
+from cudamem.memory.allocator.allocation cimport UNFORKED_SLABS, Allocation
 from cudamem.memory.allocator.arena cimport Shortage
 from cudamem.memory.allocator.blocks cimport Arena
 from cudamem.memory.allocator.pages cimport close_pages, mapped_runs, open_pages
@@ -77,7 +77,7 @@ cdef class PinnedChunk:
 
     def __cinit__(self, uint64_t nbytes):
         cdef PinnedPool pool = the_pinned_pool()
-        self.allocation.nbytes, self.allocation.backing = nbytes, SHARED_SLABS
+        self.allocation.nbytes, self.allocation.backing = nbytes, UNFORKED_SLABS
         pool.do_allocate(&self.allocation, None)
         self.pool = pool
 

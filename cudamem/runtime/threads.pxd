@@ -8,6 +8,7 @@ cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
 cdef atomic[size_t] host_functions  # Python ones, queued or running; it rises only under the GIL
+cdef atomic[int] file_writes  # that native threads are doing now
 
 cdef void become_host_function_thread() noexcept nogil
 cdef bint in_host_function() noexcept nogil

@@ -35,8 +35,6 @@ cdef cppclass FileWrite:
     atomic[int] outcome  # as a reader's
     atomic[int] status  # the driver's
 
-cdef atomic[int] writes_running
-
 cdef int reserve(int descriptor, uint64_t nbytes) noexcept nogil
 cdef void start_write(FileWrite*) noexcept
 cdef bint write_for(FileWrite*, double duration) noexcept nogil

@@ -15,7 +15,7 @@ from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked, relax_capture_mode
 from cudamem.runtime.sync.registry cimport enter_context
 from cudamem.runtime.sync.timeline cimport stream_synchronize
-from cudamem.runtime.threads cimport Workers
+from cudamem.runtime.threads cimport Workers, file_writes
 from cudamem.runtime.units cimport seconds
 from cudamem.transfer.direct_reads cimport set_direct
 from cudamem.transfer.files cimport guard_maps, read_guarded
@@ -171,7 +171,7 @@ cdef void start_write(FileWrite* write) noexcept:
     guard_maps()
     write.started.store(1)
     write.task.run, write.task.argument = _help, write
-    writes_running.fetch_add(1)
+    file_writes.fetch_add(1)
     if write.threads > 1:
         set_direct(write.descriptor, True)
         _writers.post(&write.task, write.threads - 1)
@@ -194,4 +194,4 @@ cdef void finish_write(FileWrite* write) noexcept nogil:
         set_direct(write.descriptor, False)
     if rest and not write.stopped.load():
         _write_piece(write, total - rest, rest, 0)
-    writes_running.fetch_sub(1)
+    file_writes.fetch_sub(1)

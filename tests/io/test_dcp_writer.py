@@ -133,6 +133,29 @@ def test_a_sharded_tensor_has_its_shards_in_the_snapshot(tmp_path, device):
     assert local.tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("held", [1, 2])
+def test_of_two_saves_that_overlap_the_later_stays(tmp_path, others, held):
+    written, go = {1: threading.Event(), 2: threading.Event()}, {}
+
+    class Slow(Writer):
+        def finish(self, *arguments, **options):
+            written[self.scale].set()
+            assert go[self.scale].wait(60)
+            super().finish(*arguments, **options)
+
+    saves = {}
+    for scale in (1, 2):
+        writer, go[scale] = Slow(tmp_path), threading.Event()
+        writer.scale = scale
+        saves[scale] = others.submit(dcp.save, state_of(scale), storage_writer=writer, no_dist=True)
+        assert written[scale].wait(60)
+    for scale in (3 - held, held):
+        go[scale].set()
+        saves[scale].result()
+    assert_holds(tmp_path, 2)
+    assert len(os.listdir(tmp_path)) == 2
+
+
 def test_a_snapshot_that_a_program_keeps_holds_nothing_up(tmp_path):
     kept = Writer(tmp_path).stage(state_of(1))
     assert kept["step"] == 1

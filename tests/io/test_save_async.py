@@ -40,7 +40,14 @@ def disk(monkeypatch):
 def place(request, monkeypatch):
     monkeypatch.setattr(snapshots, "is_installed", lambda name: True)  # as PyTorch may be in use
     monkeypatch.setattr(snapshots, "_SPARE_BYTES", 0 if request.param == "gpu" else 2**60)
-    return request.param
+    release_snapshots()
+    yield request.param
+    release_snapshots()
+
+
+def release_snapshots():
+    for pool in snapshots._pools.values():
+        pool.trim_to(0)
 
 
 def pinned_bytes():
@@ -103,6 +110,7 @@ def test_a_snapshot_takes_nothing_from_the_programs_pool(path, place, pool):
     with cm.use_pool(pool):
         cm.save_async(path, twins.array).result()
         assert pool.stats().reserved_current == 0
+        release_snapshots()
         assert not cm.testing.is_simulated() or cm.Device().memory_info()[0] == before
         pool.sleep()
         try:

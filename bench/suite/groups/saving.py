@@ -198,7 +198,7 @@ def _in_background(settings: Settings) -> Iterator[Cell]:
     training.round()
     free = torch.cuda.mem_get_info()[0]
     filler = torch.empty(free - settings.size(GIB), dtype=torch.uint8, device="cuda")
-    yield Cell("save_async_no_room", _OURS, "", "subject", [each.held_ms for each in measure(2)])
+    yield Cell("save_async_no_room", _OURS, "", "subject", [each.held_ms for each in measure(3)])
     del filler
     cm.install("torch")
     training.round()

@@ -8,6 +8,8 @@ cdef enum Backing:
     SLABS
     WHOLE_SLABS  # never split, since a legacy IPC handle stands for a slab's start
     SHARED_SLABS  # of pinned memory that a fork shares and does not copy, like cuMemHostAlloc's
+    UNFORKED_SLABS  # of pinned memory that a fork lacks; it has huge pages, which shared cannot
+    BACKING_COUNT
 
 
 # One piece of memory that has been handed out, to a buffer or to a native client.

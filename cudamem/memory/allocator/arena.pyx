@@ -288,7 +288,7 @@ cdef CUresult _take_busy(Arena* arena, Request* request, Block** found) noexcept
 
 cdef void _shed_slabs(Arena* arena, Backing wanted) noexcept nogil:
     # Slabs cannot be rearranged, so ones that fit nothing any more would pile up.
-    if (wanted in (SLABS, SHARED_SLABS) and arena.reserved > 2 * arena.demand_high + 256 * MIB
+    if (wanted not in (PAGES, WHOLE_SLABS) and arena.reserved > 2 * arena.demand_high + 256 * MIB
             and device_activity() != BUSY):
         collect(arena, NULL)
         trim_slabs(arena, 0, overshoot=True)

@@ -12,7 +12,7 @@ from libcpp.vector cimport vector
 
 from cudamem.driver.cuda cimport CUmemAccessDesc, CUmemGenericAllocationHandle
 from cudamem.driver.guards cimport LightLock
-from cudamem.memory.allocator.allocation cimport Backing
+from cudamem.memory.allocator.allocation cimport BACKING_COUNT, Backing
 from cudamem.runtime.sync.registry cimport Context, SyncSet, Timeline, retain_timeline
 from cudamem.runtime.units cimport ALIGNMENT, round_up
 
@@ -62,8 +62,8 @@ cdef cppclass Segment:  # the pages' address range, or one slab
 
 cdef cppclass FreeList:  # the blocks that one stream may reuse at once
     Timeline* timeline
-    uint64_t nbytes[4]  # for each Backing
-    ExtentIndex[Block] index[4]
+    uint64_t nbytes[<int>BACKING_COUNT]  # for each Backing
+    ExtentIndex[Block] index[<int>BACKING_COUNT]
 
 
 cdef struct Page:

@@ -2,7 +2,7 @@
 
 from libc.stdlib cimport calloc
 
-from cudamem.memory.allocator.allocation cimport PAGES, SHARED_SLABS, SLABS, WHOLE_SLABS
+from cudamem.memory.allocator.allocation cimport BACKING_COUNT
 
 cdef enum:
     NODES_PER_CHUNK = 512
@@ -93,10 +93,9 @@ cdef void list_blocks(
 
 
 cdef void list_all_blocks(FreeList* free_list, vector[BlockPointer]* found) noexcept nogil:
-    list_blocks(free_list, PAGES, 0, found)
-    list_blocks(free_list, SLABS, 0, found)
-    list_blocks(free_list, WHOLE_SLABS, 0, found)
-    list_blocks(free_list, SHARED_SLABS, 0, found)
+    cdef int backing
+    for backing in range(<int>BACKING_COUNT):
+        list_blocks(free_list, <Backing>backing, 0, found)
 
 
 cdef inline RangeVisitor _watcher(Arena* arena) noexcept nogil:

@@ -10,7 +10,7 @@ from libcpp.atomic cimport atomic
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
-from cudamem.memory.allocator.allocation cimport PAGES, SHARED_SLABS, SLABS, WHOLE_SLABS, Backing
+from cudamem.memory.allocator.allocation cimport BACKING_COUNT, Backing
 from cudamem.memory.allocator.blocks cimport (
     MAX_OWNERS,
     UNLIMITED,
@@ -204,9 +204,11 @@ cdef bint _index_is_sound(FreeList* free_list, Backing backing, uint64_t* count)
 
 
 cdef bint _list_is_sound(FreeList* free_list, uint64_t* count) noexcept nogil:
-    return (_index_is_sound(free_list, PAGES, count) and _index_is_sound(free_list, SLABS, count)
-            and _index_is_sound(free_list, WHOLE_SLABS, count)
-            and _index_is_sound(free_list, SHARED_SLABS, count))
+    cdef int backing
+    for backing in range(<int>BACKING_COUNT):
+        if not _index_is_sound(free_list, <Backing>backing, count):
+            return False
+    return True
 
 
 cdef const char* find_fault(Arena* arena) noexcept nogil:

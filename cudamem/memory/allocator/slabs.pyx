@@ -12,7 +12,13 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport cu
-from cudamem.memory.allocator.allocation cimport SHARED_SLABS, SLABS, WHOLE_SLABS
+from cudamem.memory.allocator.allocation cimport (
+    BACKING_COUNT,
+    SHARED_SLABS,
+    SLABS,
+    UNFORKED_SLABS,
+    WHOLE_SLABS,
+)
 from cudamem.memory.allocator.blocks cimport (
     BlockPointer,
     Segment,
@@ -24,7 +30,7 @@ from cudamem.memory.allocator.blocks cimport (
     reserve_nodes,
     room_to_grow,
 )
-from cudamem.runtime.pinning cimport COPIED, SHARED, pin_memory
+from cudamem.runtime.pinning cimport ABSENT, COPIED, SHARED, OnFork, pin_memory
 from cudamem.runtime.sync.registry cimport enter_relaxed
 from cudamem.runtime.units cimport ALIGNMENT, HUGE_PAGE, SMALL_PAGE, round_up
 
@@ -32,6 +38,10 @@ from cudamem.runtime.units cimport ALIGNMENT, HUGE_PAGE, SMALL_PAGE, round_up
 cdef CUresult allocate_slab(Context* context, uint64_t size, uint64_t* address) noexcept nogil:
     cdef ContextGuard entered = enter_relaxed(context)
     return entered.status or cu.cuMemAlloc(<CUdeviceptr*>address, size)
+
+
+cdef inline OnFork _on_fork(Backing backing) noexcept nogil:
+    return SHARED if backing == SHARED_SLABS else ABSENT if backing == UNFORKED_SLABS else COPIED
 
 
 cdef CUresult grow_slabs(
@@ -47,8 +57,7 @@ cdef CUresult grow_slabs(
     if arena.at_limit or not reserve_nodes(arena, 1):
         return CUDA_ERROR_OUT_OF_MEMORY
     if arena.context == NULL:
-        status = pin_memory(
-            context, length, SHARED if backing == SHARED_SLABS else COPIED, &address)
+        status = pin_memory(context, length, _on_fork(backing), &address)
     else:
         status = allocate_slab(context, length, &address)
     if status == CUDA_SUCCESS:
@@ -75,9 +84,9 @@ cdef CUresult trim_slabs(Arena* arena, uint64_t target, bint overshoot) noexcept
     """Like `trim_pages`, for wholly clean slabs. The driver waits for the device to go idle."""
     cdef vector[BlockPointer] blocks
     cdef CUresult status = CUDA_SUCCESS
-    list_blocks(&arena.clean, SLABS, 0, &blocks)
-    list_blocks(&arena.clean, WHOLE_SLABS, 0, &blocks)
-    list_blocks(&arena.clean, SHARED_SLABS, 0, &blocks)
+    cdef int backing
+    for backing in range(<int>SLABS, <int>BACKING_COUNT):
+        list_blocks(&arena.clean, <Backing>backing, 0, &blocks)
     while status == CUDA_SUCCESS and not blocks.empty() and arena.reserved > target:
         block = blocks.back()
         blocks.pop_back()

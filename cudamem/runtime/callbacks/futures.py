@@ -44,10 +44,11 @@ class _Waiters(list[Any]):
 class Completion(Future[T]):
     """A Future that calls `before_waiting`, which may refuse, on a thread about to block on it."""
 
+    _unseen: BaseException | None = None  # also where Ctrl-C cuts `__init__` short
+
     def __init__(self, before_waiting: Callable[[], None], what: str = "a stream callback") -> None:
         super().__init__()
         self._what = what
-        self._unseen: BaseException | None = None
         self._dropped = False
         self._process = os.getpid()
         self._before_waiting = before_waiting
