@@ -196,5 +196,6 @@ class Pipeline:
                 raise
             finally:
                 shipment.staging.copied.record(self._stream)
-            self._idle.append(shipment.staging)
+            # In this order: after a Ctrl-C between the two, `drain` must not make it idle again.
             self._sent.append(self._gathering.popleft())
+            self._idle.append(shipment.staging)

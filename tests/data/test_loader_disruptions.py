@@ -2,9 +2,11 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import resource
 import signal
+import sys
 import textwrap
 import threading
 from types import SimpleNamespace
@@ -272,6 +274,32 @@ class TestLeaving:
             patch.setattr(cm.data.sampling.Schedule, "after", interrupted)
             next(iter(loader))
         assert loader.state_dict()["position"] == 0
+
+
+def test_no_batch_is_wrong_after_ctrl_c_at_any_call_of_a_step():
+    def interrupt(frame, event, argument):
+        nonlocal left
+        if event in ("call", "c_return") and frame.f_globals is vars(cm.data.pipeline):
+            left -= 1
+            if not left:
+                raise KeyboardInterrupt
+
+    rows = np.arange(48)
+    for calls in itertools.count(1):
+        left = calls
+        with Loader(rows, 4, prefetch=3) as loader:
+            loop = iter(loader)
+            try:
+                sys.setprofile(interrupt)
+                with contextlib.suppress(KeyboardInterrupt):
+                    list(itertools.islice(loop, 2))
+            finally:
+                sys.setprofile(None)
+            batches = list(loader)  # with no wait between them, so that several gather at once
+            assert_same(np.concatenate([batch.to_host() for batch in batches]), rows)
+        if left:
+            break
+    assert calls > 1
 
 
 def test_ctrl_c_ends_a_loop_at_any_moment_and_it_can_go_on():
