@@ -80,7 +80,5 @@ class Reading:
     def batch_of(self, arrays: list[Any], values: list[int | None]) -> Any:
         """Return the arrays and host values of a Gathering, in the form that the user expects."""
         rest, source = iter(arrays), self._source
-        fields = [
-            form.batch(rest, value) for form, value in zip(source._forms, values, strict=True)
-        ]
+        fields = [form.batch(rest, values[number]) for number, form in enumerate(source._forms)]
         return source._batch(iter(fields))

@@ -183,7 +183,7 @@ class NewArrays:
         if output.allocates:
             array, address = output.empty(shape, dtype, stream)
             return array, DeviceBuffer.from_ptr(address, shape, dtype, stream=stream)
-        upload = Upload(partial(DeviceBuffer, shape, dtype, stream=stream), output.pool())
+        upload = Upload(partial(DeviceBuffer, dtype=dtype), shape, stream, output.pool())
         return upload, upload.buf
 
     def _finish(self, array: Wanted, base: Any, view: _View | None) -> Any:

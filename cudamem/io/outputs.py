@@ -56,13 +56,18 @@ class Upload:
     """A buffer that is waiting to be delivered, and what is known of its contents."""
 
     def __init__(
-        self, make: Callable[..., DeviceBuffer], pool: MemPool, fits: bool = False
+        self,
+        make: Callable[..., DeviceBuffer],
+        array_or_shape: Any,
+        stream: Stream,
+        pool: MemPool,
+        fits: bool = False,
     ) -> None:
         self._pool = pool
         self._wipes = pool._wipes  # first, since another thread may wipe it at any moment
         self.fits = fits
         """Whether its values are known to survive JAX's narrowing."""
-        self.buf = make(pool=pool)
+        self.buf = make(array_or_shape, stream=stream, pool=pool)
 
     @property
     def lost(self) -> bool:
@@ -135,7 +140,7 @@ class Output:
 
     def pool(self, scope: PoolScope | None = None) -> MemPool:
         """Return the pool for buffers. A thread that works for another passes that one's scope."""
-        return self._pool or (scope and scope.pool) or get_pool(self._ordinal)
+        return self._pool or (scope and scope.pool) or get_pool(self.device)
 
     def upload(
         self,
@@ -145,11 +150,13 @@ class Output:
         scope: PoolScope | None = None,
     ) -> Upload:
         """Start a host array on its way, by `DeviceBuffer.from_host` or its `_async` form."""
-        fits = self._narrows(array.dtype) and _survives_narrowing(np.asarray(array))
-        return Upload(partial(send, array, stream=stream), self.pool(scope), fits)
+        jax = self._name == "jax"
+        fits = jax and self._narrows(array.dtype) and _survives_narrowing(np.asarray(array))
+        return Upload(send, array, stream, self.pool(scope), fits)
 
     def _narrows(self, dtype: np.dtype[Any]) -> bool:
-        wide = self._name == "jax" and dtype.name in ("int64", "uint64", "float64", "complex128")
+        """Return whether JAX, which must be the library, would narrow `dtype`."""
+        wide = dtype.name in ("int64", "uint64", "float64", "complex128")
         return wide and not self._library.config.jax_enable_x64
 
     def _library_stream(self) -> tuple[Any, int]:
