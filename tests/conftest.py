@@ -20,6 +20,8 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
+from support.files import release_snapshots  # noqa: E402
+
 import cudamem as cm  # noqa: E402
 
 if not os.environ.get("CUDAMEM_DRIVER") and not cm.is_available():
@@ -102,6 +104,7 @@ def _no_inherited_cache():
     gc.collect()
     cm.Device(0).synchronize()
     cm.get_pool(0).trim_to(0)
+    release_snapshots()
 
 
 @pytest.fixture

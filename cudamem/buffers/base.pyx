@@ -73,8 +73,18 @@ cdef int set_layout(Buffer buf, object shape, ItemType item) except -1:
     return 0
 
 
-cdef inline int open_on_stream(Buffer buf, Stream stream) except -1:
+cdef int open_on_stream(Buffer buf, Stream stream) except -1:
     """Open a new root with `stream` as its own. Closing it undoes everything, at any point."""
+    return _open_on_stream(buf, stream)
+
+
+cdef int allocate_from(Buffer buf, Resource resource) except -1:
+    """Give a new root its memory, as its `_allocation` asks. On failure the root is closed."""
+    return _allocate_from(buf, resource)
+
+
+# These two are inline for `allocate_pooled`, which an exported function cannot be.
+cdef inline int _open_on_stream(Buffer buf, Stream stream) except -1:
     limit_unfenceable_releases()
     buf._allocation.timeline = stream_timeline(stream)
     buf._stream = stream
@@ -83,8 +93,7 @@ cdef inline int open_on_stream(Buffer buf, Stream stream) except -1:
     return 0
 
 
-cdef inline int allocate_from(Buffer buf, Resource resource) except -1:
-    """Give a new root its memory, as its `_allocation` asks. On failure the root is closed."""
+cdef inline int _allocate_from(Buffer buf, Resource resource) except -1:
     if buf._nbytes == 0:
         return 0
     buf._allocation.nbytes = buf._nbytes
@@ -105,10 +114,10 @@ cdef int allocate_pooled(
 ) except -1:
     if not (<MemPool>pool)._open or (<MemPool>pool)._arena.asleep:
         (<MemPool>pool).refuse()
-    open_on_stream(buf, stream)
+    _open_on_stream(buf, stream)
     buf._pool = pool
     buf._allocation.backing, buf._allocation.owner_id = backing, owner_id
-    allocate_from(buf, pool)
+    _allocate_from(buf, pool)
     if buf._allocation.ready_epoch and is_captured(buf._allocation.timeline):
         fence(buf._allocation.timeline)
     return 0
@@ -334,7 +343,7 @@ cdef inline void _leave_stream(Buffer buf) noexcept:
         stream_release(stream)
 
 
-cdef inline void free_root(Buffer root) noexcept:
+cdef void free_root(Buffer root) noexcept:
     if forked:
         return
     if not _free_at_once(root):

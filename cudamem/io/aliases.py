@@ -20,6 +20,7 @@ from cudamem.runtime.stream import Stream
 Array: TypeAlias = GpuView | NDArray[Any]
 
 _MOST_COMPARED = 64  # arrays, pair by pair
+_OVERLAP_WORK: Any = 10_000  # steps of NumPy's search; its older stubs allow only -1 and 0
 _BYTE = np.dtype(np.uint8)
 
 
@@ -115,7 +116,7 @@ def _unless_interleaved(group: list[_Span]) -> list[list[_Span]]:
         ]
         with suppress(RuntimeError):  # it is too hard to tell
             pairs = combinations(outlines, 2)
-            if not any(np.shares_memory(one, other, 10_000) for one, other in pairs):
+            if not any(np.shares_memory(one, other, _OVERLAP_WORK) for one, other in pairs):
                 return [[span] for span in group]
     return [group] if group else []
 

@@ -18,7 +18,7 @@ from cudamem.io.strides import Axes, Box, bounds, may_repeat_items
 from cudamem.io.trees import TreePath, is_plain, label
 
 _COMPARED_BYTES = 2**19
-_OVERLAP_WORK = 100_000  # steps of NumPy's search for an item that two arrays share
+_OVERLAP_WORK: Any = 100_000  # steps of NumPy's search for an item that two arrays share
 
 
 class Target(NamedTuple):

@@ -141,7 +141,7 @@ cdef class Reading:
 
 
 def unforked_pinned(nbytes):
-    """Return pinned bytes that a fork, such as a DataLoader's, does not get, and so need not copy."""
+    """Return pinned bytes that a fork, such as a DataLoader's, lacks and so need not copy."""
     return new_pinned_bytes(nbytes, UNFORKED_SLABS)
 
 
@@ -178,7 +178,12 @@ cdef object _staging(FileWrite* write, dict readings):
             for reading in readings.values():
                 (<Reading>reading).add_staging(pinned)
             return pinned
-    cdef HostSide plain = host_side(np.empty(nbytes + SMALL_PAGE, np.uint8))
+    cdef HostSide plain
+    try:
+        plain = host_side(np.empty(nbytes + SMALL_PAGE, np.uint8))
+    except MemoryError:
+        write.threads = 1
+        plain = host_side(np.empty(write.piece + SMALL_PAGE, np.uint8))
     write.staging = plain.layout.base + -plain.layout.low % SMALL_PAGE
     return plain
 

@@ -9,7 +9,7 @@ from concurrent.futures import Future, wait
 import numpy as np
 import pytest
 from support import MIB, run_python, run_script
-from support.files import assert_same, sample
+from support.files import assert_same, release_snapshots, sample
 from support.strided import Twins
 
 import cudamem as cm
@@ -41,13 +41,7 @@ def place(request, monkeypatch):
     monkeypatch.setattr(snapshots, "is_installed", lambda name: True)  # as PyTorch may be in use
     monkeypatch.setattr(snapshots, "_SPARE_BYTES", 0 if request.param == "gpu" else 2**60)
     release_snapshots()
-    yield request.param
-    release_snapshots()
-
-
-def release_snapshots():
-    for pool in snapshots._pools.values():
-        pool.trim_to(0)
+    return request.param
 
 
 def pinned_bytes():

@@ -3,6 +3,7 @@
 import json
 import os
 import struct
+import sys
 
 import numpy as np
 import pytest
@@ -140,3 +141,9 @@ def io_count(name):
             return int(dict(line.split(": ") for line in counts)[name])
     except (OSError, KeyError):
         pytest.skip("this system does not count a process's reads")
+
+
+def release_snapshots():
+    """Give back the GPU memory that `save_async` keeps for its next call."""
+    for pool in getattr(sys.modules.get("cudamem.io.snapshots"), "_pools", {}).values():
+        pool.trim_to(0)

@@ -22,7 +22,7 @@ kept["event"] = cm.Event(interprocess=True)
 WITHOUT_THE_DRIVER = [
     *("LaunchConfig", "Location", "PoolStats", "cudamem.get_include", "cudamem.runtime_version"),
     *(f"IpcHandle.{name}" for name in ("dtype", "nbytes", "readonly", "shape")),
-    *(f"Loader.{name}" for name in ("epoch", "rank", "world_size")),
+    *(f"Loader.{name}" for name in ("epoch", "rank", "sampler", "world_size")),
     *(f"Loader.{name}" for name in ("set_epoch", "state_dict", "load_state_dict")),
     *(f"DriverMemPool.{name}" for name in ("check", "live_buffers", "sleep", "wake")),
     *(f"ManagedBuffer.{name}" for name in ("adopt", "detach", "from_ptr", "unpooled")),
@@ -31,7 +31,7 @@ WITHOUT_THE_DRIVER = [
 NEEDING_A_THREAD = ["awaiting", "callbacks", "exporting", "holding", "prefetching"]
 NEEDING_PINNED_MEMORY = [
     *("pinned_buffers", "pinned_by_the_driver", "the_pinned_pool", "holding", "a_loader"),
-    "a_pool_asleep_in_pinned_memory",
+    *("padded_batches", "a_pool_asleep_in_pinned_memory"),
 ]
 
 

@@ -168,7 +168,7 @@ def test_a_fortran_file_says_why_it_needs_addresses():
         except OSError as error:
             print(error)
     """
-    assert "Fortran order has to be mapped whole" in run(source)
+    assert "Fortran order, or with strides, is read by a map" in run(source)
 
 
 def test_a_checkpoint_is_saved_with_little_memory_to_spare():
