@@ -75,16 +75,6 @@ cdef int set_layout(Buffer buf, object shape, ItemType item) except -1:
 
 cdef int open_on_stream(Buffer buf, Stream stream) except -1:
     """Open a new root with `stream` as its own. Closing it undoes everything, at any point."""
-    return _open_on_stream(buf, stream)
-
-
-cdef int allocate_from(Buffer buf, Resource resource) except -1:
-    """Give a new root its memory, as its `_allocation` asks. On failure the root is closed."""
-    return _allocate_from(buf, resource)
-
-
-# These two are inline for `allocate_pooled`, which an exported function cannot be.
-cdef inline int _open_on_stream(Buffer buf, Stream stream) except -1:
     limit_unfenceable_releases()
     buf._allocation.timeline = stream_timeline(stream)
     buf._stream = stream
@@ -93,7 +83,8 @@ cdef inline int _open_on_stream(Buffer buf, Stream stream) except -1:
     return 0
 
 
-cdef inline int _allocate_from(Buffer buf, Resource resource) except -1:
+cdef int allocate_from(Buffer buf, Resource resource) except -1:
+    """Give a new root its memory, as its `_allocation` asks. On failure the root is closed."""
     if buf._nbytes == 0:
         return 0
     buf._allocation.nbytes = buf._nbytes
@@ -114,10 +105,10 @@ cdef int allocate_pooled(
 ) except -1:
     if not (<MemPool>pool)._open or (<MemPool>pool)._arena.asleep:
         (<MemPool>pool).refuse()
-    _open_on_stream(buf, stream)
+    open_on_stream(buf, stream)
     buf._pool = pool
     buf._allocation.backing, buf._allocation.owner_id = backing, owner_id
-    _allocate_from(buf, pool)
+    allocate_from(buf, pool)
     if buf._allocation.ready_epoch and is_captured(buf._allocation.timeline):
         fence(buf._allocation.timeline)
     return 0
