@@ -7,6 +7,7 @@ from libcpp.algorithm cimport sort
 from cudamem.buffers.host cimport HostSide, host_side
 from cudamem.io.descriptors cimport find_change, has_shrunk, read_file, request_file, request_memory
 from cudamem.memory.allocator.address_space cimport spare_addresses
+from cudamem.runtime.ranges cimport range_at
 from cudamem.runtime.threads cimport thread_limit
 from cudamem.transfer.files cimport CUT_SHORT, read_guarded, reading_error
 from cudamem.transfer.pipelined cimport FEW_THREADS
@@ -147,17 +148,6 @@ cdef int _widening(object stored, object delivered) except? -1:
     return -stored.itemsize if stored.kind == "i" else stored.itemsize
 
 
-cdef Part* _part_at(Column* column, uint64_t item) noexcept nogil:
-    cdef size_t low = 0, high = column.parts.size() - 1, middle
-    while low < high:
-        middle = (low + high) // 2
-        if column.parts[middle].end <= item:
-            low = middle + 1
-        else:
-            high = middle
-    return &column.parts[low]
-
-
 cdef inline void _widen_each(int64_t* target, Narrow* narrow, uint64_t count) noexcept nogil:
     cdef uint64_t index
     for index in range(count):
@@ -241,7 +231,7 @@ cdef inline Extent _expect(Span* span, Span* end) noexcept nogil:
     """Find a span and start on it, since its pages are in no TLB, and perhaps not yet in RAM."""
     if span >= end:
         return Extent(NULL, NULL, 0)
-    cdef Extent extent = _extent(_part_at(span.column, span.start), span)
+    cdef Extent extent = _extent(range_at[Part](span.column.parts, span.start), span)
     if extent.nbytes >= LONG_SPAN and span.column.unread.load() > 0:  # later it only costs time
         span.column.unread.fetch_sub(extent.nbytes)
         request_memory(extent.start, extent.nbytes)
@@ -313,7 +303,7 @@ cdef bint _is_before(const Span& first, const Span& second) noexcept nogil:
 
 
 cdef void _request(Column* column, uint64_t start, uint64_t end) noexcept nogil:
-    cdef Part* part = _part_at(column, start)
+    cdef Part* part = range_at[Part](column.parts, start)
     cdef uint64_t offset, nbytes
     while start < end:
         offset = (start - part.start) * part.itemsize

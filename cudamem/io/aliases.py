@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import combinations, count
-from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,10 +10,10 @@ from numpy.typing import NDArray
 
 from cudamem.buffers.device import DeviceBuffer
 from cudamem.buffers.items import dtype_name, is_native
-from cudamem.io.gpu_views import GpuView
+from cudamem.io.gpu_views import GpuView, array_at, first_address, outline
 from cudamem.io.strides import Axes, bounds, is_contiguous, memory_order
 from cudamem.io.trees import TreePath, View
-from cudamem.io.writing import Reading
+from cudamem.io.writing import ReadAccess
 from cudamem.runtime.stream import Stream
 
 Array: TypeAlias = GpuView | NDArray[Any]
@@ -79,7 +78,7 @@ def _groups(arrays: dict[TreePath, Array]) -> Iterator[list[_Span]]:
     """Yield the distinct arrays, with those that overlap together and the lowest of them first."""
     distinct: dict[object, _Span] = {}
     for path, array in arrays.items():
-        first = array.ptr if isinstance(array, GpuView) else array.ctypes.data
+        first = first_address(array)
         below, above = bounds(array.shape, array.strides, array.dtype.itemsize)
         layout = type(array), first, array.dtype, array.shape, array.strides
         span = _Span(first + below, first + above, first, array, [])
@@ -102,20 +101,11 @@ def _on_gpu(span: _Span) -> bool:
     return isinstance(span.array, GpuView)
 
 
-def _at(address: int, dtype: str, shape: Axes, strides: Axes | None, owner: object) -> NDArray[Any]:
-    interface = {"data": (address, True), "typestr": dtype, "shape": shape, "strides": strides}
-    return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}, owner=owner))
-
-
 def _unless_interleaved(group: list[_Span]) -> list[list[_Span]]:
     """Columns of one matrix lie between each other, but share nothing."""
     if 1 < len(group) <= _MOST_COMPARED:
-        outlines = [  # which are never read
-            _at(first, f"V{array.dtype.itemsize}", array.shape, array.strides, None)
-            for _, _, first, array, _ in group
-        ]
         with suppress(RuntimeError):  # it is too hard to tell
-            pairs = combinations(outlines, 2)
+            pairs = combinations([outline(span.array) for span in group], 2)
             if not any(np.shares_memory(one, other, _OVERLAP_WORK) for one, other in pairs):
                 return [[span] for span in group]
     return [group] if group else []
@@ -139,9 +129,9 @@ def _union(group: list[_Span], low: int, high: int) -> Array:
     aligned = not any(step % sample.dtype.itemsize for step in steps)
     dtype = sample.dtype if aligned and len({span.array.dtype for span in group}) == 1 else _BYTE
     if not isinstance(sample, GpuView):
-        return _at(low, "|u1", (high - low,), None, group).view(dtype)
+        return array_at(low, "|u1", (high - low,), None, group).view(dtype)
     buffers = [span.array.memory for span in group if isinstance(span.array, GpuView)]
-    with Reading(buffers, Stream(sample.device)):  # the new buffer knows nothing of their work
+    with ReadAccess(buffers, Stream(sample.device)):  # the new buffer knows nothing of their work
         memory = DeviceBuffer.from_ptr(low, high - low, owner=group, stream=sample.memory.stream)
     return GpuView.of_buffer(memory.view(dtype))
 

@@ -12,14 +12,14 @@ from cudamem.io import trees
 from cudamem.io.aliases import Array, Placement, store_once
 from cudamem.io.arrays import borrow_bytes, host_view, native_dtype, on_gpu
 from cudamem.io.formats import npy, safetensors
-from cudamem.io.gpu_views import GpuView
+from cudamem.io.gpu_views import GpuView, open_gpu_array
 from cudamem.io.shards import is_dtensor, local_part
 from cudamem.io.strides import bounds
 from cudamem.io.trees import Kind, Reference, TreePath, blaming, label
 
 
 def _tensor_view(tensor: Any) -> GpuView:
-    """DLPack takes three times as long, to order one stream. A `Reading` follows them all."""
+    """DLPack takes three times as long, to order one stream. A `ReadAccess` follows them all."""
     if sys.modules["torch"].cuda.is_current_stream_capturing():
         raise RuntimeError("saving cannot be captured in a graph")
     dtype = native_dtype(str(tensor.dtype).removeprefix("torch."))
@@ -35,7 +35,8 @@ def readable(source: Any) -> Array:
     if is_tensor(source) and source.is_cuda:
         return _tensor_view(plain(source))
     if on_gpu(source):
-        return GpuView.of_array(source)
+        opened = open_gpu_array(source)
+        return GpuView.of_buffer(opened) if isinstance(opened, DeviceBuffer) else opened
     array = host_view(source)
     if array is None:
         raise TypeError(f"{type(source).__name__} is not an array; np.asarray makes one")

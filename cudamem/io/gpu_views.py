@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cudamem.buffers.device import DeviceBuffer, asbuffer
 from cudamem.io.arrays import import_strided
@@ -26,22 +28,6 @@ class GpuView:
         """Return the view of a whole buffer."""
         strides = dense_strides(buf.shape, buf.dtype.itemsize)
         return cls(buf.reshape(buf.size).view(np.uint8), buf.dtype, buf.shape, strides, 0)
-
-    @classmethod
-    def of_strided(cls, array: object, stream: object) -> "GpuView":
-        """Return the view of another library's array that is not C-contiguous."""
-        memory, dtype, shape, strides = import_strided(array, stream)
-        return cls(memory, dtype, shape, strides, -bounds(shape, strides, dtype.itemsize)[0])
-
-    @classmethod
-    def of_array(cls, array: object) -> "GpuView":
-        """Return the view of any library's GPU array."""
-        try:
-            return cls.of_buffer(asbuffer(array))
-        except ValueError:  # for any cause but its strides, this raises the same
-            if isinstance(array, DeviceBuffer):
-                raise
-        return cls.of_strided(array, None)
 
     @property
     def device(self) -> int:
@@ -83,3 +69,32 @@ class GpuView:
             "stream": self.memory.stream.handle,
             "version": 3,
         }
+
+
+def open_gpu_array(array: object, stream: Any = None) -> DeviceBuffer | GpuView:
+    """Return any library's GPU array as a buffer if it is C-contiguous, and else as a view."""
+    try:
+        return asbuffer(array, stream=stream)
+    except ValueError:  # for any cause but its strides, this raises the same
+        if isinstance(array, DeviceBuffer):
+            raise
+    memory, dtype, shape, strides = import_strided(array, stream)
+    return GpuView(memory, dtype, shape, strides, -bounds(shape, strides, dtype.itemsize)[0])
+
+
+def first_address(array: GpuView | NDArray[Any]) -> int:
+    """Return the address of an array's first item."""
+    return array.ptr if isinstance(array, GpuView) else array.ctypes.data
+
+
+def array_at(
+    address: int, typestr: str, shape: Axes, strides: Axes | None, owner: object = None
+) -> NDArray[Any]:
+    """Return a read-only NumPy array at an address. It keeps `owner` alive."""
+    interface = {"data": (address, True), "typestr": typestr, "shape": shape, "strides": strides}
+    return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}, owner=owner))
+
+
+def outline(array: GpuView | NDArray[Any]) -> NDArray[Any]:
+    """Return an array with the same addresses, for NumPy's overlap tests. It must not be read."""
+    return array_at(first_address(array), f"V{array.dtype.itemsize}", array.shape, array.strides)

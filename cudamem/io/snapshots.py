@@ -27,7 +27,7 @@ from cudamem.io.aliases import Array
 from cudamem.io.gpu_views import GpuView
 from cudamem.io.outputs import Output
 from cudamem.io.strides import dense_strides, is_contiguous
-from cudamem.io.writing import Reading, packed_copy, scratch_bytes, unforked_pinned
+from cudamem.io.writing import ReadAccess, packed_copy, scratch_bytes, unforked_pinned
 from cudamem.memory.pool import MemPool, get_pool
 from cudamem.memory.reclaim import Loan
 from cudamem.memory.use_pool import use_pool
@@ -165,7 +165,7 @@ def _copy(
         if any(map(_is_sparse, views)):
             # What the default pool cached would be lost to libraries with their own allocators.
             pool = stack.enter_context(MemPool(stream.device))
-        stack.enter_context(Reading([view.memory for view in views], stream))
+        stack.enter_context(ReadAccess([view.memory for view in views], stream))
         for view, place in zip(views, places, strict=True):
             if _is_sparse(view):
                 with pool.allocate(view.nbytes, stream) as packed:

@@ -2,16 +2,15 @@
 
 import sys
 from collections.abc import Hashable, Iterator
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cudamem.buffers.device import DeviceBuffer, asbuffer
+from cudamem.buffers.device import DeviceBuffer
 from cudamem.buffers.interop.tensors import is_tensor, plain, untracked
 from cudamem.io.arrays import byte_bounds, host_view, native_dtype, on_gpu
-from cudamem.io.gpu_views import GpuView
+from cudamem.io.gpu_views import GpuView, first_address, open_gpu_array, outline
 from cudamem.io.reading import Read, Strided, contiguous, strided, values
 from cudamem.io.shards import is_dtensor, local_part
 from cudamem.io.strides import Axes, Box, bounds, may_repeat_items
@@ -58,14 +57,8 @@ def _memory(value: Any, stream: Any) -> DeviceBuffer | Strided:
     value = plain(untracked(value))
     array: DeviceBuffer | Strided | None
     if on_gpu(value):
-        try:
-            array = asbuffer(value, stream=stream)
-            readonly = array.readonly
-        except ValueError:  # for any cause but its strides, this raises the same
-            if isinstance(value, DeviceBuffer):
-                raise
-            array = GpuView.of_strided(value, stream)
-            readonly = array.memory.readonly
+        array = open_gpu_array(value, stream)
+        readonly = (array.memory if isinstance(array, GpuView) else array).readonly
     elif (array := host_view(value)) is not None:
         native_dtype(array.dtype)
         readonly = not array.flags.writeable
@@ -87,10 +80,6 @@ def _span(array: DeviceBuffer | Strided) -> tuple[int, int]:
         return byte_bounds(array)
     low, high = bounds(array.shape, array.strides, array.dtype.itemsize)
     return array.ptr + low, array.ptr + high
-
-
-def _address(array: Strided) -> int:
-    return array.ptr if isinstance(array, GpuView) else array.ctypes.data
 
 
 def without_repeats(reads: dict[TreePath, Read]) -> list[Read]:
@@ -138,7 +127,7 @@ def _anchor(read: Read) -> Hashable | None:
     if any(length > 1 and step * new_size != stride * size for length, step, stride in axes):
         return None
     types = (stored.dtype, target.dtype) if converts else None
-    return read.file, stored.inflate, types, stored.offset * new_size - _address(target) * size
+    return read.file, stored.inflate, types, stored.offset * new_size - first_address(target) * size
 
 
 def _contents(read: Read) -> Iterator[NDArray[np.uint8]]:
@@ -161,14 +150,4 @@ def _equal(first: Iterator[NDArray[np.uint8]], second: Iterator[NDArray[np.uint8
 
 
 def _share_items(first: Strided, second: Strided) -> bool:
-    def outline(array: Strided) -> NDArray[Any]:  # NumPy looks only at its addresses
-        interface = {
-            "shape": array.shape,
-            "strides": array.strides,
-            "typestr": f"|V{array.dtype.itemsize}",
-            "data": (_address(array), True),
-            "version": 3,
-        }
-        return np.asarray(SimpleNamespace(__array_interface__=interface))
-
     return np.may_share_memory(outline(first), outline(second), _OVERLAP_WORK)

@@ -13,7 +13,7 @@ PIECE_BYTES: int
 WRITERS: int
 
 @final
-class Reading:
+class ReadAccess:
     def __new__(
         cls, buffers: Iterable[DeviceBuffer], stream: Stream, scratch: DeviceBuffer | None = None
     ) -> Self: ...

@@ -69,7 +69,7 @@ cdef int _find_queued_work(Stream stream, SyncSet* points) except -1:
 
 @cython.final
 @cython.no_gc
-cdef class Reading:
+cdef class ReadAccess:
     """A block in which `stream` may read `buffers`, which are of its device.
 
     The stream first follows all earlier work on them and on their own streams, other libraries'
@@ -167,16 +167,16 @@ cdef int _count_threads(int descriptor, uint64_t nbytes, uint64_t piece) except 
     return 1 if error else min(WRITERS, nbytes // piece)
 
 
-cdef object _staging(FileWrite* write, dict readings):
+cdef object _staging(FileWrite* write, dict accesses):
     """Return the owner of the staging memory."""
     cdef uint64_t nbytes = min(write.threads * write.piece, write.sources.back().end)
     cdef Buffer pinned
-    if readings:
+    if accesses:
         with suppress(MemoryError):  # no reason to lose a checkpoint
             pinned = new_pinned_bytes(nbytes, UNFORKED_SLABS)
             write.staging = <char*>pinned._ptr
-            for reading in readings.values():
-                (<Reading>reading).add_staging(pinned)
+            for access in accesses.values():
+                (<ReadAccess>access).add_staging(pinned)
             return pinned
     cdef HostSide plain
     try:
@@ -210,7 +210,7 @@ cdef int _run(FileWrite* write, object poll) except -1:
     return 0
 
 
-cdef int _write(FileWrite* write, list arrays, dict readings, bint in_order, poll) except -1:
+cdef int _write(FileWrite* write, list arrays, dict accesses, bint in_order, poll) except -1:
     cdef Source* source
     cdef uint64_t total = 0
     write.sources.resize(len(arrays))
@@ -221,12 +221,12 @@ cdef int _write(FileWrite* write, list arrays, dict readings, bint in_order, pol
             source.layout = host_side(array).layout
             source.lane = NULL
         else:
-            (<Reading>readings[array.device]).add_source(source, array)
+            (<ReadAccess>accesses[array.device]).add_source(source, array)
         total += source.layout.nbytes
         source.end = total
         source += 1
     write.threads = 1 if in_order else _count_threads(write.descriptor, total, write.piece)
-    _owner = _staging(write, readings)
+    _owner = _staging(write, accesses)
     return _run(write, poll)
 
 
@@ -246,11 +246,12 @@ def write_arrays(arrays, int descriptor, bint in_order, poll=None, scratch=None)
             buffers.setdefault(array.device, []).append(array.memory)
     scratch = scratch or {}
     with ExitStack() as stack:
-        readings = {device: stack.enter_context(Reading(group, Stream(device), scratch.get(device)))
-                    for device, group in buffers.items()}
+        accesses = {
+            device: stack.enter_context(ReadAccess(group, Stream(device), scratch.get(device)))
+            for device, group in buffers.items()}
         write = new FileWrite()
         try:
             write.descriptor, write.piece = descriptor, PIECE_BYTES
-            _write(write, filled, readings, in_order, poll)
+            _write(write, filled, accesses, in_order, poll)
         finally:
             del write

@@ -23,6 +23,7 @@ from libc.string cimport memcpy
 from cudamem.driver.copying cimport copy_up
 from cudamem.driver.cuda cimport CUDA_SUCCESS
 from cudamem.driver.guards cimport ScopeGuard, locked
+from cudamem.runtime.ranges cimport range_at
 from cudamem.runtime.threads cimport run_shared
 from cudamem.runtime.units cimport KIB, MIB, round_up, seconds
 from cudamem.transfer.casts cimport cast_floats
@@ -64,17 +65,6 @@ cdef inline double _part_seconds(FileRead* read) noexcept nogil:
     return 0.5 if read.direct else 0.1
 
 
-cdef Extent* _extent_at(FileRead* read, uint64_t position) noexcept nogil:
-    cdef size_t low = 0, high = read.extents.size() - 1, middle
-    while low < high:
-        middle = (low + high) // 2
-        if read.extents[middle].end <= position:
-            low = middle + 1
-        else:
-            high = middle
-    return &read.extents[low]
-
-
 cdef inline uint64_t _file_offset(FileRead* read, Extent* extent, uint64_t position) noexcept nogil:
     cdef uint64_t into = extent.nbytes - (extent.end - position)
     return extent.offset + into // read.wanted.size * read.stored.size
@@ -85,10 +75,11 @@ cdef bint _is_mostly_uncached(FileRead* read) noexcept nogil:
     # Asking can bring a page in, so the next read must not ask about the same ones.
     cdef uint64_t phase = <uint64_t>(seconds() * 1e9) * DISK_BLOCK % share
     cdef int sample, uncached = 0
+    cdef Extent* extent
     for sample in range(SAMPLES):
         position = sample * share + phase
-        uncached += is_uncached(read.descriptor,
-                                _file_offset(read, _extent_at(read, position), position))
+        extent = range_at[Extent](read.extents, position)
+        uncached += is_uncached(read.descriptor, _file_offset(read, extent, position))
         if max(uncached, sample + 1 - uncached) > SAMPLES // 2:
             break
     return uncached > SAMPLES // 2
@@ -185,7 +176,7 @@ cdef int _fetch(
 cdef int _fill_extents(
     FileRead* read, Scratch* scratch, uint64_t start, uint64_t end, char* packed
 ) noexcept nogil:
-    cdef Extent* extent = _extent_at(read, start)
+    cdef Extent* extent = range_at[Extent](read.extents, start)
     cdef uint64_t count, position = start
     cdef char* target
     cdef int outcome = 0
@@ -225,7 +216,7 @@ cdef bint _fill(void* state, uint64_t offset, uint64_t nbytes, char* packed) noe
 
 cdef CUresult _send(void* state, uint64_t offset, uint64_t nbytes, char* packed) noexcept nogil:
     cdef FileRead* read = <FileRead*>state
-    cdef Extent* extent = _extent_at(read, read.done + offset)
+    cdef Extent* extent = range_at[Extent](read.extents, read.done + offset)
     cdef uint64_t left, length, sent = 0
     cdef CUresult status = CUDA_SUCCESS
     while sent < nbytes and status == CUDA_SUCCESS:

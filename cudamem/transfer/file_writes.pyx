@@ -13,6 +13,7 @@ from libc.string cimport memcpy
 from cudamem.driver.copying cimport copy_down
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked, relax_capture_mode
+from cudamem.runtime.ranges cimport range_at
 from cudamem.runtime.sync.registry cimport enter_context
 from cudamem.runtime.sync.timeline cimport stream_synchronize
 from cudamem.runtime.threads cimport Workers, file_writes
@@ -84,19 +85,8 @@ cdef CUresult _await(Lane* lane) noexcept nogil:
     return entered.status or stream_synchronize(lane.timeline, lane.stream)
 
 
-cdef Source* _source_at(FileWrite* write, uint64_t position) noexcept nogil:
-    cdef size_t low = 0, high = write.sources.size() - 1, middle
-    while low < high:
-        middle = (low + high) // 2
-        if write.sources[middle].end <= position:
-            low = middle + 1
-        else:
-            high = middle
-    return &write.sources[low]
-
-
 cdef bint _stage(FileWrite* write, uint64_t start, uint64_t nbytes, char* staged) noexcept nogil:
-    cdef Source* source = _source_at(write, start)
+    cdef Source* source = range_at[Source](write.sources, start)
     cdef Lane* busy = NULL
     cdef HostRange part
     cdef uint64_t filled = 0, left

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
-from support import ROOT, run_python
+from support import ROOT, run_python, torchrun
 from support.loaders import joined, numbered, order
 from support.standins import write_files
 
@@ -48,13 +48,6 @@ RANKS = """
     dist.barrier()
     dist.destroy_process_group()
 """
-
-
-def torchrun(*arguments):
-    options = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    options.append("--local-addr=127.0.0.1")
-    launch = ["-m", "torch.distributed.run", *options, *arguments]
-    return run_python(*launch, timeout=250, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1)
 
 
 @pytest.fixture(scope="module")
