@@ -1,8 +1,9 @@
 """Collators: how the rows of a reader become the arrays of a batch."""
 
 cimport cython
+from libc.errno cimport ENOMEM
 from libc.stdint cimport int32_t, int64_t
-from libc.string cimport memcpy
+from libc.stdlib cimport free, malloc
 
 from cudamem.buffers.items cimport ItemType, item_type
 from cudamem.data.readers cimport locate_all
@@ -10,6 +11,10 @@ from cudamem.data.storage cimport Span, read_spans, request_spans
 from cudamem.runtime.units cimport KIB
 
 from math import prod
+
+
+cdef extern from "cudamem/cpu.hpp" namespace "cudamem" nogil:
+    void copy_past_cache(char* target, const char* source, size_t size)
 
 cdef enum:
     SCATTERED_ROWS = 128  # at most in a piece, since each may be a trip to the disk
@@ -160,44 +165,51 @@ cdef class Packing(Collator):
 
     cdef int fill(self, Share* share, uint64_t start, uint64_t end, Spans* spans,
                   Part** culprit) noexcept nogil:
-        cdef int64_t* ids = <int64_t*>share.targets[0]
-        cdef int32_t* bounds = <int32_t*>share.targets[3] + 1
-        cdef uint64_t row, at, slot
-        cdef Span* span
-        cdef int outcome
-        for row in range(start, end):
-            spans.clear()
-            self.reader.locate(share.first + row, 1, spans)
-            at = row * self.length
-            for slot in range(self.slots):
-                if slot < spans.size():
-                    span = &spans[0][slot]
-                    span.target = <char*>(ids + at)
-                    at += span.count
-                bounds[row * self.slots + slot] = at if slot < spans.size() else (
-                    (row + 1) * self.length)
-            outcome = read_spans(spans, culprit)
-            if outcome:
-                return outcome
-            self.annotate(share, row, at, bounds + row * self.slots)
+        # Plain stores to the staging memory would first fetch each line of it.
+        cdef int64_t* draft = <int64_t*>malloc(8 * self.length)
+        cdef int outcome = ENOMEM if draft == NULL else 0
+        while start < end and outcome == 0:
+            outcome = self.fill_row(share, start, draft, spans, culprit)
+            start += 1
+        free(draft)
+        return outcome
+
+    cdef int fill_row(self, Share* share, uint64_t row, int64_t* draft, Spans* spans,
+                      Part** culprit) noexcept nogil:
+        """Compose the row's ids, labels and positions in `draft`, one after another."""
+        cdef int32_t* bounds = <int32_t*>share.targets[3] + 1 + row * self.slots
+        cdef uint64_t slot, index, count, at = 0, first = row * self.length
+        spans.clear()
+        self.reader.locate(share.first + row, 1, spans)
+        for slot in range(self.slots):
+            if slot < spans.size():
+                spans[0][slot].target = <char*>(draft + at)
+                at += spans[0][slot].count
+            bounds[slot] = first + (at if slot < spans.size() else self.length)
+        cdef int outcome = read_spans(spans, culprit)
+        if outcome:
+            return outcome
+        _set_all(draft + at, draft + self.length, self.pad)
+        self.send(share.targets[0], row, draft)
+
+        _set_all(draft + at, draft + self.length, IGNORED)
+        draft[0] = IGNORED
+        for slot in range(self.slots):
+            if bounds[slot] - first < self.length:
+                draft[bounds[slot] - first] = IGNORED
+        self.send(share.targets[1], row, draft)
+
+        at = 0
+        for slot in range(self.slots):
+            count = bounds[slot] - first - at
+            for index in range(count):
+                draft[at + index] = index
+            at += count
+        self.send(share.targets[2], row, draft)
         return 0
 
-    cdef void annotate(self, Share* share, uint64_t row, int64_t padding,
-                       int32_t* bounds) noexcept nogil:
-        """Write all else of a row whose ids are there up to `padding`."""
-        cdef int64_t* ids = <int64_t*>share.targets[0]
-        cdef int64_t* labels = <int64_t*>share.targets[1]
-        cdef int64_t* positions = <int64_t*>share.targets[2]
-        cdef int64_t at = row * self.length, end = at + self.length, index, count
-        memcpy(labels + at, ids + at, 8 * (padding - at))
-        _set_all(ids + padding, ids + end, self.pad)
-        _set_all(labels + padding, labels + end, IGNORED)
-        while at < end:
-            labels[at], count = IGNORED, bounds[0] - at
-            for index in range(count):
-                positions[at + index] = index
-            at += count
-            bounds += 1
+    cdef inline void send(self, char* array, uint64_t row, int64_t* draft) noexcept nogil:
+        copy_past_cache(array + 8 * row * self.length, <char*>draft, 8 * self.length)
 
     cdef object finish(self, Share* share):
         cdef int32_t* bounds = <int32_t*>share.targets[3]

@@ -12,7 +12,6 @@ from cudamem.buffers.pinned import PinnedHostBuffer
 from cudamem.data.gathering import Gathering
 from cudamem.data.reading import Reading
 from cudamem.data.sampling import Schedule, Step
-from cudamem.io.arrays import copy_out
 from cudamem.io.outputs import Output, Upload
 from cudamem.runtime.device import Device
 from cudamem.runtime.event import Event
@@ -116,12 +115,7 @@ class Pipeline:
     def _deliver(self, shipment: _Shipment, number: int) -> Any:
         output, gathering = self._output, shipment.gathering
         if output.allocates:
-            stream, arrays, parts = output.stream(), [], []
-            for offset, nbytes, shape, dtype in gathering.layouts[number]:
-                array, address = output.empty(shape, dtype, stream)
-                arrays.append(array)
-                parts.append((offset, nbytes, address))
-            copy_out(shipment.uploads[0].buf, parts, stream)
+            arrays = output.copies(shipment.uploads[0].buf, gathering.layouts[number])
         else:
             arrays = [output.deliver(upload) for upload in shipment.uploads]
         return self._reading.batch_of(arrays, gathering.values(number))

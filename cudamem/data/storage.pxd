@@ -18,6 +18,7 @@ cdef struct Part:  # a shard
     uint64_t offset
     uint64_t itemsize  # as stored
     int widen_from  # the size of a stored integer that becomes an int64, negative if signed; or 0
+    bint stays_cached  # once widened
 
 
 cdef cppclass Column:

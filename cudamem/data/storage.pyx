@@ -39,6 +39,7 @@ cdef uint64_t _PAGE = resource.getpagesize()
 cdef enum:
     SMALL_GAP = 16 << 10  # storage reads through one of these faster than it skips it
     WIDENING_WORDS = 4096  # of narrow integers at a time, which stay in the core's cache
+    WIDE_WORDS = 2048  # likewise, of the integers that they become
     LOOKAHEAD = 4  # spans
     LONG_SPAN = 64 << 10  # page faults would read it from storage in several steps, and overshoot
 
@@ -86,7 +87,7 @@ cdef class Storage:
 cdef class OpenColumn:
     """A column, for threads that read rows of `width` items, `scattered` or in order.
 
-    Documents have a width of 0. Their tokens are read again for the labels, so they stay cached.
+    Documents have a width of 0. Their tokens may be worked on further, so they stay cached.
     """
 
     def __cinit__(self, Storage storage not None, column, uint64_t width, bint scattered):
@@ -110,7 +111,7 @@ cdef class OpenColumn:
         cdef OpenFile opened = None if shard.path is None else storage.file_of(shard)
         stored, array = shard.dtype, shard.array
         part.offset, part.itemsize = shard.offset, stored.itemsize
-        part.widen_from = _widening(stored, dtype)
+        part.widen_from, part.stays_cached = _widening(stored, dtype), width == 0
         part.file = <File*>NULL if opened is None else &opened.file
         part.on_disk = opened is not None or shard.mapped
         if array is None and opened is None:
@@ -169,6 +170,17 @@ cdef void _widen(int64_t* target, void* narrow, uint64_t count, int kind) noexce
         _widen_each(target, <int8_t*>narrow, count)
 
 
+cdef void _widen_past_cache(char* target, char* narrow, uint64_t count, int kind) noexcept nogil:
+    """Plain stores to the target would first fetch each line of it."""
+    cdef int64_t wide[WIDE_WORDS]
+    cdef uint64_t some
+    while count:
+        some = min(count, <uint64_t>WIDE_WORDS)
+        _widen(wide, narrow, some, kind)
+        stream_bytes(target, <char*>wide, 8 * some, NULL, 0)
+        count, narrow, target = count - some, narrow + abs(kind) * some, target + 8 * some
+
+
 cdef int _read_stored(Part* part, uint64_t offset, uint64_t nbytes, char* target) noexcept nogil:
     if part.in_memory:
         gather(part.layout, offset, nbytes, target)
@@ -187,7 +199,10 @@ cdef int _read_part(Part* part, uint64_t index, uint64_t count, char* target) no
     while count and outcome == 0:
         some = min(count, sizeof(narrow) // size)
         outcome = _read_stored(part, index * size, some * size, <char*>narrow)
-        _widen(<int64_t*>target, narrow, some, part.widen_from)
+        if part.stays_cached:
+            _widen(<int64_t*>target, narrow, some, part.widen_from)
+        else:
+            _widen_past_cache(target, <char*>narrow, some, part.widen_from)
         index, count, target = index + some, count - some, target + 8 * some
     return outcome
 

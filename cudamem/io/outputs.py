@@ -1,6 +1,6 @@
 """Giving a buffer to the user as the array of the library that they asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
 from importlib import import_module
@@ -18,6 +18,8 @@ from cudamem.runtime.device import Device
 from cudamem.runtime.stream import Stream
 
 OutputName: TypeAlias = Literal["cudamem", "torch", "cupy", "jax"]
+Part: TypeAlias = tuple[int, int, tuple[int, ...], np.dtype[Any]]
+"""An array within a buffer: its offset, its size in bytes, its shape and its dtype."""
 
 _CHECKED_ITEMS = 2**21
 
@@ -193,28 +195,40 @@ class Output:
             return cuda.Stream.from_external(stream)
         return cuda.ExternalStream(stream.handle)
 
-    def _allocate(
-        self, shape: tuple[int, ...], dtype: np.dtype[Any], stream: Stream
-    ) -> tuple[Any, int]:
-        library = self._library
+    def _allocate(self, parts: Sequence[Part], stream: Stream) -> list[tuple[Any, int]]:
+        library, device = self._library, self._ordinal
         if self._name == "cupy":
-            with library.cuda.Device(self._ordinal), self._made_current(stream):
-                array = library.empty(shape, dtype)
-            return array, array.data.ptr
+            with library.cuda.Device(device), self._made_current(stream):
+                arrays = [library.empty(shape, dtype) for _, _, shape, dtype in parts]
+            return [(array, array.data.ptr) for array in arrays]
         with self._made_current(stream):
-            array = library.empty(shape, dtype=_torch_dtype(library, dtype), device=self._ordinal)
-        return array, array.data_ptr()
+            arrays = [
+                library.empty(shape, dtype=_torch_dtype(library, dtype), device=device)
+                for _, _, shape, dtype in parts
+            ]
+        return [(array, array.data_ptr()) for array in arrays]
+
+    def _empty_like(self, parts: Sequence[Part], stream: Stream) -> list[tuple[Any, int]]:
+        full = self._library.cuda.OutOfMemoryError if self._name == "torch" else MemoryError
+        try:
+            return call_relaxed(self._allocate, parts, stream)
+        except full:
+            self.pool().trim_to(0)  # the library cannot ask for our cache
+        return call_relaxed(self._allocate, parts, stream)
 
     def empty(
         self, shape: tuple[int, ...], dtype: np.dtype[Any], stream: Stream
     ) -> tuple[Any, int]:
         """Return a new array of a library that `allocates`, for `stream`, and its address."""
-        full = self._library.cuda.OutOfMemoryError if self._name == "torch" else MemoryError
-        try:
-            return call_relaxed(self._allocate, shape, dtype, stream)
-        except full:
-            self.pool().trim_to(0)  # the library cannot ask for our cache
-        return call_relaxed(self._allocate, shape, dtype, stream)
+        return self._empty_like([(0, 0, shape, dtype)], stream)[0]
+
+    def copies(self, buf: DeviceBuffer, parts: Sequence[Part]) -> list[Any]:
+        """Return such an array for each part of `buf`, with its copy queued."""
+        stream = self.stream()
+        made = self._empty_like(parts, stream)
+        places = [(part[0], part[1], new[1]) for part, new in zip(parts, made, strict=True)]
+        copy_out(buf, places, stream)
+        return [array for array, _ in made]
 
     def _require_fit(self, buf: DeviceBuffer) -> None:
         flat = buf.reshape(buf.size)
@@ -232,13 +246,11 @@ class Output:
             if not upload.fits and self._narrows(buf.dtype):
                 self._require_fit(buf)
             return self._library.dlpack.from_dlpack(buf)
+        if self.allocates:
+            return self.copies(buf, [(0, buf.nbytes, buf.shape, buf.dtype)])[0]
         stream = self.stream()
         if self._name == "cudamem":
             return ready_on(upload, stream)
-        if self.allocates:
-            array, address = self.empty(buf.shape, buf.dtype, stream)
-            copy_out(buf, [(0, buf.nbytes, address)], stream)
-            return array
         if self._name == "cupy":
             with self._library.cuda.Device(self._ordinal):
                 return self._library.from_dlpack(_OnStream(buf, stream))

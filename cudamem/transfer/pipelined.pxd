@@ -32,6 +32,7 @@ cdef enum:
     # bus with them. Those do better to leave what they gather in the shared cache.
     FEW_THREADS = 8
 
+cdef bint uploads_past_cache(uint64_t nbytes) noexcept nogil
 cdef bint is_untouched(uint64_t low, uint64_t high) noexcept nogil
 cdef CUresult queue_dma(Copy*, uint64_t offset, char* host, uint64_t nbytes) noexcept nogil
 cdef CUresult run_pipelined(Copy*, Feed*, char* ring, uint64_t ring_size) noexcept nogil

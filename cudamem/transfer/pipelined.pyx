@@ -205,6 +205,14 @@ cdef bint is_untouched(uint64_t low, uint64_t high) noexcept nogil:
     return mincore(<void*>middle, 1, &resident) == 0 and not resident & 1
 
 
+cdef bint uploads_past_cache(uint64_t nbytes) noexcept nogil:
+    """The device reads half as fast from a core's own cache as from memory.
+
+    Only a long upload outgrows those caches, and it does better to stay in the shared one.
+    """
+    return nbytes <= 64 * MIB or thread_limit <= FEW_THREADS
+
+
 cdef void _plan(Pipeline* pipeline, uint64_t ring_size) noexcept nogil:
     cdef Layout* host = pipeline.copy.host
     cdef bint from_disk = pipeline.feed != NULL and pipeline.feed.disk_piece != 0
@@ -213,16 +221,14 @@ cdef void _plan(Pipeline* pipeline, uint64_t ring_size) noexcept nogil:
         pipeline.piece *= 2
     # While the caller waited for the disk, many helpers would fill the ring and stand idle.
     pipeline.overseeing = from_disk and thread_limit > FEW_THREADS
-    # The device reads half as fast from a core's own cache as from memory. Only a long upload
-    # outgrows those caches, and it does better to stay in the shared one.
     if pipeline.copy.upload:
-        host.past_cache = pipeline.nbytes <= 64 * MIB or thread_limit <= FEW_THREADS
+        host.past_cache = uploads_past_cache(pipeline.nbytes)
         if not from_disk:
             ring_size = min(ring_size, <uint64_t>UPLOAD_RING)
     else:
         host.past_cache = pipeline.nbytes >= 4 * MIB * <uint64_t>min(thread_limit, <int>FEW_THREADS)
-    # It also writes slowly over lines that a core still holds. Many cores can hold a short download
-    # whole, and have the time to let go of it.
+    # The device writes slowly over lines that a core still holds. Many cores can hold a short
+    # download whole, and have the time to let go of it.
     pipeline.demoting = (thread_limit > FEW_THREADS and not host.past_cache
                          and 2 * MIB <= pipeline.nbytes < <uint64_t>thread_limit * MIB)
     pipeline.untouched.store(host.high)

@@ -22,7 +22,7 @@ from cudamem.driver.loader cimport cu
 from cudamem.runtime.sync.timeline cimport stream_synchronize, stream_wait
 from cudamem.runtime.threads cimport Task, destroy_stream, thread_limit, workers
 from cudamem.runtime.upcalls cimport upcalls
-from cudamem.transfer.pipelined cimport FEW_THREADS, queue_dma
+from cudamem.transfer.pipelined cimport FEW_THREADS, queue_dma, uploads_past_cache
 from cudamem.transfer.staging cimport (
     STREAM_ORDERED_BUFFERS,
     StagingBuffer,
@@ -82,7 +82,10 @@ cdef void _begin_chunk(Lane* lane, uint64_t chunk) noexcept nogil:
     runner.claimed.store(0)
     runner.task.run = _move
     runner.task.argument = runner
-    workers.post(&runner.task, <int>min(_length(lane, chunk) // PIECE, <uint64_t>thread_limit) - 1)
+    cdef uint64_t threads = thread_limit
+    if lane.upload and threads > FEW_THREADS:  # the driver's thread needs a CPU more than they do
+        threads -= threads // 4
+    workers.post(&runner.task, <int>min(_length(lane, chunk) // PIECE, threads) - 1)
 
 
 cdef void _end_chunk(Runner* runner) noexcept nogil:
@@ -178,7 +181,10 @@ cdef CUresult _queue_copy(
     cdef CUstream second = _fork(copy.stream) if chunks >= LONG else NULL
     cdef uint64_t own = chunks if second == NULL else (chunks + 1) // 2
     cdef Runner* runners = &_runners.items[number * LANES]
-    host.past_cache = copy.upload or (host.nbytes >= share and thread_limit <= FEW_THREADS)
+    if copy.upload:
+        host.past_cache = uploads_past_cache(host.nbytes)
+    else:
+        host.past_cache = host.nbytes >= share and thread_limit <= FEW_THREADS
     lanes[0] = Lane(host, copy.upload, runners, staging.memory, 0, chunk, own, 0)
     lanes[1] = Lane(
         host, copy.upload, runners + 1, staging.memory + share, own * chunk, chunk, chunks - own, 0)
