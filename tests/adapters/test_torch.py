@@ -79,3 +79,10 @@ def test_clean_exit(finished, module):
 def test_the_example():
     done = run_python(ROOT / "examples" / "torch_training.py")
     assert done.returncode == 0 and "torch" in done.stdout, done.stderr
+
+
+@pytest.mark.skipif(not find_spec("cupy"), reason="needs CuPy")
+def test_a_moment_of_the_program_soak():
+    command = "-m", "cudamem", "run", "-m", "support.program_soak", "--seconds", 2
+    done = run_python(*command, timeout=250, TORCHINDUCTOR_COMPILE_THREADS=1)
+    assert done.returncode == 0 and done.stdout.endswith("passed\n"), done.stdout + done.stderr
