@@ -76,6 +76,7 @@ def measure(device_pools, libraries):
         device.synchronize()
         if "cupy" in libraries:
             libraries["cupy"].get_default_memory_pool().free_all_blocks()
+            libraries["cupy"].cuda.alloc_pinned_memory(1)  # only now does it drop its last upload's
         if "torch" in libraries:
             libraries["torch"].cuda.empty_cache()
         release_snapshots()
