@@ -23,7 +23,7 @@ from cudamem.buffers.pinned cimport new_pinned_bytes
 from cudamem.driver.cuda cimport CUresult
 from cudamem.driver.loader cimport check
 from cudamem.memory.allocator.allocation cimport UNFORKED_SLABS
-from cudamem.runtime.stream cimport Stream, stream_timeline
+from cudamem.runtime.stream cimport Stream, reopened, stream_timeline
 from cudamem.runtime.sync.hazards cimport READ, WRITE
 from cudamem.runtime.sync.registry cimport OURS, SyncSet, Timeline, release_timeline
 from cudamem.runtime.sync.timeline cimport add_point, fence, point_now
@@ -91,7 +91,7 @@ cdef class ReadAccess:
         cdef Buffer buf
         cdef CUresult status
         cdef set own_streams = {choose_stream(each, None) for each in self.buffers}
-        if any([stream.is_capturing for stream in own_streams]):
+        if any([reopened(stream).is_capturing for stream in own_streams]):
             refuse_capture("saving")
         self.operands.resize(len(self.buffers) + 1)  # the last is for the staging memory
         begin(&self.op, self.stream, 0)
