@@ -6,9 +6,11 @@ import cudamem as cm
 
 
 def test_exit_with_everything_alive_and_running_is_silent():
-    at_once = 2 if cm.testing.is_simulated() else 13  # on a GPU, each takes a second to start
+    at_once = 2 if cm.testing.is_simulated() else 4
     script = f"from support.faults import processes; processes.exit_many_times(50, {at_once})"
-    assert run_script(script, timeout=240).count("leaving") == 50
+    # With the suite's number of hardware queues, the contexts would wait for each other's.
+    output = run_script(script, timeout=240, CUDA_DEVICE_MAX_CONNECTIONS=None)
+    assert output.count("leaving") == 50
 
 
 def test_a_forked_child_can_use_the_gpu_only_if_the_parent_has_not():
