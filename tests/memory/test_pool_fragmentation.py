@@ -129,6 +129,20 @@ class TestFootprint:
             assert pool.stats().reserved_high <= 5 * pool.stats().used_high
 
 
+@pytest.mark.sim
+@pytest.mark.parametrize(("max_size", "pages"), [(None, 5), ("64MiB", 17)])
+def test_a_pool_that_keeps_being_emptied_maps_fewer_pages_unless_its_limit_is_tight(
+    max_size, pages
+):
+    with cm.MemPool(max_size=max_size) as pool:
+        for _ in range(20):
+            before = cm.testing.calls().get("cuMemCreate", 0)
+            with pool.allocate(34 * MIB):
+                assert pool.stats().reserved_current == 34 * MIB
+            pool.trim_to(0)
+        assert cm.testing.calls()["cuMemCreate"] - before == pages
+
+
 class TestLongRuns:
     @pytest.mark.sim
     @pytest.mark.parametrize("backing", ["pages", "slabs"])

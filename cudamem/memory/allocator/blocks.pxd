@@ -132,6 +132,7 @@ cdef cppclass Arena:
     map[uint64_t, Page] pages
     map[uint64_t, Page] discarded  # in gaps, until the driver has taken them back
     uint64_t page_bytes
+    uint64_t trimmed_bytes  # of pages, ever
     uint64_t granularity
     bint rdma
     bint shareable  # new pages are

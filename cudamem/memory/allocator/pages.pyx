@@ -57,6 +57,9 @@ from cudamem.runtime.units cimport MIB, round_up
 cdef extern from "cuda.h":
     const CUresult CUDA_ERROR_OPERATING_SYSTEM
 
+cdef enum:
+    CHURN = 512 * MIB  # trimmed in all; what a pool would hold before its pages reach 8 MiB
+
 cdef atomic[uint64_t] _range_count  # of arenas that have an address range
 
 
@@ -116,11 +119,16 @@ cdef CUresult _reserve_range(Arena* arena) noexcept nogil:
     return status
 
 
-cdef uint64_t _page_size(Arena* arena, uint64_t address, uint64_t pool_size) noexcept nogil:
+cdef uint64_t _page_size(Arena* arena, uint64_t address, uint64_t need,
+                         uint64_t filled) noexcept nogil:
+    """The size of the next page, when `filled` of the `need` new bytes have theirs."""
     # Mapping costs the same whatever the size, while each end of a free block strands part of a
-    # page. So pages grow with the pool, and the waste stays a small share of it.
-    cdef uint64_t size = 2 * MIB
-    while size < 8 * MIB and pool_size >= 128 * size and arena.max_size > 512 * size:
+    # page. So pages grow with the pool, and the waste stays a small share of it. A program that
+    # keeps emptying the cache would map small pages for ever, so they then grow with the request.
+    cdef uint64_t size = 2 * MIB, pool_size = arena.page_bytes + need
+    cdef bint churns = arena.trimmed_bytes >= CHURN
+    while (size < 8 * MIB and arena.max_size > 512 * size
+           and (pool_size >= 128 * size or (churns and need - filled >= 2 * size))):
         size *= 2
     if pool_size >= <uint64_t>8192 * MIB and arena.max_size == UNLIMITED:
         size *= 2
@@ -199,7 +207,7 @@ cdef CUresult _fill_gap(
     cdef CUresult status = CUDA_SUCCESS
     cdef PageCursor cursor
     while status == CUDA_SUCCESS and filled < min(need, gap.size):
-        size = _page_size(arena, start + filled, arena.page_bytes + need)
+        size = _page_size(arena, start + filled, need, filled)
         while size > room - filled:
             size //= 2
         arena.pages[start + filled] = _unmade_page(size)
@@ -281,6 +289,7 @@ cdef CUresult _trim_block(
             cursor = _discard_page(arena, cursor)
         insert_free(arena, &arena.gaps, carve(arena, block, start, end - start), 0)
         arena.page_bytes -= end - start
+        arena.trimmed_bytes += end - start
         remove_reserved(arena, start, end - start)
     return status
 
