@@ -47,7 +47,6 @@ WORKS = (
     Work("torch_empty", "torch", "Empty", "torch.empty of 1 MiB", Target("ratio", 1)),
     Work("cupy_program", "cupy", "Analytics", "sort, FFT, matrix product, two streams, a graph"),
     Work("numba_streams", "numba", "Diffusion", "stencils on four streams"),
-    Work("torch_transformer", "torch", "Transformer", "train a transformer on varying lengths"),
     Work("torch_convnet", "torch", "ConvNet", "train a convolutional net with cudnn.benchmark"),
     Work("torch_graph", "torch", "Captured", "train by replaying a captured graph"),
 )

@@ -1,4 +1,4 @@
-"""Whole files to the GPU, from the page cache and from cold storage."""
+"""Whole files to the GPU, from the page cache."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,7 +17,6 @@ from suite.turns import Variant, take_turns
 
 _WINDOW = 0.4  # seconds; a load that takes longer gets one sample
 _TURNS_WINDOW = 2  # seconds
-_LONGEST_READ = 2  # seconds
 
 
 @dataclass(frozen=True)
@@ -48,20 +47,12 @@ _FORMATS = (
 
 def rows() -> list[Row]:
     """Return the rows."""
-    of_link, of_read = Target("speedup", None, "limit"), Target("speedup", None, "baseline")
-    return [
-        *(Row(f.work, f.title, "GB/s", (Target("speedup", f.speedup), of_link)) for f in _FORMATS),
-        *(Row(f"{f.work}_cold", f"{f.title}, cold", "GB/s", (of_read,)) for f in _FORMATS),
-    ]
+    of_link = Target("speedup", None, "limit")
+    return [Row(f.work, f.title, "GB/s", (Target("speedup", f.speedup), of_link)) for f in _FORMATS]
 
 
 def cases(library: Library, settings: Settings) -> Iterator[Case]:
     """Yield a case for each of the library's ways, or one for all of a rival's."""
-    if library.name == "cudamem":
-        # First, so that all libraries meet the same cached pages, with no writing left to do.
-        for form in _FORMATS:
-            measure = partial(_measure_cold, library, form, settings)
-            yield Case((f"{form.work}_cold",), measure, process="cold")
     for form in _FORMATS:
         if library.name == form.rival:
             measure = partial(_measure_in_turns, library, form, settings)
@@ -141,18 +132,3 @@ def _measure_in_turns(rival: Library, form: _Format, settings: Settings) -> Iter
     outcomes = take_turns([Variant(make) for *_, make in players], settings, _TURNS_WINDOW)
     for (library, way, nbytes, _), outcome in zip(players, outcomes, strict=True):
         yield outcome.mark(library.cell(form.work, way, rates(nbytes, outcome.seconds)))
-
-
-def _measure_cold(library: Library, form: _Format, settings: Settings) -> Iterator[Cell]:
-    row, (way,) = f"{form.work}_cold", library.ways_to(form.work)
-    load = _Load(library, way, form, settings)
-    load.time()
-    if files.evict(load.path):
-        plain = files.read_through(load.path, _LONGEST_READ)
-        if files.evict(load.path):
-            seconds = load.time()
-            load.check()
-            yield library.cell(row, way, rates(load.nbytes, [seconds]))
-            yield Cell(row, "read", "in sequence", "baseline", [plain])
-            return
-    yield Cell(row, library.name, "", "subject", note="could not be made cold")
