@@ -36,7 +36,7 @@ from cudamem.runtime.enums import DeviceAttribute
 from cudamem.runtime.event import Event
 from cudamem.runtime.stream import Stream
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Access",

@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored still opens, whole. It wrote released/; never edit those files."""
+"""What each release stored still opens, whole. They wrote released/; never edit those files."""
 
 import json
 import pickle
@@ -121,10 +121,11 @@ def test_benchmark_results():
     assert "4.68x cupy" in table.render(document)
 
 
-def test_a_module_compiled_against_the_first_c_table(tmp_path):
+@pytest.mark.parametrize("headers", [".", "c_table_2"])
+def test_a_module_compiled_against_a_released_c_table(tmp_path, headers):
     source = tmp_path / "from_c.c"
     source.write_text((SOURCES / source.name).read_text().replace("<cudamem.h>", '"cudamem.h"'))
-    client = Client(build(source, tmp_path, "-iquote", RELEASED))
+    client = Client(build(source, tmp_path, "-iquote", RELEASED / headers))
     api, ptr = client.api, client.allocate(1000)
     assert api.record_stream(client.address, ptr, 0) == 0
     assert api.set_limit(client.address, 1500) == 0
