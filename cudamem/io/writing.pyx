@@ -210,6 +210,17 @@ cdef int _run(FileWrite* write, object poll) except -1:
     return 0
 
 
+cdef object _field_mask(dtype):
+    """Return -1 for each byte of an item that a field covers, and 0 for its padding."""
+    if dtype.subdtype is not None:
+        return np.resize(_field_mask(dtype.base), dtype.itemsize)
+    mask = np.full(dtype.itemsize, -1 if dtype.names is None else 0, np.int8)
+    for name in dtype.names or ():
+        field, start = dtype.fields[name][:2]
+        mask[start : start + field.itemsize] |= _field_mask(field)
+    return mask
+
+
 cdef int _write(FileWrite* write, list arrays, dict accesses, bint in_order, poll) except -1:
     cdef Source* source
     cdef uint64_t total = 0
@@ -222,6 +233,9 @@ cdef int _write(FileWrite* write, list arrays, dict accesses, bint in_order, pol
             source.lane = NULL
         else:
             (<ReadAccess>accesses[array.device]).add_source(source, array)
+        # Padding holds whatever was in memory, such as the fields that `table[["a", "c"]]` hides.
+        if array.dtype.names is not None and not (mask := _field_mask(array.dtype)).all():
+            source.mask = mask.tolist()
         total += source.layout.nbytes
         source.end = total
         source += 1

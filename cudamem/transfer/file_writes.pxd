@@ -20,6 +20,7 @@ cdef cppclass Source:
     uint64_t end  # its offset in the file, plus its size
     Layout layout
     Lane* lane  # NULL for host memory
+    vector[char] mask  # of one item's bytes, with 0 for its padding; empty if it has none
 
 
 cdef cppclass FileWrite:

@@ -115,6 +115,22 @@ cdef bint _stage(FileWrite* write, uint64_t start, uint64_t nbytes, char* staged
     return status == CUDA_SUCCESS and outcome == 0
 
 
+cdef void _zero_padding(
+    FileWrite* write, uint64_t start, uint64_t nbytes, char* staged
+) noexcept nogil:
+    cdef Source* source = range_at[Source](write.sources, start)
+    cdef uint64_t length, at, index
+    while nbytes:
+        length = min(source.end - start, nbytes)
+        if not source.mask.empty():
+            at = (source.layout.nbytes - (source.end - start)) % source.mask.size()
+            for index in range(length):
+                staged[index] &= source.mask[at]
+                at = at + 1 if at + 1 < source.mask.size() else 0
+        start, nbytes, staged = start + length, nbytes - length, staged + length
+        source += 1
+
+
 cdef bint _store(FileWrite* write, uint64_t start, uint64_t nbytes, char* staged) noexcept nogil:
     cdef bint refused = False
     cdef Py_ssize_t count
@@ -133,8 +149,11 @@ cdef bint _store(FileWrite* write, uint64_t start, uint64_t nbytes, char* staged
 
 cdef void _write_piece(FileWrite* write, uint64_t start, uint64_t nbytes, int slot) noexcept nogil:
     cdef char* staged = write.staging + slot * write.piece
-    if not (_stage(write, start, nbytes, staged) and _store(write, start, nbytes, staged)):
-        write.stopped.store(True)
+    if _stage(write, start, nbytes, staged):
+        _zero_padding(write, start, nbytes, staged)
+        if _store(write, start, nbytes, staged):
+            return
+    write.stopped.store(True)
 
 
 cdef bint _write_whole_piece(FileWrite* write, int slot) noexcept nogil:

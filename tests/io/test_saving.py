@@ -58,6 +58,16 @@ class TestNpy:
         assert_same(np.load(path), data)
         assert (path.stat().st_size - data.nbytes) % 64 == 0
 
+    @pytest.mark.parametrize("place", [*PLACES.values(), lambda array: array[::-1].copy()[::-1]])
+    @pytest.mark.parametrize("save", [cm.save, lambda *given: cm.save_async(*given).result()])
+    def test_padding_is_written_as_zeros(self, path, monkeypatch, save, place):
+        monkeypatch.setattr(writing, "PIECE_BYTES", 4096)  # so that pieces start within items
+        inner = np.dtype([("n", "u1"), ("x", "u2")], align=True)
+        table = np.full(1000 * 11, 255, "u1").view([("a", "u1"), ("b", "u2"), ("c", inner, 2)])
+        save(path, place(table[["a", "c"]]))
+        assert np.load(path).dtype == table[["a", "c"]].dtype
+        assert path.read_bytes().endswith(b"\n" + (b"\xff\0\0" + b"\xff\0\xff\xff" * 2) * 1000)
+
     def test_a_header_too_long_for_version_1(self, path):
         data = sample(2, [(f"column_{n}", "u1") for n in range(4000)])
         cm.save(path, data)
