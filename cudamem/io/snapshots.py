@@ -13,7 +13,7 @@ Otherwise the arrays are downloaded directly.
 import sys
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -37,10 +37,20 @@ _ALIGNMENT = 256
 _DOWNLOAD_BYTES = 32 * 2**20  # the program's own downloads get their turn between these
 _SPARE_BYTES = 512 * 2**20  # for what cannot wait, such as a library that is starting
 
-# Libraries keep a stream's handle with the memory that they cache for it, so these stay open.
-_streams: dict[int, Stream] = {}
-_pools: dict[int, MemPool] = {}  # mapping their pages takes ten times as long as the copy
-_last_lent: dict[int, int] = {}  # bytes on each device, which a library probably still caches
+
+@dataclass
+class _Workspace:
+    """What one device keeps from one snapshot to the next."""
+
+    stream: Stream
+    """It stays open, since libraries keep its handle with the memory that they cache for it."""
+    pool: MemPool | None = None
+    """Mapping its pages again would take ten times as long as the copy."""
+    last_lent: int = 0
+    """The bytes that a library lent, and probably still caches."""
+
+
+_workspaces: dict[int, _Workspace] = {}
 
 
 class Snapshot(ExitStack):
@@ -72,14 +82,15 @@ class Snapshot(ExitStack):
                 else:
                     self.arrays[index] = np.empty(array.shape, array.dtype)
             for device, views in by_device.items():
-                copies = self._take(list(views.values()), _stream(device))
+                copies = self._take(list(views.values()), _workspace(device))
                 for index, copy in zip(views, copies, strict=True):
                     self.arrays[index] = copy
         except BaseException:
             self.close()
             raise
 
-    def _take(self, views: list[GpuView], stream: Stream) -> list[Array]:
+    def _take(self, views: list[GpuView], workspace: _Workspace) -> list[Array]:
+        stream = workspace.stream
         sizes = [view.nbytes if _is_sparse(view) else view.memory.nbytes for view in views]
         *starts, total = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
         places = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
@@ -89,23 +100,25 @@ class Snapshot(ExitStack):
             is_contiguous(each.shape, each.strides, each.dtype.itemsize) for each in layouts
         )
         extra = 0 if dense else scratch_bytes()
-        if self._stays and (room := self._borrow(total + extra, stream)) is not None:
+        if self._stays and (room := self._borrow(total + extra, workspace)) is not None:
             _copy(views, room, places, stream)
             if extra:
                 self.scratch[stream.device.ordinal] = room[total:]
             return [replace(view, memory=room[place]) for view, place in pairs]
         pinned = unforked_pinned(total)
         memory = pinned.numpy()
-        if not _download_through(self._lender, views, pinned, places, stream):
+        if not _download_through(self._lender, views, pinned, places, workspace):
             _copy(views, pinned, places, stream)
         return [
             np.ndarray(view.shape, view.dtype, memory, place.start + view.offset, view.strides)
             for view, place in pairs
         ]
 
-    def _borrow(self, nbytes: int, stream: Stream) -> DeviceBuffer | None:
+    def _borrow(self, nbytes: int, workspace: _Workspace) -> DeviceBuffer | None:
         """A pool of its own leaves the program's cache alone, and a shortage empties it."""
-        pool = _pool(stream)
+        stream = workspace.stream
+        if (pool := workspace.pool) is None:
+            pool = workspace.pool = MemPool(stream.device)
         if not _has_room(stream, nbytes, pool.stats().cached):
             pool.trim_to(0)
             return None
@@ -120,21 +133,13 @@ class Snapshot(ExitStack):
         return room
 
 
-def _stream(device: int) -> Stream:
-    if device in _streams:
+def _workspace(device: int) -> _Workspace:
+    if (workspace := _workspaces.get(device)) is not None:
         with suppress(CudaError):  # the device has been reset
-            _streams[device].query()
-            return _streams[device]
-    _pools.pop(device, None)
-    _streams[device] = Stream(device)
-    return _streams[device]
-
-
-def _pool(stream: Stream) -> MemPool:
-    device = stream.device.ordinal
-    if device not in _pools:
-        _pools[device] = MemPool(device)
-    return _pools[device]
+            workspace.stream.query()
+            return workspace
+    workspace = _workspaces[device] = _Workspace(Stream(device))
+    return workspace
 
 
 def _is_sparse(view: GpuView) -> bool:
@@ -176,18 +181,25 @@ def _copy(
 
 
 def _download_through(
-    lender: Any, views: list[GpuView], pinned: PinnedHostBuffer, places: list[slice], stream: Stream
+    lender: Any,
+    views: list[GpuView],
+    pinned: PinnedHostBuffer,
+    places: list[slice],
+    workspace: _Workspace,
 ) -> bool:
     """Copy into a library's memory, if there is room, and queue a download of that."""
-    nbytes, device = pinned.nbytes, stream.device.ordinal
-    if lender is None or not _has_room(stream, nbytes, _last_lent.pop(device, 0)):
+    if lender is None:
+        return False
+    nbytes, stream = pinned.nbytes, workspace.stream
+    cached, workspace.last_lent = workspace.last_lent, 0
+    if not _has_room(stream, nbytes, cached):
         return False
     shortage = sys.modules["torch"].OutOfMemoryError if lender == "torch" else MemoryError
     try:
         _array, address = Output(lender, stream).empty((nbytes,), pinned.dtype, stream)
     except shortage:  # it has a limit of its own
         return False
-    _last_lent[device] = nbytes
+    workspace.last_lent = nbytes
     room = DeviceBuffer.from_ptr(address, nbytes, stream=stream)
     _copy(views, room, places, stream)
     for start in range(0, nbytes, _DOWNLOAD_BYTES):

@@ -145,5 +145,6 @@ def io_count(name):
 
 def release_snapshots():
     """Give back the GPU memory that `save_async` keeps for its next call."""
-    for pool in getattr(sys.modules.get("cudamem.io.snapshots"), "_pools", {}).values():
-        pool.trim_to(0)
+    for workspace in getattr(sys.modules.get("cudamem.io.snapshots"), "_workspaces", {}).values():
+        if workspace.pool is not None:
+            workspace.pool.trim_to(0)
