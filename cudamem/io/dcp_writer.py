@@ -1,11 +1,14 @@
 """A writer for torch.distributed.checkpoint that moves the bytes with cudamem."""
 
+import errno
 import fnmatch
 import io
 import itertools
 import os
 import pickle
+import re
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
@@ -29,9 +32,10 @@ from cudamem.io.writing import write_arrays
 
 # With a stager other than ours, saves to one folder may overlap, each on its own thread.
 _numbers = itertools.count(1)
-_this_save = threading.local()  # its number, and the files that were there when it began
+_this_save = threading.local()  # its number, its job's tag, and the files that were there when it began
 _latest: dict[str, int] = {}  # the number of the save that each metadata file is from
 _finishing = threading.Lock()
+_METADATA = re.compile(r"(__\d+)?\.metadata")  # of all ranks, or of one
 
 
 class _AroundTheGap(io.RawIOBase):
@@ -77,11 +81,32 @@ def _serialized(data: Any) -> list[Array]:
     return [_bytes(file.getbuffer())]
 
 
+def _job_tag() -> str | None:
+    """Return a name that only this job's ranks have, or None if it has one rank. No rank waits."""
+    group = torch.distributed
+    if not group.is_initialized() or group.get_world_size() == 1:
+        return None
+    store = group.distributed_c10d._get_default_store()
+    return str(store.compare_set("cudamem/dcp/job", "", os.urandom(4).hex()).decode())
+
+
+def _earlier_parts(names: set[str], rank: int, job: str | None) -> Iterator[str]:
+    """Yield the metadata files that a rank which saves by itself could not replace in one step."""
+    # A faster rank may already have finished this save. Its data file then has the job's tag.
+    tagged = {name.rpartition("_")[0] for name in names if job and f"_{job}" in name}
+    for name in sorted(names):
+        if found := _METADATA.fullmatch(name):
+            own = found[1] in (None, f"__{rank}")
+            if not (job is None if own else found[1] in tagged):
+                yield name
+
+
 class Writer(FileSystemWriter):  # type: ignore[misc]
     """Writes the folder `path` for `torch.distributed.checkpoint.save` and `async_save`.
 
     The files are those of `FileSystemWriter`. A checkpoint that is in the folder stays whole until
-    the new one is complete, and is then deleted.
+    the new one is complete, and is then deleted. With `use_collectives=False`, several ranks cannot
+    replace a checkpoint in one step, so they raise FileExistsError for a folder that has one.
     """
 
     _synchronize_after_execute = True
@@ -102,10 +127,18 @@ class Writer(FileSystemWriter):  # type: ignore[misc]
         dcp_staging.note_handover()
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        """Make the folder."""
+        """Make the folder, or see that the checkpoint in it can be replaced."""
         dcp_staging.await_earlier_saves()
         self.path.mkdir(parents=True, exist_ok=True)
         _this_save.number, _this_save.older = next(_numbers), set(os.listdir(self.path))
+        _this_save.job = _job_tag() if self._own_prefix() else None
+        if self._own_prefix():
+            for name in _earlier_parts(_this_save.older, self.rank, _this_save.job):
+                cause = (
+                    "with use_collectives=False the ranks cannot replace a checkpoint in one step, "
+                    "so save to a new folder; this one has an earlier checkpoint"
+                )
+                raise FileExistsError(errno.EEXIST, cause, str(self.path / name))
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
@@ -116,7 +149,8 @@ class Writer(FileSystemWriter):  # type: ignore[misc]
         self, plan: SavePlan, planner: SavePlanner
     ) -> "torch.futures.Future[list[WriteResult]]":
         """Write this rank's items to a file with a new name. It is on the disk on return."""
-        name = f"__{getattr(self, 'rank', None) or 0}_{os.urandom(8).hex()}.distcp"
+        rank, job = getattr(self, "rank", None) or 0, _this_save.job
+        name = f"__{rank}_{job or ''}{os.urandom(8).hex()}.distcp"
         arrays, results, offset = [], [], 0
         for item in plan.items:
             parts = _serialized(planner.resolve_data(item))
@@ -125,7 +159,7 @@ class Writer(FileSystemWriter):  # type: ignore[misc]
             results.append(WriteResult(item.index, length, place))
             arrays += parts
             offset += length
-        if arrays:
+        if arrays or job:
             write_atomically(str(self.path / name), partial(write_arrays, arrays))
         future: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
         future.set_result(results)

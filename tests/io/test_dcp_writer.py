@@ -6,6 +6,8 @@ import os
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib import import_module
 
 import pytest
 from support import torchrun
@@ -111,6 +113,38 @@ def test_a_save_with_collectives_or_without_replaces_the_other_kind(tmp_path):
         dcp.save(state_of(scale), storage_writer=writer, no_dist=True, use_collectives=together)
         assert_holds(tmp_path, scale)
         assert len(os.listdir(tmp_path)) == 2
+
+
+def test_ranks_without_collectives_never_mix_two_checkpoints(tmp_path):
+    import_module("torch.testing._internal.distributed.fake_pg")
+
+    def save(scale, job, rank, folder=tmp_path):
+        """One rank's part. If no other follows, it is as if the job had been killed."""
+        torch.distributed.init_process_group("fake", rank=rank, world_size=3, store=job)
+        try:
+            state = state_of(scale) if scale else {}
+            dcp.save(state, storage_writer=Writer(folder), use_collectives=False)
+        finally:
+            torch.distributed.destroy_process_group()
+
+    if "use_collectives" not in inspect.signature(dcp.save).parameters:
+        pytest.skip("needs a newer PyTorch")
+    first, second = torch.distributed.HashStore(), torch.distributed.HashStore()
+    save(0, first, 1)
+    save(1, first, 0)
+    dcp.save(state_of(1), storage_writer=Writer(tmp_path / "shared"), no_dist=True)
+    before = sorted(tmp_path.rglob("*"))
+    for attempt in (
+        partial(save, 2, first, 0),
+        partial(save, 2, second, 0),
+        partial(save, 2, second, 2),
+        partial(save, 2, second, 2, tmp_path / "shared"),
+        partial(dcp.save, {}, storage_writer=Writer(tmp_path), no_dist=True, use_collectives=False),
+    ):
+        with pytest.raises(FileExistsError, match="save to a new folder.*metadata"):
+            attempt()
+    assert sorted(tmp_path.rglob("*")) == before
+    assert_holds(tmp_path, 1)
 
 
 @pytest.mark.filterwarnings("ignore:Please use DTensor")
