@@ -6,6 +6,7 @@ JSON.
 
 import json
 import math
+import reprlib
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -79,22 +80,23 @@ def _mapping_tag(mapping: object) -> str:
     return next((tag for tag, kind in _MAPPINGS.items() if isinstance(mapping, kind)), "dict")
 
 
-def map_leaves(tree: Any, change: Callable[[TreePath, Any], Any], name: str = "tree") -> Any:
-    """Return a tree of the same form, with `change(path, leaf)` for each leaf.
+class _Walk:
+    """A recursive closure would be a cycle, and keep the arrays until a garbage collection."""
 
-    It raises for a cycle, a bad key or a tree past the limits, and calls the tree `name` then.
-    """
-    ancestors: dict[int, TreePath] = {}
-    seen = count(1)
+    def __init__(self, change: Callable[[TreePath, Any], Any], name: str) -> None:
+        self._change, self._name = change, name
+        self._ancestors: dict[int, TreePath] = {}
+        self._seen = count(1)
 
-    def visit(path: TreePath, value: Any) -> Any:
-        if next(seen) > MAX_VALUES:
+    def visit(self, path: TreePath, value: Any) -> Any:
+        name, ancestors = self._name, self._ancestors
+        if next(self._seen) > MAX_VALUES:
             raise ValueError(
                 f"{name}{label(path)}: the tree has over {MAX_VALUES:,} values, which is the "
                 "limit; make long lists into arrays"
             )
         if not is_container(value):
-            return change(path, value)
+            return self._change(path, value)
         if id(value) in ancestors:
             first = name + label(ancestors[id(value)])
             raise ValueError(f"{name}{label(path)} is {first} again: the tree has a cycle")
@@ -105,19 +107,26 @@ def map_leaves(tree: Any, change: Callable[[TreePath, Any], Any], name: str = "t
             result = _MAPPINGS[_mapping_tag(value)]()
             for key, item in value.items():
                 if not isinstance(key, (str, int, np.integer)):
-                    raise TypeError(f"{name}{label(path)}: the key {key!r} is not a str or an int")
+                    text = reprlib.repr(key)  # a file's may be nested without end
+                    raise TypeError(f"{name}{label(path)}: the key {text} is not a str or an int")
                 plain = int(key) if isinstance(key, np.integer) else key
-                result[plain] = visit((*path, plain), item)
+                result[plain] = self.visit((*path, plain), item)
             # A PyTorch state dict has the versions of its modules here.
             if isinstance(value, OrderedDict) and hasattr(value, "_metadata"):
                 result._metadata = value._metadata
         else:
-            items = [visit((*path, index), item) for index, item in enumerate(value)]
+            items = [self.visit((*path, index), item) for index, item in enumerate(value)]
             result = tuple(items) if isinstance(value, tuple) else items
         del ancestors[id(value)]
         return result
 
-    return visit((), tree)
+
+def map_leaves(tree: Any, change: Callable[[TreePath, Any], Any], name: str = "tree") -> Any:
+    """Return a tree of the same form, with `change(path, leaf)` for each leaf.
+
+    It raises for a cycle, a bad key or a tree past the limits, and calls the tree `name` then.
+    """
+    return _Walk(change, name).visit((), tree)
 
 
 def leaves(tree: Any, name: str = "tree") -> dict[TreePath, Any]:
@@ -215,6 +224,8 @@ def _decode_reference(tensor: str, kind: Kind, order: Any = None, view: Any = No
     if order is not None and sorted(order := _integers(order)) != list(range(len(order))):
         raise ValueError(f"{order} is no order of axes")
     if view is not None:
+        if order is not None:
+            raise ValueError("a view has strides, and so no order of axes")
         shape, strides = _integers(view["shape"]), _integers(view["strides"])
         view = View(_expect(view["dtype"], str), shape, strides, _expect(view["offset"], int))
         if len(shape) != len(strides) or min(shape, default=1) < 1:

@@ -1,6 +1,7 @@
 """Nested state goes out through cm.save and cm.save_async, and comes back whole."""
 
 import collections
+import gc
 import os
 
 import numpy as np
@@ -242,3 +243,15 @@ class TestPyTorch:
         assert len({tensor.untyped_storage().data_ptr() for tensor in loaded["tied"]}) == 1
         for place, tensor in trees.leaves(loaded).items():
             assert_same(values_of(tensor), values_of(trees.leaves(state)[place]))
+
+
+def test_nothing_waits_for_the_garbage_collector(tmp_path, pool):
+    gc.disable()
+    try:
+        cm.save(tmp_path / "a", {"x": [pool.allocate(8)]})
+        cm.save_async(tmp_path / "a", {"x": [pool.allocate(8)]}).result()
+        cm.load(tmp_path / "a", pool=pool)
+        cm.load(tmp_path / "a", out={"x": [pool.allocate(8)]})
+        assert pool.stats().allocations == 0
+    finally:
+        gc.enable()
