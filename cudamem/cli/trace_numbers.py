@@ -8,7 +8,7 @@ _NUMBER = re.compile(
     r"|\d+)(?:(?!(?P=separator))(?P<mark>[,.])(?P<decimals>\d+))?"
 )
 _EITHER = re.compile(r"[1-9]\d{0,2}([,.])\d{3}")  # thousands, or three decimals
-_SECONDS = re.compile(r"[-+]?(?:\d+[,.]?\d*|[,.]\d+)(?:[eE][-+]?\d+)?")
+_SECONDS = re.compile(r"[-+]?(?:\d+(?:[,.]\d*)?|[,.]\d+)(?:[eE][-+]?\d+)?")
 _OTHER = {",": ".", ".": ","}
 
 

@@ -185,6 +185,11 @@ class TestReading:
         finally:
             tracemalloc.stop()
 
+    def test_a_long_run_of_digits_is_searched_once(self, path):
+        path.write_text(f"op,id,nbytes,seconds\nalloc,0,8,{'1' * 130_000}s\n")
+        with pytest.raises(ValueError, match="line 2: seconds must be a number"):
+            events(path)
+
     def test_only_reading_needs_the_plot_extra(self, pool, path, monkeypatch):
         monkeypatch.setitem(sys.modules, "webencodings", None)
         path.write_text(PLAIN)
