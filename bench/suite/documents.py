@@ -16,7 +16,7 @@ def read(path: Path) -> Document:
     """Return a file's results, or raise ValueError."""
     try:
         document = json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ValueError(f"cannot read {path}: {error}") from None
     version = document.get("format_version") if isinstance(document, dict) else None
     if version not in (None, FORMAT_VERSION):
