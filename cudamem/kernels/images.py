@@ -26,7 +26,7 @@ _ENTRY_POINT = 0x10
 # Unused, zeroed, and CUDA's global, local, shared and reserved shared memory.
 _SECTIONS_WITHOUT_BYTES = {0, 8, 0x70000007, 0x70000009, 0x7000000A, 0x70000015}
 
-_NOISE = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"(?:[^"\\\n]|\\.)*"|^#[^\n]*', re.S | re.M)
+_NOISE = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"(?:[^"\\\n]|\\.)*"?|^#[^\n]*', re.S | re.M)
 _HEADER = re.compile(r"\s*\.version\s+\d+\.\d+\s+\.target\s+\w")
 _LINE_DIRECTIVE = re.compile(r"\.(?:version|target|address_size|file)\b.*")
 _ENTRY = re.compile(r"\.entry\s+([\w$%]+)\s*(?:\(([^()]*)\))?", re.ASCII)
@@ -74,11 +74,15 @@ def _parameters(declared: str) -> tuple[Parameter, ...] | None:
     return tuple(found)
 
 
-def _part(image: bytes, offset: int, size: int, what: str) -> bytes:
+def _require_within(image: bytes, offset: int, size: int, what: str) -> None:
     if size and offset + size > len(image):
         raise ValueError(
             f"the image is truncated: {what} ends at byte {offset + size} of {len(image)}"
         )
+
+
+def _part(image: bytes, offset: int, size: int, what: str) -> bytes:
+    _require_within(image, offset, size, what)
     return image[offset : offset + size]
 
 
@@ -92,10 +96,8 @@ def _require(condition: object, what: str) -> None:
         raise ValueError(f"the image is damaged: {what} is not valid")
 
 
-def _name(names: bytes, offset: int) -> str:
-    end = names.find(0, offset)
-    _require(end >= 0, "the offset of a name")
-    return names[offset:end].decode("latin-1")
+def _require_names(names: bytes, offsets: list[int]) -> None:
+    _require(max(offsets, default=-1) <= names.rfind(0), "the offset of a name")
 
 
 def _check_cubin(image: bytes) -> Kernels:
@@ -107,26 +109,36 @@ def _check_cubin(image: bytes) -> Kernels:
     _require(section_size == 64 and (segment_size == 56 or not segment_count), "the header")
 
     for offset, size in _table(image, "<8xQ16xQ16x", segments_at, segment_count, "a table"):
-        _part(image, offset, size, "a segment")
+        _require_within(image, offset, size, "a segment")
     layout = "<II16xQQI20x"
     ((*_, many, far),) = _table(image, layout, sections_at, 1, "a table")  # for large numbers
     sections = _table(image, layout, sections_at, section_count or many, "a table")
     names_index = far if names_index == 0xFFFF else names_index
     _require(names_index < len(sections), "the table of section names")
-    contents = [
-        b"" if kind in _SECTIONS_WITHOUT_BYTES else _part(image, offset, size, "a section")
+    # Sections may overlap, so copying them all could take far more than the image's size.
+    ranges = [
+        (0, 0) if kind in _SECTIONS_WITHOUT_BYTES else (offset, size)
         for _, kind, offset, size, _ in sections
     ]
+    for offset, size in ranges:
+        _require_within(image, offset, size, "a section")
 
+    def contents(index: int) -> bytes:
+        offset, size = ranges[index]
+        return image[offset : offset + size]
+
+    _require_names(contents(names_index), [name for name, *_ in sections])
+    tables = [index for index, (_, kind, *_) in enumerate(sections) if kind == _SYMBOL_TABLE]
+    _require(sum(ranges[index][1] for index in tables) <= len(image), "the symbol table")
     kernels: Kernels = {}
-    for (name, kind, _, _, link), rows in zip(sections, contents, strict=True):
-        _name(contents[names_index], name)
-        if kind == _SYMBOL_TABLE:
-            _require(link < len(sections) and len(rows) % 24 == 0, "the symbol table")
-            for symbol_name, info, flags in struct.iter_unpack("<IBB18x", rows):
-                symbol = _name(contents[link], symbol_name)
-                if info & 0xF == 2 and flags & _ENTRY_POINT:
-                    kernels[symbol] = None
+    for index in tables:
+        rows, link = contents(index), sections[index][-1]
+        _require(link < len(sections) and len(rows) % 24 == 0, "the symbol table")
+        names, symbols = contents(link), list(struct.iter_unpack("<IBB18x", rows))
+        _require_names(names, [start for start, *_ in symbols])
+        for start, info, flags in symbols:
+            if info & 0xF == 2 and flags & _ENTRY_POINT:
+                kernels[names[start : names.index(0, start)].decode("latin-1")] = None
     return kernels
 
 

@@ -4,12 +4,13 @@ import contextlib
 import re
 import struct
 import sys
+import tracemalloc
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, run_script
-from support.kernels import HEADER, entry, require_nvrtc
+from support.kernels import CUBIN, HEADER, entry, fatbin_of, require_nvrtc
 
 import cudamem as cm
 from cudamem.kernels.compiler import CompileError, compile_source
@@ -33,26 +34,6 @@ extern "C" __global__ void plain(float* out, int i) {
 }
 """
 INSTANCE = "outer::inner::fill<double>"
-
-
-def made_up_cubin():
-    names = b"\0.names\0.symtab\0kernel\0"
-    symbols = bytes(24) + struct.pack("<IBB18x", 16, 0x12, 0x10)
-    start = 64 + len(names) + len(symbols)
-    sections = [(0, 0, 0, 0, 0), (1, 3, 64, len(names), 0), (8, 2, 64 + len(names), 48, 1)]
-    header = b"\x7fELF\2\1\1" + struct.pack(
-        "<9xHHIQQQI6H", 2, 190, 1, 0, start + 192, start, 0, 64, 56, 1, 64, 3, 1
-    )
-    tables = b"".join(struct.pack("<II16xQQI20x", *section) for section in sections)
-    return header + names + symbols + tables + struct.pack("<8xQ16xQ16x", 64, 8)
-
-
-def fatbin_of(*cubins):
-    entries = b"".join(struct.pack("<HHIQ48x", 2, 0x101, 64, len(one)) + one for one in cubins)
-    return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entries)) + entries
-
-
-CUBIN = made_up_cubin()
 BINARIES = {"cubin": CUBIN, "fatbin": fatbin_of(CUBIN, CUBIN)}
 
 
@@ -77,6 +58,17 @@ class TestChecking:
             with pytest.raises(ValueError, match="truncated"):
                 check_image(BINARIES[kind][:length])
 
+    def test_sections_that_overlap_are_not_each_copied(self):
+        start, count = len(CUBIN) - 248, 1000
+        more = struct.pack("<II16xQQI20x", 0, 1, 1, 64 * count, 0) * count
+        image = patched(patched(CUBIN[: start + 192] + more, 56, "<H", 0), 60, "<H", 3 + count)
+        tracemalloc.start()
+        try:
+            assert check_image(image) == {"kernel": None}
+            assert tracemalloc.get_traced_memory()[1] < 20 * len(image)
+        finally:
+            tracemalloc.stop()
+
     def test_ptx_is_refused_wherever_a_kernel_is_cut(self):
         for length in range(len(HEADER) + 1, PTX.index(b"}")):
             with pytest.raises(ValueError, match="truncated"):
@@ -91,6 +83,7 @@ class TestChecking:
             (b"__global__ void kernel() {}", "from_source"),
             (PTX[:60] + b"\0" + PTX[60:], "not PTX"),
             (struct.pack("<IIQQ", 0x466243B1, 1, 4096, 0), "not PTX"),  # it holds pointers
+            (PTX + b'"\\' * 200_000 + b"x\nx", "truncated"),  # each quote could start a string
             (patched(CUBIN, 18, "<H", 62), "host program"),
             (patched(CUBIN, 32, "<Q", 2**63), "truncated"),
             (patched(CUBIN, 40, "<Q", 2**64 - 1), "truncated"),

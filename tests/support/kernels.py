@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import struct
 import time
 
 import pytest
@@ -92,3 +93,23 @@ def eventually(condition):
             return True
         time.sleep(0.001)
     return False
+
+
+def made_up_cubin():
+    names = b"\0.names\0.symtab\0kernel\0"
+    symbols = bytes(24) + struct.pack("<IBB18x", 16, 0x12, 0x10)
+    start = 64 + len(names) + len(symbols)
+    sections = [(0, 0, 0, 0, 0), (1, 3, 64, len(names), 0), (8, 2, 64 + len(names), 48, 1)]
+    header = b"\x7fELF\2\1\1" + struct.pack(
+        "<9xHHIQQQI6H", 2, 190, 1, 0, start + 192, start, 0, 64, 56, 1, 64, 3, 1
+    )
+    tables = b"".join(struct.pack("<II16xQQI20x", *section) for section in sections)
+    return header + names + symbols + tables + struct.pack("<8xQ16xQ16x", 64, 8)
+
+
+def fatbin_of(*cubins):
+    entries = b"".join(struct.pack("<HHIQ48x", 2, 0x101, 64, len(one)) + one for one in cubins)
+    return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entries)) + entries
+
+
+CUBIN = made_up_cubin()
