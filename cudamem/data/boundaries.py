@@ -1,7 +1,8 @@
 """Where the documents lie in flat tokens: at given offsets, or after each end token."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -71,12 +72,12 @@ def offsets_after(eos: int, parts: Sequence[Part]) -> NDArray[np.int64]:
         start, shard = piece
         return np.flatnonzero(contents(shard) == eos) + (start + 1)
 
-    if tokens <= _SCANNED_AT_ONCE:
-        found = list(map(scan, pieces))
-    else:
-        with ThreadPoolExecutor(copy_threads()) as threads:
-            found = list(threads.map(scan, pieces))
-    ends = np.concatenate([np.zeros(1, np.int64), *found])
+    with ThreadPoolExecutor(copy_threads()) as threads:
+        found: Iterator[NDArray[np.int64]] = map(scan, pieces)
+        if tokens > _SCANNED_AT_ONCE:
+            with suppress(RuntimeError):  # no thread can start, as at exit
+                found = threads.map(scan, pieces)
+        ends = np.concatenate([np.zeros(1, np.int64), *found])
     if tokens and len(ends) == 1:
         raise parts[0].error(
             f"none of the tokens is {eos}; eos finds the ends that are there, and adds none"
