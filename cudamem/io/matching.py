@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cudamem.io.formats.catalog import Catalog
 from cudamem.io.formats.files import File, Stored
 from cudamem.io.strides import Axes
@@ -144,6 +146,12 @@ def _match_tree(catalog: Catalog, skeleton: Any, names: Any, out: Any, stream: o
         for path in given:
             if path in stored and path not in places:
                 kind = type(stored[path]).__name__
+                if isinstance(stored[path], np.ndarray):
+                    raise TypeError(
+                        f"out{label(path)} cannot be filled, since {catalog.path} has a pickled "
+                        "NumPy array there and not a tensor; put None in out, and the result "
+                        "will have the file's array"
+                    )
                 raise TypeError(
                     f"out{label(path)} is an array, but {catalog.path} has {kind} there"
                 )
