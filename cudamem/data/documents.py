@@ -122,6 +122,8 @@ def _with_own_documents(part: Part) -> Part:
             "pass offsets= or eos=, or a list with an array for each document"
         )
     rows, length = part.shape
+    if rows and not length:  # a few bytes can claim any number of those
+        raise part.error(f"it has shape {part.shape}, so its rows hold no tokens")
     return replace(part, shape=(rows * length,), offsets=np.arange(rows + 1) * length)
 
 

@@ -1,6 +1,5 @@
 """Parts that are columns of Arrow data: files, pyarrow's objects and Hugging Face data sets."""
 
-import json
 import os
 import sys
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from cudamem.data.columns import Shard
 from cudamem.data.parts import BLANK, Part, Use
 from cudamem.io.formats import arrow
 from cudamem.io.formats.files import File
+from cudamem.io.formats.safetensors import read_json
 
 _MOST_LISTED = 20
 
@@ -52,11 +52,14 @@ def saved_dataset_files(path: str) -> list[str]:
     if not os.path.isfile(state := os.path.join(path, "state.json")):
         return []
     with File(state) as file:
-        try:
-            listed = json.loads(file.read(0, file.size, "its list of files"))["_data_files"]
-            return [os.path.join(path, os.path.basename(each["filename"])) for each in listed]
-        except (ValueError, TypeError, KeyError, RecursionError):
-            raise file.error("it does not list the files of a Hugging Face data set") from None
+        document = read_json(file, 0, file.size, "its list of files")
+    try:
+        names = [os.path.basename(each["filename"]) for each in document["_data_files"]]
+    except (TypeError, KeyError):
+        names = [""]
+    if not all(name and name.isprintable() for name in names):
+        raise file.error("it does not list the files of a Hugging Face data set")
+    return [os.path.join(path, name) for name in names]
 
 
 def _part(name: str, origin: Any, column: arrow.Flattened, shards: list[Shard]) -> Part:

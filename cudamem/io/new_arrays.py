@@ -17,6 +17,7 @@ from cudamem.io.outputs import Output, OutputName, Upload
 from cudamem.io.reading import Progress, Read, read_all
 from cudamem.io.strides import Axes, dense_strides, memory_order
 from cudamem.io.trees import Kind, TreePath
+from cudamem.runtime.host import usable_memory
 
 _BYTE = np.dtype(np.uint8)
 
@@ -66,6 +67,20 @@ class NewArrays:
             output.check(dtype)
         self._blocks = list(self._plan())
         self.nbytes = sum(block.nbytes for block in self._blocks)
+        for block in self._blocks:
+            if block.stored.strides is not None:
+                self._require_possible(block)
+
+    def _require_possible(self, block: _Block) -> None:
+        """A view that repeats items, as a broadcast does, can claim any size in a small file."""
+        low, high = block.stored.span
+        if block.stored.nbytes > high - low:
+            room = self._output.device.memory_info()[1] if block.on_gpu else usable_memory()
+            if block.nbytes > room:
+                raise block.file.error(
+                    f"an array in it repeats {high - low} bytes to fill {block.nbytes}, which is "
+                    "more than all the memory; it is damaged, or needs an output that has strides"
+                )
 
     def _is_numpy(self, array: Wanted) -> bool:
         return array.kind != "gpu" and (array.kind, self._name) != ("torch", "torch")

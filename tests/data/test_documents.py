@@ -50,6 +50,10 @@ class TestInMemory:
         matrix = np.arange(12).reshape(3, 4)
         assert read_documents(Documents(matrix.T)) == matrix.T.tolist()
 
+    def test_a_matrix_without_columns_is_refused_before_its_rows_are_listed(self):
+        with pytest.raises(ValueError, match="hold no tokens"):
+            Documents(np.empty((2**50, 0), "u1"))
+
     def test_more_than_are_joined_at_once(self):
         docs = Documents([np.full(n % 3, n, "u2" if n < 5000 else "i4") for n in range(9000)])
         assert read_documents(docs[[2, 4097, 8999]]) == [[2, 2], [4097] * 2, [8999] * 2]

@@ -124,6 +124,19 @@ class TestArrowFiles:
                 refused += 1
         assert refused > 50
 
+    def test_a_negative_number_of_rows(self, tmp_path, stream):
+        path, rows = write_arrow(tmp_path / "a", {"n": [1] * 77}, 99, stream), b"M" + bytes(7)
+        good = path.read_bytes()
+        for damaged in (good.replace(rows, b"\xff" * 8), (b"\xff" * 8).join(good.rsplit(rows, 1))):
+            path.write_bytes(damaged)
+            with pytest.raises(ValueError, match="/a: .*damaged"):
+                Rows(path)
+
+    def test_lists_that_cannot_hold_tokens_are_no_documents(self, stream, pa):
+        write_arrow("a", {"ids": pa.array([[]], pa.list_(pa.int8(), 0))}, 4, stream)
+        with pytest.raises(ValueError, match="/a: .*hold no tokens"):
+            Documents("a")
+
     def test_a_cut_anywhere_is_an_error(self, stream):
         write_arrow("a", {"ids": DOCS}, 4, stream)
         for size in range(os.path.getsize("a") - 8, 8, -8):

@@ -241,6 +241,8 @@ class TestOut:
         Reference("absent", "gpu"),
         Reference("w", "gpu", order=(0,)),
         Reference("w", "numpy", view=View("object", (1,), (8,), 0)),
+        Reference("w", "numpy", view=View("(2,", (1,), (8,), 0)),
+        Reference("w", "bytes", view=View("uint8", (2**50,), (0,), 0)),
         Reference("w", "gpu", view=View("float32", (25,), (4,), 0)),
         Reference("w", "gpu", view=View("float32", (2,), (-4,), 0)),
         Reference("w", "gpu", view=View("float32", (2**62, 2**62), (0, 0), 0)),
@@ -249,3 +251,16 @@ class TestOut:
 def test_a_damaged_reference_is_named(tmp_path, reference):
     with pytest.raises(ValueError, match=r"/a: tree\['x'\]\[0\] (is damaged|cannot be read)"):
         cm.load(write_tree(tmp_path / "a", {"x": [reference]}))
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        Reference("w", "gpu", view=View("float32", (2**50,), (0,), 0)),
+        Reference("w", "numpy", view=View("float32", (2**50, 2), (0, 5), 0)),  # misaligned
+        Reference("w", "numpy", (0,), View("float32", (2**50,), (0,), 0)),
+    ],
+)
+def test_a_broadcast_that_no_memory_could_hold_is_named(tmp_path, reference):
+    with pytest.raises(ValueError, match="/a: .*is damaged"):
+        cm.load(write_tree(tmp_path / "a", [reference]))

@@ -9,6 +9,7 @@ from support import MIB, random_bytes
 from support.files import RECORD, assert_same, sample
 
 import cudamem as cm
+from cudamem.io.formats import npy
 from cudamem.io.formats.catalog import Catalog
 
 ARRAYS = {
@@ -31,7 +32,7 @@ def test_stored_members_are_found_in_place(path):
     with Catalog(str(path)) as catalog:
         assert catalog.names() == list(ARRAYS)
         for name, array in ARRAYS.items():
-            file, stored = catalog.tensor(name)
+            file, stored = catalog.locate(name)
             assert (stored.dtype, stored.shape) == (array.dtype, array.shape)
             assert stored.fortran == (name == "fortran")
             assert file.read(stored.offset, stored.nbytes, name) == array.tobytes("A")
@@ -39,8 +40,17 @@ def test_stored_members_are_found_in_place(path):
 
 def test_compressed_members_are_not_offered_in_place(path):
     np.savez_compressed(path, **ARRAYS)
-    with Catalog(str(path)) as catalog, pytest.raises(ValueError, match="a.npz: .*'x' is compr"):
-        catalog.tensor("x")
+    with pytest.raises(ValueError, match="a.npz: it is compressed"):
+        cm.data.Rows(path, column="x")
+
+
+def test_a_size_that_deflate_cannot_reach_is_not_allocated(path):
+    header = npy.make_header(np.dtype("u1"), (2**50,))
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("x.npy", header + bytes(MIB))
+        archive.getinfo("x.npy").file_size = len(header) + 2**50
+    with pytest.raises(ValueError, match="a.npz: the member 'x.npy' is damaged"):
+        cm.load(path)
 
 
 def test_a_member_that_cannot_be_read_can_be_skipped(path):

@@ -271,6 +271,21 @@ class TestRefusals:
         with pytest.raises(ValueError, match="a.pt: the tensor is damaged: it reaches outside"):
             cm.load(path)
 
+    def test_a_key_that_is_too_deep_to_print(self, path):
+        torch.save({7: 1}, path)
+        rezip(path, lambda name, data: data.replace(b"K\7", b"K\7" + b"\x85" * 3000))
+        with pytest.raises(ValueError, match="a.pt: .*is not a str or an int"):
+            cm.load(path)
+
+    def test_a_pickled_numpy_array_is_returned_but_not_filled(self, path):
+        array = np.arange(3)
+        torch.save({"rng": [array]}, path)
+        needed = [array.__reduce__()[0], np.ndarray, np.dtype, type(array.dtype)]
+        with torch.serialization.safe_globals(needed):
+            with pytest.raises(TypeError, match=r"\['rng'\]\[0\] .*pickled NumPy array.*put None"):
+                cm.load(path, out={"rng": [np.zeros_like(array)]})
+            assert_same(cm.load(path, out={"rng": [None]})["rng"][0], array)
+
     def test_a_cycle(self, path):
         loop = []
         loop.append(loop)

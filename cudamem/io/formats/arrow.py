@@ -68,6 +68,8 @@ class MappedFile:
                     read = f"open_{'stream' if self._is_stream else 'file'}({{}}).read_all()"
                     advice = to_arrow(self._file.path, "ipc", read)
                     raise self._file.error(f"this Arrow or Feather table is compressed; {advice}")
+                if batch.num_rows < 0:
+                    raise self._damaged(f"a record batch has {batch.num_rows} rows")
                 yield chunk
         except self._errors as error:
             raise self._damaged(error) from None
@@ -130,6 +132,8 @@ class _Column:
                 "first, as with Dataset.map"
             )
         self._ragged = ragged and len(self._sizes) == 1 and self._tensor_shape is None
+        if self._ragged and self._sizes == [0]:  # a few bytes can claim any number of those
+            raise ValueError(f"{where} is {kind}, so its rows hold no tokens")
         self._rows = self._items = 0
         self._values: list[NDArray[Any]] = []
         self._ends = [np.zeros(1, np.int64)]

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any, TypeAlias
 
-from cudamem.io.arrays import native_dtype
 from cudamem.io.formats import folders, llmc, npy, npz, pytorch, safetensors
 from cudamem.io.formats.files import File, Stored
 from cudamem.io.formats.safetensors import Header
@@ -50,18 +49,6 @@ class Catalog(ExitStack):
         self._list_shards(dict.fromkeys(self.shard_of.values()))
         return list(self.shard_of)
 
-    def tensor(self, name: str) -> tuple[File, Stored]:
-        """Like `locate`, for a reader that needs the tensor's bytes in place in the file."""
-        file, stored = self.locate(name)
-        if stored.inflate is not None:
-            raise file.error(
-                f"array {name!r} is compressed, so it cannot be read in place; "
-                "save it with np.savez, not np.savez_compressed"
-            )
-        if stored.strides is not None:
-            raise file.error(f"tensor {name!r} is a strided view, so it cannot be read in place")
-        return file, stored
-
     def locate(self, name: str) -> tuple[File, Stored]:
         """Return where a tensor of `shard_of` is. Read it within `file.opened()`."""
         header = self._header(self.shard_of[name])
@@ -80,12 +67,14 @@ class Catalog(ExitStack):
         file, stored = self.locate(reference.tensor)
         if (view := reference.view) is not None:
             try:
-                dtype = native_dtype(view.dtype)
-            except (TypeError, ValueError) as error:
+                dtype = safetensors.named_dtype(view.dtype)
+            except TypeError as error:
                 raise file.error(f"{what} is damaged: {error}") from None
             stored = file.view(stored, dtype, view.shape, view.strides, view.offset, what)
         if reference.order is not None and len(reference.order) != len(stored.shape):
             raise file.error(f"{what} is damaged: its order of axes does not fit its shape")
+        if reference.kind == "bytes" and not stored.is_contiguous:
+            raise file.error(f"{what} is damaged: its bytes do not follow one another")
         return file, stored
 
     def _header(self, path: str) -> _Listing:
@@ -143,7 +132,7 @@ class Catalog(ExitStack):
         for path in paths:
             for name in self._header(path).entries:
                 if (other := self.shard_of.setdefault(name, path)) != path:
-                    self.tensor(name)  # an index may be wrong about the other
+                    self.locate(name)  # an index may be wrong about the other
                     raise ValueError(f"{path}: tensor {name!r} is also in {other}; name one file")
 
 

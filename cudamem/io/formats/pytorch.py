@@ -6,6 +6,7 @@ it is given storages without memory, and each tensor is then traced to its stora
 
 import io
 import pickle
+import reprlib
 import struct
 import textwrap
 from collections.abc import Callable, Mapping
@@ -135,6 +136,8 @@ class Tensors:
     def _placeholder(self, identity: tuple[Any, ...]) -> Any:
         torch = self._torch
         _, kind, key, location, count, *part = identity
+        if not isinstance(key, (str, int)):
+            raise TypeError("a storage has no valid key")
         dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
         size = dtype.itemsize
         start = part[0][1] * size if part and part[0] is not None else 0
@@ -201,10 +204,11 @@ class Tensors:
         stream = io.BufferedReader(Window(file, 0, file.size))
         _, version = self._unpickle(stream), self._unpickle(stream)
         if type(version) is not int or version != _LEGACY_VERSION:
-            raise file.error(f"torch.save's format version {version!r} is unknown")
+            raise file.error(f"torch.save's format version {reprlib.repr(version)} is unknown")
         _, root, keys = (self._unpickle(stream) for _ in range(3))
         storages = {storage.key: storage for storage in self._storages.values()}
-        if type(keys) is not list or sorted(map(str, keys)) != sorted(storages):
+        listed = type(keys) is list and all(isinstance(key, (str, int)) for key in keys)
+        if not listed or sorted(map(str, keys)) != sorted(storages):
             raise file.error("it is damaged: its list of storages does not match its tensors")
         found, offset = {}, stream.tell()
         for storage in (storages[str(key)] for key in keys):  # each is a count, then the items

@@ -39,6 +39,13 @@ def _dtype(code: str) -> np.dtype[Any]:
     return native_dtype(_DTYPES[code])
 
 
+def named_dtype(name: str) -> np.dtype[Any]:
+    """Return the format's dtype that NumPy calls `name`, or raise TypeError."""
+    if name not in _CODES:  # NumPy would evaluate some as Python
+        raise TypeError(f"{name!r} is no dtype of safetensors")
+    return _dtype(_CODES[name])
+
+
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
     if len(members) != len(pairs):

@@ -14,6 +14,7 @@ from cudamem.io.formats.files import File
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")  # a member, or the end of an archive that has none
 _LOCAL_HEADER = struct.Struct("<26xHH")  # it ends in the lengths of the name and the extra field
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, struct.error, UnicodeError)
+_BEST_RATIO = 1032  # of deflate, which needs two bits for 258 bytes
 _TORCH_PICKLE = re.compile(r"[^/]*/data\.pkl")
 
 
@@ -97,11 +98,11 @@ class Archive:
         member = self.members[name]
         what = f"the member {name!r}"
         with self.stream(name):  # which checks the member's own header
-            if member.compress_type != zipfile.ZIP_STORED:
-                return None
             header = self._start + member.header_offset
             lengths = _LOCAL_HEADER.unpack(self.file.read(header, _LOCAL_HEADER.size, what))
         offset: int = header + _LOCAL_HEADER.size + sum(lengths)
-        if member.compress_size != member.file_size or offset + member.file_size > self._end:
+        stored, packed = member.compress_type == zipfile.ZIP_STORED, member.compress_size
+        fits = member.file_size == packed if stored else member.file_size <= _BEST_RATIO * packed
+        if not fits or offset + packed > self._end:
             raise self.file.error(f"{what} is damaged: its size does not fit the archive")
-        return offset
+        return offset if stored else None
