@@ -1,0 +1,1 @@
+"""Damaged copies of good files, for every parser that cudamem has."""
