@@ -14,11 +14,14 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future
 from functools import cache, cached_property
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import cycle, islice
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +31,8 @@ from cudamem.data.base import Subset
 from cudamem.data.prefetching import Prefetcher, StatefulPrefetcher
 from cudamem.runtime.spare_streams import drop_spares
 from support import MIB, rawcuda
-from support.buffers import whole_pages
+from support.buffers import Foreign, whole_pages
+from support.files import release_snapshots
 from support.kernels import HEADER, ONE, entry
 
 N = 256
@@ -61,11 +65,21 @@ class Fixed:
         cuda.call("cuMemRelease", page)
         self.context = cuda.create("cuCtxCreate", 0, 0)
         cuda.get("cuCtxPopCurrent")
+        self.checkpoints = cycle(["rows.npy", "named.safetensors", "rows.npy"])
+        if not os.path.exists("tree"):  # a reset leaves them
+            self.write_files()
+
+    def write_files(self):
         np.save("rows.npy", np.arange(N, dtype="u1"))
         np.save("tokens.npy", np.arange(N, dtype="u1") % 10)  # which no call is given to overwrite
         cm.save("named.safetensors", {"x": np.zeros(N, "u1")})
-        self.checkpoints = cycle(["rows.npy", "named.safetensors", "rows.npy"])
+        cm.save("tree", {"model": {"w": self.memory[:N], "more": [_rows(), 1]}, "own": self.memory})
+        np.savez("columns.npz", x=np.zeros(N // 4, "f4"), y=np.arange(N))
+        np.savez_compressed("compressed.npz", x=np.zeros(N // 4, "f8"))
         Path("kernel.ptx").write_text(PTX)
+        if find_spec("pyarrow"):
+            with import_module("pyarrow").ipc.new_file("lists.arrow", _table().schema) as writer:
+                writer.write_table(_table())
 
     def restore(self):
         for pool in self.pools:
@@ -134,6 +148,20 @@ def _rows():
 
 def _documents(w):
     return cm.data.Documents([[1, 2, 3], [], [4], [5, 6]])
+
+
+def _table(w=None):
+    return import_module("pyarrow").table({"ids": [[1, 2], [3, 4], [5, 6]]})
+
+
+def _every_other_byte(w):
+    """Another library's strided array. No call is given its memory to close."""
+    return Foreign(w.fixed.memory.ptr, (N,), "u1", strides=(2,))
+
+
+def _nested(w):
+    buf = w.buffer()
+    return {"model": {"w": buf, "part": buf[8:], "more": [w.buffer(), _rows().T, 1]}}
 
 
 def _prefetcher(w):
@@ -280,6 +308,34 @@ GOOD = {
     "Mix.weights": (1, 2),
 }
 
+# Further sets of good values, which take a call another way. They are always passed.
+_SAVES = [{"path": "saved", "tree": _nested}, {"path": "saved", "tree": _every_other_byte}]
+VARIANTS = {
+    "save": _SAVES,
+    "save_async": _SAVES,
+    "load": [
+        {
+            "path": "tree",
+            "names": lambda w: ["model", "own"],
+            "out": lambda w: {"model": {"w": w.buffer(), "more": [_rows(), 0]}},
+        },
+        {"path": "columns.npz", "out": None, "dtype": "bfloat16"},
+        {"path": "compressed.npz", "out": lambda w: {"x": w.buffer().view("f4")}, "dtype": "out"},
+    ],
+    "Documents": [{"source": "tokens.npy", "offsets": lambda w: [0, 9, N]}],
+    "Loader": [
+        {"weights": lambda w: [1] * 8, "shuffle": True},
+        {"source": lambda w: {"x": SPECIMENS["Mix"][0](w)}, "shuffle": "blocks"},
+    ],
+    "Rows": [{"source": "columns.npz", "column": "y", "dtype": None, "shape": None}],
+    "DeviceBuffer.copy_from": [{"src": _every_other_byte}],
+    "DeviceBuffer.copy_to": [{"dst": _every_other_byte}],
+}
+if find_spec("pyarrow"):
+    VARIANTS["Documents"] += [
+        {"source": source, "column": "ids", "dtype": None} for source in (_table, "lists.arrow")
+    ]
+
 
 class Call(NamedTuple):
     owner: type | None
@@ -287,6 +343,7 @@ class Call(NamedTuple):
     role: str  # function, constructor, method, get or set
     parameters: tuple[inspect.Parameter, ...]
     function: object = None
+    variant: Mapping[str, object] = MappingProxyType({})
 
     def __str__(self):
         return ".".join(filter(None, [self.owner and self.owner.__name__, self.name]))
@@ -305,6 +362,7 @@ class Call(NamedTuple):
     def good_value(self, parameter, world):
         keys = f"{self}.{parameter.name}", f"{self.name}.{parameter.name}", parameter.name
         value = next((GOOD[key] for key in keys if key in GOOD), 1)
+        value = self.variant.get(parameter.name, value)
         value = value(world) if callable(value) else value
         if parameter.kind is parameter.VAR_POSITIONAL:
             return value if isinstance(value, tuple) else (value,)
@@ -315,7 +373,7 @@ class Call(NamedTuple):
         return {
             each.name: self.good_value(each, world)
             for each in self.parameters
-            if each.default is each.empty or wanted(each.name)
+            if each.default is each.empty or each.name in self.variant or wanted(each.name)
         }
 
     def make(self, receiver, arguments):
@@ -399,6 +457,7 @@ def public_calls():
             calls += _calls_of(each)
         elif callable(each):
             calls.append(Call(None, each.__name__, "function", _parameters(each), each))
+    calls += [call._replace(variant=each) for call in calls for each in VARIANTS.get(str(call), ())]
     # Users never call the constructor of a class that is not exported.
     return [c for c in calls if c.owner in (None, *found) or c.name not in ("", "__init__")]
 
@@ -452,6 +511,7 @@ def holdings(fixed):
     for pool in pools:
         pool._audit()
         pool.trim_to(0)
+    release_snapshots()
     drop_spares()
     handles = cm.testing.handles()
     # The copy engine pins staging buffers as it needs them, and each is a multiple of this.

@@ -190,7 +190,7 @@ class Trial:
     def attempt(self, call, receiver, arguments):
         try:
             follow_up(call, call.make(receiver, arguments), self.fixed)
-            self.worked[str(call)] += 1
+            self.worked[str(call), id(call.variant)] += 1
         except Deliberate:
             pass
         except Exception as error:
@@ -219,9 +219,10 @@ class Trial:
                 many, value = each.kind is each.VAR_POSITIONAL, arguments[each.name]
                 values = list(value) if many else [value]
                 place = self.random.randrange(len(values))
-                bad = spoil[each.name](world, values[place])
+                holder, key = self.somewhere_in(values, place)
+                bad = spoil[each.name](world, holder[key])
                 if _is_fair(call, each.name, bad):
-                    values[place] = bad
+                    holder[key] = bad
                 arguments[each.name] = values if many else values[0]
         attempt = partial(self.attempt, call, receiver, arguments)
         setting(world, receiver, attempt) if setting else attempt()
@@ -232,6 +233,13 @@ class Trial:
         if setting is not _after_a_reset:
             self.clear_up(world)
 
+    def somewhere_in(self, holder, key):
+        """Return the place of a value, or often that of one of the values nested in it."""
+        while type(inner := holder[key]) in (dict, list) and inner and self.random.random() < 0.7:
+            keys = list(inner) if type(inner) is dict else range(len(inner))
+            holder, key = inner, self.random.choice(keys)
+        return holder, key
+
     @contextlib.contextmanager
     def watching_for_leaks(self, calls):
         """Begins with the good calls, which also start whatever is started once."""
@@ -239,6 +247,7 @@ class Trial:
             for make in call.receivers:
                 for everything in (False, True):
                     self.run(call, make, "as it should be", everything=everything)
+        cm.save_async("saved", cm.DeviceBuffer.zeros(1, device=1)).result()  # it keeps a stream
         before = holdings(self.fixed)
         yield
         self.announce("afterwards")
@@ -266,9 +275,9 @@ def arguments(trial):
     calls, bad = harmless_calls(), _bad_values()
     with trial.watching_for_leaks(calls):
         # Without good calls that work, the bad ones would stop at the first check.
-        idle = {str(call) for call in calls if call.receivers and not trial.worked[str(call)]}
-        if len(idle) > len(calls) // 8:
-            trial.report(f"these never work: {sorted(idle)}")
+        idle = [c for c in calls if c.receivers and not trial.worked[str(c), id(c.variant)]]
+        if len(set(map(str, idle))) > len(calls) // 8 or any(call.variant for call in idle):
+            trial.report(f"these never work: {sorted(f'{c} {list(c.variant)}' for c in idle)}")
         for call in calls:
             names = [each.name for each in call.parameters]
             # A call that refuses good arguments, as a second `__init__` does, has one way to go.

@@ -31,7 +31,7 @@ WITHOUT_THE_DRIVER = [
 NEEDING_A_THREAD = ["awaiting", "callbacks", "exporting", "holding", "prefetching"]
 NEEDING_PINNED_MEMORY = [
     *("pinned_buffers", "pinned_by_the_driver", "the_pinned_pool", "holding", "a_loader"),
-    *("padded_batches", "a_pool_asleep_in_pinned_memory"),
+    *("padded_batches", "packed_batches", "a_pool_asleep_in_pinned_memory"),
 ]
 
 

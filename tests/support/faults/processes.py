@@ -27,6 +27,17 @@ def fork():
         return os.fork()
 
 
+class Endless:
+    def __iter__(self):
+        return itertools.repeat(ROWS[0])
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
 def everything():
     """Live objects of every kind, with work queued on many."""
     device, stream, other = cm.Device(), cm.Stream(), cm.Stream()
@@ -48,7 +59,10 @@ def everything():
     handle, event = buf.ipc_handle(), cm.Event(interprocess=True)
     event_handle = event.ipc_handle()
     loader, prefetcher = cm.data.Loader(ROWS, 8), cm.data.prefetch(itertools.repeat(ROWS[0]))
-    loops = iter(loader), iter(prefetcher)
+    packed = cm.data.Packed(cm.data.Documents(ROWS[:8]), 100)
+    mixer = cm.data.Loader(cm.data.Mix([packed[::2], packed], [1, 2]), 4, shuffle="blocks")
+    resumable = cm.data.prefetch(Endless())
+    loops = iter(loader), iter(prefetcher), iter(mixer), iter(resumable)
     batches = [next(loop) for loop in loops]
     graph.launch()
     buf.copy_to_async(pin)
@@ -75,6 +89,7 @@ def keep_busy(*works):
 def leave_in_a_hurry(number):
     own = everything()
     own.cycle, data = own, np.zeros(MIB, np.uint8)
+    state, name = [own.buf, data], f"state {number}"
     epochs = cm.data.Loader(ROWS, 16, shuffle=True)
     works = [
         lambda: [batch.stream.synchronize() for batch in epochs],
@@ -82,8 +97,12 @@ def leave_in_a_hurry(number):
         lambda: cm.DeviceBuffer.from_host_async(data, stream=own.other).copy_to(data),
         lambda: own.stream.on_done(int).add_done_callback(id) or time.sleep(0.001),
         lambda: (own.graph.launch(), own.other.synchronize()),
+        lambda: cm.save_async(name, state),
+        lambda: cm.save(name, state),
+        lambda: cm.load("tree", dtype="float16"),
     ]
-    keep_busy(works[0], works[1 + number % 4])
+    keep_busy(works[0], works[1 + number % 7])
+    cm.save_async(f"last {number}", [own.view[0]])
     own.buf.copy_to_async(ROWS.copy())
     own.other.launch_host_function(int)
     own.graph.launch()
@@ -97,6 +116,7 @@ def exit_many_times(count, at_once):
     running, statuses = 0, []
     for name in cm.__all__:  # so that no child has to import them
         getattr(cm, name)
+    in_a_child(lambda: cm.save("tree", {"x": cm.DeviceBuffer.zeros(MIB // 8, "f4"), "y": [ROWS]}))
     gc.freeze()
     for number in range(count):
         if running == at_once:
@@ -107,6 +127,8 @@ def exit_many_times(count, at_once):
         running += 1
     statuses += [os.wait()[1] for _ in range(running)]
     assert statuses == [0] * count, statuses
+    for number in range(count):
+        assert np.array_equal(cm.load(f"last {number}")[0].to_host(), ROWS[2])
 
 
 def in_a_child(function):
@@ -142,7 +164,11 @@ def inherit(own):
         lambda: own.stream.on_done(int),
         lambda: asyncio.run(asyncio.wait_for(own.stream, 20)),
         lambda: cm.save("saved.npy", own.buf),
+        lambda: cm.save_async("saved", [own.buf]).result(),
         lambda: cm.load("rows.npy"),
+        lambda: cm.load("rows.npy", out=own.buf),
+        lambda: own.asleep.sleep(pinned=True),
+        *(own.loops[2].__next__, own.loops[3].__next__),
         lambda: cm.testing.hold(own.stream).__enter__(),
     ]
     for number, use in enumerate(uses):
@@ -152,6 +178,13 @@ def inherit(own):
             assert "fork" in str(error), (number, use, error)
         else:
             raise AssertionError(f"use {number}, {use}, worked")
+
+
+def save_host_arrays(own):
+    """As a DataLoader's worker may. The parent's saves are not the child's to wait for."""
+    cm.save_async("child", [ROWS]).result(60)
+    cm.save("child", [ROWS])
+    assert own.resumable.state_dict() == {} and own.mixer.state_dict()["position"] == 4
 
 
 def close_all(own):
@@ -167,8 +200,11 @@ def fork_with_everything():
     own = everything()
     # It may hold some lock at the moment of a fork.
     keep_busy(lambda: (own.pool.allocate(KIB, own.stream).copy().to_host(), own.pool.stats()))
-    for act in (inherit, close_all, lambda own: vars(own).clear(), lambda own: None):
+    epochs = cm.data.Loader("rows.npy", 16, shuffle="blocks")
+    keep_busy(lambda: cm.save_async("parent", [own.buf]), lambda: (list(epochs), cm.load("parent")))
+    for act in (inherit, save_host_arrays, close_all, lambda own: vars(own).clear(), id):
         in_a_child(lambda: act(own))  # noqa: B023
+    assert np.array_equal(cm.load("parent")[0].to_host(), ROWS)
     assert [future.result(60) for future in own.futures] == [0, 0]
     assert np.array_equal(own.pin.numpy().view(ROWS.dtype), ROWS.ravel())
     assert np.array_equal(own.handle.open().to_host(), ROWS)

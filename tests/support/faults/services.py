@@ -2,12 +2,15 @@
 
 import ctypes
 import os
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
 import cudamem as cm
 from cudamem.adapters.client import LASTING_STREAMS, SLABS, UNKNOWN_STREAMS, client
+from cudamem.data import boundaries
+from cudamem.io import snapshots, writing
 from cudamem.ipc import handle as handles
 from support import KIB, MIB, rawcuda
 from support.buffers import Foreign
@@ -268,6 +271,33 @@ def saving_in_the_background(kit):
 
 
 @scenario
+def saving_through_pinned_memory(kit):
+    with mock.patch.object(snapshots, "_SPARE_BYTES", 2**60):  # so the GPU has no room
+        cm.save_async("state", kit.buf).result()
+    same(np.load("state"), SMALL)
+
+
+@scenario
+def saving_on_several_threads(kit):
+    tree = {"whole": kit.buf, "columns": Foreign(kit.buf.ptr, (KIB, 2), "u1", strides=(4, 1))}
+    with mock.patch.object(writing, "PIECE_BYTES", KIB):
+        cm.save("state", tree)
+    columns = SMALL.reshape(-1, 4)[:, :2]
+    assert Path("state").read_bytes().endswith(SMALL.tobytes() + columns.tobytes())
+
+
+@scenario
+def loading_trees_and_archives(kit):
+    if not os.path.exists("tree"):
+        cm.save("tree", {"whole": kit.buf, "parts": [kit.buf[8:16], SMALL]})
+        np.savez_compressed("archive.npz", x=np.ones((2, 3)).T)
+    yield
+    tree = cm.load("tree", stream=kit.second)
+    same(tree["parts"][0], tree["parts"][1][8:16])
+    same(cm.load("archive.npz", dtype="float16")["x"], np.ones((3, 2)))
+
+
+@scenario
 def loading(kit):
     if not os.path.exists("model"):
         cm.save("model", {"medium": MEDIUM, "small": SMALL[::-1]})
@@ -297,6 +327,15 @@ def padded_batches(kit):
     docs = cm.data.Documents([[1], [2, 3], [4, 5, 6]])  # each wider than the staging before it
     with cm.data.Loader(cm.data.Padded(docs), 1, prefetch=0, stream=kit.second) as loader:
         same(np.concatenate([batch["input_ids"].to_host()[0] for batch in loader]), np.arange(1, 7))
+
+
+@scenario
+def packed_batches(kit):
+    with mock.patch.object(boundaries, "_SCANNED_AT_ONCE", 2):  # so that it wants threads
+        docs = cm.data.Documents(np.array([9, 1, 9, 2, 3, 9, 4, 9]), eos=9)[[0, 1, 2]]
+    mix = cm.data.Mix([cm.data.Packed(docs, 3, split=False)], [1])
+    with cm.data.Loader(mix, 2, shuffle="blocks", prefetch=1, stream=kit.second) as loader:
+        same(np.sort([batch["input_ids"].to_host() for batch in loader], None), [1, 2, 3, 9, 9, 9])
 
 
 @scenario
