@@ -107,7 +107,7 @@ class _Walk:
             result = _MAPPINGS[_mapping_tag(value)]()
             for key, item in value.items():
                 if not isinstance(key, (str, int, np.integer)):
-                    text = reprlib.repr(key)  # a file's may be nested without end
+                    text = reprlib.repr(key)  # a file's may be vast
                     raise TypeError(f"{name}{label(path)}: the key {text} is not a str or an int")
                 plain = int(key) if isinstance(key, np.integer) else key
                 result[plain] = self.visit((*path, plain), item)

@@ -271,10 +271,13 @@ class TestRefusals:
         with pytest.raises(ValueError, match="a.pt: the tensor is damaged: it reaches outside"):
             cm.load(path)
 
-    def test_a_key_that_is_too_deep_to_print(self, path):
+    @pytest.mark.parametrize(
+        "wrapping", [b"\x85" * 500_000, b"q\7h\7\x86" * 64], ids=["deep", "doubling"]
+    )
+    def test_a_key_that_could_not_be_hashed(self, path, wrapping):
         torch.save({7: 1}, path)
-        rezip(path, lambda name, data: data.replace(b"K\7", b"K\7" + b"\x85" * 3000))
-        with pytest.raises(ValueError, match="a.pt: .*is not a str or an int"):
+        rezip(path, lambda name, data: data.replace(b"K\7", b"K\7" + wrapping))
+        with pytest.raises(ValueError, match="a.pt: .*a tuple has over"):
             cm.load(path)
 
     def test_a_pickled_numpy_array_is_returned_but_not_filled(self, path):

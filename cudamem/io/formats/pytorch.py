@@ -9,6 +9,7 @@ import pickle
 import reprlib
 import struct
 import textwrap
+import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
@@ -17,12 +18,22 @@ from typing import IO, Any, NamedTuple
 from cudamem.io.arrays import native_dtype
 from cudamem.io.formats.files import File, Stored
 from cudamem.io.formats.zips import Archive, Window
-from cudamem.io.trees import Reference, TreePath, is_container, is_plain, label, map_leaves
+from cudamem.io.trees import (
+    MAX_DEPTH,
+    MAX_VALUES,
+    Reference,
+    TreePath,
+    is_container,
+    is_plain,
+    label,
+    map_leaves,
+)
 
 LEGACY_MAGIC = b"\x80\x02\x8a\x0al\xfc\x9cF"
 _LEGACY_VERSION = 1001
 _BYTE = native_dtype("uint8")
 _LEGACY_COUNT = struct.Struct("<q")
+_TUPLE_OPCODES = {pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3}
 _NO_VALUES = "is sparse, nested, quantized, meta or of a class of its own"
 
 
@@ -36,6 +47,37 @@ class _Storage(NamedTuple):
     start: int
     """Of the part that the tensor uses. Only the old format has parts."""
     placeholder: Any
+
+
+class _TupleLimits:
+    """Reads for an unpickler, and measures each tuple that it has just made.
+
+    Hashing a tuple, as a dict's key, recurses with no limit. A deep one would overflow the stack,
+    and one that repeats its parts could take years.
+    """
+
+    def __init__(self, unpickler: Any) -> None:
+        self._unpickler, self._read = weakref.proxy(unpickler), unpickler.read
+        self._last = b""
+        self._known: dict[int, tuple[int, int, object]] = {}  # depth, values, the tuple
+
+    def read(self, nbytes: int) -> bytes:
+        if self._last in _TUPLE_OPCODES:
+            for made in self._unpickler.stack[-1:]:
+                if type(made) is tuple and id(made) not in self._known:
+                    self._measure(made)
+        data: bytes = self._read(nbytes)
+        self._last = data
+        return data
+
+    def _measure(self, made: tuple[Any, ...]) -> None:
+        depth, values = 1, len(made)
+        for item in made:
+            if type(item) is tuple and (inner := self._known.get(id(item))):
+                depth, values = max(depth, inner[0] + 1), values + inner[1]
+        if depth > MAX_DEPTH or values > MAX_VALUES:
+            raise ValueError(f"a tuple has over {MAX_DEPTH} levels or {MAX_VALUES:,} values")
+        self._known[id(made)] = depth, values, made
 
 
 class Tensors:
@@ -150,6 +192,7 @@ class Tensors:
         restricted = import_module("torch._weights_only_unpickler")
         unpickler = restricted.Unpickler(stream, encoding="utf-8")
         unpickler.persistent_load = self._placeholder
+        unpickler.read = _TupleLimits(unpickler).read
         # PyTorch's next load would check the values of the sparse tensors that are left here.
         unchecked = self._torch._utils._sparse_tensors_to_validate
         before = len(unchecked)

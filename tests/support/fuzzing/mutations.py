@@ -35,7 +35,7 @@ WORDS = [
 ]
 WORDS += ["F4", "F64", "BF16", "bytes", "scalar", "gpu", "torch", "numpy", "tuple", "int", "float"]
 _TOKEN = re.compile(rb"-?\d+(?:\.\d+)?|'[^'\n]*'|\"[^\"\n]*\"|\w+|\S")
-_DEPTHS = 30, 150, 400, 3000, 100_000
+_DEPTHS = 30, 150, 400, 3000, 200_000
 _NESTINGS = (b"[", b"]"), (b'{"tuple":[', b"]}"), (b'{"dict":[["a",', b"]]}")
 
 
@@ -133,7 +133,7 @@ def opcodes(chance: Random, data: bytes) -> bytes:
     start, end, _ = chance.choice(steps)
     other_start, other_end, _ = chance.choice(steps)
     value = pickletools.optimize(pickle.dumps(_odd_value(chance), 2))[2:-1]
-    buried = data[start:end] + pickle.TUPLE1 * chance.choice(_DEPTHS[:-1])
+    buried = data[start:end] + pickle.TUPLE1 * chance.choice(_DEPTHS)
     new = chance.choice([value, value, value, data[other_start:other_end], buried, b""])
     if chance.random() < 0.4:  # a size, a stride or an offset
         start, end, _ = chance.choice([step for step in steps if data[step[0]] in b"JKM"] or steps)
