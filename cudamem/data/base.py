@@ -10,12 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from cudamem.data.forms import Form
 from cudamem.data.orders import Listed, Order, Sliced
-from cudamem.data.parts import Part
+from cudamem.data.parts import MAX_ROWS, Part
 from cudamem.data.readers import Ordered, Reader
 from cudamem.data.storage import Storage
 
 VERSION = 2  # the first is that of `sources.restore`
-MAX_ROWS = 2**62 - 1
 
 _S = TypeVar("_S", bound="Source")
 

@@ -12,6 +12,7 @@ from cudamem.data.columns import Shard
 from cudamem.io.formats.files import File, Identity
 
 BLANK = (0,)  # the shape of np.array([]), whose dtype means nothing
+MAX_ROWS = 2**62 - 1
 
 
 class Use(Enum):
@@ -48,6 +49,10 @@ class Part:
     """The rows or documents that count, in their order, unless all do."""
     index: "Part | None" = None
     """The file that `offsets` are from, if that is another."""
+
+    def __post_init__(self) -> None:
+        if self.shape and self.shape[0] > MAX_ROWS:  # rows of no bytes fit in any file
+            raise self.error(f"it has {self.shape[0]} rows; the limit is {MAX_ROWS}")
 
     def error(self, cause: str) -> ValueError:
         """Return the exception for a part that cannot be served."""

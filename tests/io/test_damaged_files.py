@@ -191,6 +191,10 @@ class TestNamedCauses:
         with refused(cause):
             cm.load(path)
 
+    def test_more_empty_rows_than_a_source_can_number(self, path):
+        with refused("rows; the limit"):
+            Rows(write_npy(path, np.empty((2**62, 0), "u1")))
+
     def test_a_header_from_python_2(self, path):
         npy_with(path, "{'descr': '<i8', 'fortran_order': False, 'shape': (2L, 4L), }")
         assert cm.load(path).shape == (2, 4)
