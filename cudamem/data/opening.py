@@ -20,7 +20,7 @@ from cudamem.io.formats import llmc, megatron, npy
 from cudamem.io.formats.catalog import Catalog
 from cudamem.io.formats.containers import is_arrow
 from cudamem.io.formats.files import File, Stored, read_as, type_name
-from cudamem.io.formats.sniff import Format, sniff
+from cudamem.io.formats.sniff import CHECKPOINTS, Format, sniff
 from cudamem.io.formats.text import Text, holds_characters, text_kind
 from cudamem.io.paths import distinct, is_glob, matches
 
@@ -42,7 +42,7 @@ def open_parts(
         if tables.is_table(item):
             parts.append(_checked(tables.table_part(item, place, use, column), dtype))
         elif not paths:
-            _refuse_column(f"the array{place}", column)
+            tables.refuse_column(f"the array{place}", column)
             parts.append(_array_part(item, f"the array{place}", dtype))
         data = (megatron.data_path(path) for path in paths if not megatron.is_repeat(path, every))
         for path in distinct(data):
@@ -88,11 +88,6 @@ def _checked(part: Part, dtype: np.dtype[Any] | None) -> Part:
     return part
 
 
-def _refuse_column(name: str, column: str | None) -> None:
-    if column is not None:
-        raise ValueError(f"{name}: it is a single array, so it has no column {column!r}")
-
-
 def _stored_part(file: File, stored: Stored, dtype: np.dtype[Any] | None) -> Part:
     path = file.path
     stored = stored._replace(dtype=_agreed(path, stored.dtype, stored.shape, dtype))
@@ -112,7 +107,7 @@ def _with_documents(part: Part, index: File, use: Use) -> Part:
 def _named_part(path: str, dtype: np.dtype[Any] | None, column: str | None) -> Part:
     with Catalog(path) as catalog:
         if catalog.array is not None:
-            _refuse_column(path, column)
+            tables.refuse_column(path, column)
         file, stored = catalog.array or catalog.locate(
             tables.choose_column(path, catalog.names(), column)
         )
@@ -151,12 +146,12 @@ def _file_part(path: str, use: Use, dtype: np.dtype[Any] | None, column: str | N
                     if dtype is None or index.head.startswith(megatron.MAGICS):
                         unindexed = error
                 else:
-                    _refuse_column(path, column)
+                    tables.refuse_column(path, column)
                     return _with_documents(_stored_part(file, stored, dtype), index, use)
         if is_arrow(file):
             return _checked(tables.arrow_file_part(file, use, column), dtype)
         found = sniff(file, archives=True)
-        if found in (Format.SAFETENSORS, Format.ZIP, Format.OLD_TORCH):
+        if found in CHECKPOINTS:
             return _named_part(path, dtype, column)
         if found is Format.MEGATRON:
             raise file.error(
@@ -168,7 +163,7 @@ def _file_part(path: str, use: Use, dtype: np.dtype[Any] | None, column: str | N
             stored = _raw_contents(file, use, dtype)
         else:
             stored = (npy if found is Format.NPY else llmc).read_header(file)
-        _refuse_column(path, column)
+        tables.refuse_column(path, column)
         return _stored_part(file, stored, dtype)
 
 

@@ -45,6 +45,12 @@ def choose_column(where: str, names: Sequence[str], column: str | None) -> str:
     )
 
 
+def refuse_column(where: str, column: str | None) -> None:
+    """Raise if a column is asked of a single array."""
+    if column is not None:
+        raise ValueError(f"{where}: it is a single array, so it has no column {column!r}")
+
+
 def saved_dataset_files(path: str) -> list[str]:
     """Return the Arrow files of a folder from `save_to_disk`, or none for any other path."""
     if os.path.isfile(os.path.join(path, "dataset_dict.json")):
@@ -121,8 +127,8 @@ def table_part(given: Any, place: str, use: Use, column: str | None) -> Part:
     if hasattr(table, "schema"):
         column = choose_column(name, table.schema.names, column)
         table, where = table.column(column), f"{name}: column {column!r}"
-    elif column is not None:
-        raise ValueError(f"{name}: it is a single array, so it has no column {column!r}")
+    else:
+        refuse_column(name, column)
     chunks = getattr(table, "chunks", [table])
     flat = arrow.flatten(where, table.type, chunks, use is not Use.ROWS, selection)
     shards = [Shard(each.size, flat.dtype, each, mapped=bool(files)) for each in flat.values]

@@ -3,20 +3,17 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import combinations, count
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cudamem.buffers.device import DeviceBuffer
 from cudamem.buffers.items import dtype_name, is_native
-from cudamem.io.gpu_views import GpuView, array_at, first_address, outline
-from cudamem.io.strides import Axes, bounds, is_contiguous, memory_order
+from cudamem.io.gpu_views import Array, GpuView, array_at, first_address, in_c_order, outline
+from cudamem.io.strides import Axes, bounds, memory_order
 from cudamem.io.trees import TreePath, View
 from cudamem.io.writing import ReadAccess
 from cudamem.runtime.stream import Stream
-
-Array: TypeAlias = GpuView | NDArray[Any]
 
 _MOST_COMPARED = 64  # arrays, pair by pair
 _OVERLAP_WORK: Any = 10_000  # steps of NumPy's search; its older stubs allow only -1 and 0
@@ -114,10 +111,7 @@ def _unless_interleaved(group: list[_Span]) -> list[list[_Span]]:
 def _covering(group: list[_Span], nbytes: int) -> _Span | None:
     """Return an array that is stored exactly as all of the group's memory is laid out."""
     for span in group:
-        array = span.array
-        if array.nbytes == nbytes and is_contiguous(
-            array.shape, array.strides, array.dtype.itemsize
-        ):
+        if span.array.nbytes == nbytes and in_c_order(span.array):
             return span
     return None
 
@@ -140,6 +134,6 @@ def _order(span: _Span) -> Axes | None:
     """Return the order of axes of an array such as a transposed or a channels_last one."""
     array = span.array
     dense = span.high - span.low == array.nbytes > 0
-    if not dense or is_contiguous(array.shape, array.strides, array.dtype.itemsize):
+    if not dense or in_c_order(array):
         return None
     return memory_order(array.strides)

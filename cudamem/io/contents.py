@@ -9,10 +9,10 @@ import numpy as np
 from cudamem.buffers.device import DeviceBuffer
 from cudamem.buffers.interop.tensors import is_tensor, plain, resolved
 from cudamem.io import trees
-from cudamem.io.aliases import Array, Placement, store_once
+from cudamem.io.aliases import Placement, store_once
 from cudamem.io.arrays import borrow_bytes, host_view, native_dtype, on_gpu
 from cudamem.io.formats import npy, safetensors
-from cudamem.io.gpu_views import GpuView, open_gpu_array
+from cudamem.io.gpu_views import Array, GpuView, open_gpu_array, strided
 from cudamem.io.shards import is_dtensor, local_part
 from cudamem.io.strides import bounds
 from cudamem.io.trees import Kind, Reference, TreePath, blaming, label
@@ -35,8 +35,7 @@ def readable(source: Any) -> Array:
     if is_tensor(source) and source.is_cuda:
         return _tensor_view(plain(source))
     if on_gpu(source):
-        opened = open_gpu_array(source)
-        return GpuView.of_buffer(opened) if isinstance(opened, DeviceBuffer) else opened
+        return strided(open_gpu_array(source))
     array = host_view(source)
     if array is None:
         raise TypeError(f"{type(source).__name__} is not an array; np.asarray makes one")

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor
 
-from cudamem.io.aliases import Array
 from cudamem.io.arrays import await_downloads
 from cudamem.io.contents import readable
+from cudamem.io.gpu_views import Array
 from cudamem.io.snapshots import Snapshot
 
 _PYTORCHS_THREADS = ("AsyncCheckpointExecutor", "ThreadPoolExecutor")  # each ends with its save

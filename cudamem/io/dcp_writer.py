@@ -25,9 +25,9 @@ from torch.distributed.checkpoint import (
 from torch.distributed.checkpoint.storage import WriteResult
 
 from cudamem.io import dcp_staging
-from cudamem.io.aliases import Array
 from cudamem.io.atomic import write_atomically
 from cudamem.io.contents import readable
+from cudamem.io.gpu_views import Array
 from cudamem.io.writing import write_arrays
 
 # With a stager other than ours, saves to one folder may overlap, each on its own thread.

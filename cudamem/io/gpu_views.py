@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,7 +54,7 @@ class GpuView:
 
     def buffer(self) -> DeviceBuffer | None:
         """Return the same items as a buffer, or None if they are not C-contiguous."""
-        if not is_contiguous(self.shape, self.strides, self.dtype.itemsize):
+        if not in_c_order(self):
             return None
         items = self.memory[self.offset : self.offset + self.nbytes]
         return items.view(self.dtype).reshape(self.shape)
@@ -71,6 +71,20 @@ class GpuView:
         }
 
 
+Array: TypeAlias = GpuView | NDArray[Any]
+"""Memory with strides, on a GPU or on the host."""
+
+
+def strided(array: DeviceBuffer | Array) -> Array:
+    """Return `array` in a form that has strides."""
+    return GpuView.of_buffer(array) if isinstance(array, DeviceBuffer) else array
+
+
+def in_c_order(array: Array) -> bool:
+    """Return whether the items follow one another in C order."""
+    return is_contiguous(array.shape, array.strides, array.dtype.itemsize)
+
+
 def open_gpu_array(array: object, stream: Any = None) -> DeviceBuffer | GpuView:
     """Return any library's GPU array as a buffer if it is C-contiguous, and else as a view."""
     try:
@@ -82,7 +96,7 @@ def open_gpu_array(array: object, stream: Any = None) -> DeviceBuffer | GpuView:
     return GpuView(memory, dtype, shape, strides, -bounds(shape, strides, dtype.itemsize)[0])
 
 
-def first_address(array: GpuView | NDArray[Any]) -> int:
+def first_address(array: Array) -> int:
     """Return the address of an array's first item."""
     return array.ptr if isinstance(array, GpuView) else array.ctypes.data
 
@@ -95,6 +109,6 @@ def array_at(
     return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}, owner=owner))
 
 
-def outline(array: GpuView | NDArray[Any]) -> NDArray[Any]:
+def outline(array: Array) -> NDArray[Any]:
     """Return an array with the same addresses, for NumPy's overlap tests. It must not be read."""
     return array_at(first_address(array), f"V{array.dtype.itemsize}", array.shape, array.strides)

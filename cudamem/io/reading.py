@@ -17,12 +17,11 @@ from cudamem.buffers.files import read_file, read_mapped
 from cudamem.buffers.items import is_native
 from cudamem.io.arrays import await_users, native_dtype
 from cudamem.io.formats.files import File, Stored
-from cudamem.io.gpu_views import GpuView
+from cudamem.io.gpu_views import Array, GpuView, strided
 from cudamem.io.strides import Axes, Box, dense_strides, memory_order, slabs
 from cudamem.runtime.host import has_local_peers
 
 Contiguous: TypeAlias = DeviceBuffer | NDArray[Any]
-Strided: TypeAlias = GpuView | NDArray[Any]
 Progress: TypeAlias = Callable[[int], object] | None
 
 SLAB_BYTES = 32 * 2**20  # of a temporary array, or of the pages of a map
@@ -35,7 +34,7 @@ class Read(NamedTuple):
 
     file: File
     stored: Stored
-    target: DeviceBuffer | Strided
+    target: DeviceBuffer | Array
 
     def transposed(self, order: Axes) -> "Read":
         """Return the same read, with the axes of both sides in `order`."""
@@ -48,12 +47,7 @@ class Read(NamedTuple):
         return self.transposed(memory_order(self.target.strides))
 
 
-def strided(target: DeviceBuffer | Strided) -> Strided:
-    """Return `target` in a form that has strides."""
-    return GpuView.of_buffer(target) if isinstance(target, DeviceBuffer) else target
-
-
-def contiguous(target: DeviceBuffer | Strided) -> Contiguous | None:
+def contiguous(target: DeviceBuffer | Array) -> Contiguous | None:
     """Return `target` in a form that the native readers fill, or None if it has none."""
     if isinstance(target, np.ndarray):
         return target if target.flags.c_contiguous and is_native(target.dtype) else None
@@ -123,12 +117,12 @@ def _dense_slabs(shape: Axes, dtype: np.dtype[Any], limit: int) -> Iterator[Box]
     return slabs(shape, dense_strides(shape, dtype.itemsize), dtype.itemsize, limit)
 
 
-def _part(target: DeviceBuffer | Strided, box: Box) -> Strided:
+def _part(target: DeviceBuffer | Array, box: Box) -> Array:
     return strided(target)[box] if box else strided(target)  # NumPy would give a scalar
 
 
 @contextmanager
-def _staged(target: Strided) -> Iterator[Contiguous]:
+def _staged(target: Array) -> Iterator[Contiguous]:
     """Give a contiguous array whose contents end up in `target`."""
     if (itself := contiguous(target)) is not None:
         yield itself

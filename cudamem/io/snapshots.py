@@ -23,10 +23,9 @@ from cudamem.adapters.registry import is_installed
 from cudamem.buffers.device import DeviceBuffer
 from cudamem.buffers.pinned import PinnedHostBuffer
 from cudamem.driver.errors import CudaError
-from cudamem.io.aliases import Array
-from cudamem.io.gpu_views import GpuView
+from cudamem.io.gpu_views import Array, GpuView, in_c_order
 from cudamem.io.outputs import Output
-from cudamem.io.strides import dense_strides, is_contiguous
+from cudamem.io.strides import dense_strides
 from cudamem.io.writing import ReadAccess, packed_copy, scratch_bytes, unforked_pinned
 from cudamem.memory.pool import MemPool, get_pool
 from cudamem.memory.reclaim import Loan
@@ -96,10 +95,7 @@ class Snapshot(ExitStack):
         places = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
         layouts = [_packed(view) if _is_sparse(view) else view for view in views]
         pairs = list(zip(layouts, places, strict=True))
-        dense = all(
-            is_contiguous(each.shape, each.strides, each.dtype.itemsize) for each in layouts
-        )
-        extra = 0 if dense else scratch_bytes()
+        extra = 0 if all(map(in_c_order, layouts)) else scratch_bytes()
         if self._stays and (room := self._borrow(total + extra, workspace)) is not None:
             _copy(views, room, places, stream)
             if extra:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from cudamem.buffers.device import DeviceBuffer
 from cudamem.buffers.interop.tensors import is_tensor, plain, untracked
 from cudamem.io.arrays import byte_bounds, host_view, native_dtype, on_gpu
-from cudamem.io.gpu_views import GpuView, first_address, open_gpu_array, outline
-from cudamem.io.reading import Read, Strided, contiguous, strided, values
+from cudamem.io.gpu_views import Array, GpuView, first_address, open_gpu_array, outline, strided
+from cudamem.io.reading import Read, contiguous, values
 from cudamem.io.shards import is_dtensor, local_part
 from cudamem.io.strides import Axes, Box, bounds, may_repeat_items
 from cudamem.io.trees import TreePath, is_plain, label
@@ -23,7 +23,7 @@ _OVERLAP_WORK: Any = 100_000  # steps of NumPy's search for an item that two arr
 class Target(NamedTuple):
     """An array to fill with a stored one of `shape`, or with the `box` of that."""
 
-    array: DeviceBuffer | Strided
+    array: DeviceBuffer | Array
     shape: Axes
     box: Box | None = None
 
@@ -53,9 +53,9 @@ def open_target(value: Any, stream: object) -> Target:
     return Target(array, array.shape)
 
 
-def _memory(value: Any, stream: Any) -> DeviceBuffer | Strided:
+def _memory(value: Any, stream: Any) -> DeviceBuffer | Array:
     value = plain(untracked(value))
-    array: DeviceBuffer | Strided | None
+    array: DeviceBuffer | Array | None
     if on_gpu(value):
         array = open_gpu_array(value, stream)
         readonly = (array.memory if isinstance(array, GpuView) else array).readonly
@@ -73,7 +73,7 @@ def _memory(value: Any, stream: Any) -> DeviceBuffer | Strided:
     return array
 
 
-def _span(array: DeviceBuffer | Strided) -> tuple[int, int]:
+def _span(array: DeviceBuffer | Array) -> tuple[int, int]:
     if isinstance(array, DeviceBuffer):
         return array.ptr, array.ptr + array.nbytes
     if isinstance(array, np.ndarray):
@@ -149,5 +149,5 @@ def _equal(first: Iterator[NDArray[np.uint8]], second: Iterator[NDArray[np.uint8
     return True
 
 
-def _share_items(first: Strided, second: Strided) -> bool:
+def _share_items(first: Array, second: Array) -> bool:
     return np.may_share_memory(outline(first), outline(second), _OVERLAP_WORK)

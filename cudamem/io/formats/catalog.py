@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from cudamem.io.formats import folders, llmc, npy, npz, pytorch, safetensors
 from cudamem.io.formats.files import File, Stored
 from cudamem.io.formats.safetensors import Header
-from cudamem.io.formats.sniff import Format, sniff
+from cudamem.io.formats.sniff import CHECKPOINTS, Format, sniff
 from cudamem.io.formats.text import Text, text_kind
 from cudamem.io.formats.zips import Archive
 from cudamem.io.trees import Reference
@@ -19,7 +19,6 @@ from cudamem.runtime.host import descriptors_are_scarce
 MAX_KEPT_OPEN = 32
 MAX_SHARDS = 100_000  # as many as five digits can number
 _JSON = re.compile(rb"\s*\{[^\0]*\Z")
-_NAMED = (Format.SAFETENSORS, Format.ZIP, Format.OLD_TORCH)
 
 _Listing: TypeAlias = Header | npz.Members | pytorch.Tensors
 
@@ -80,7 +79,7 @@ class Catalog(ExitStack):
     def _header(self, path: str) -> _Listing:
         if path not in self._headers:
             file = self.enter_context(File(path))
-            if (found := _format(file)) not in _NAMED:
+            if (found := _format(file)) not in CHECKPOINTS:
                 raise file.error(f"this is {found.value}, not a safetensors shard")
             self._headers[path] = _list(file, found)
             if len(self._headers) > MAX_KEPT_OPEN or descriptors_are_scarce(file.descriptor):
@@ -93,7 +92,7 @@ class Catalog(ExitStack):
             self.array = file, npy.read_header(file)
         elif found is Format.LLMC:
             self.array = file, llmc.read_header(file)
-        elif found in _NAMED:
+        elif found in CHECKPOINTS:
             header = self._only = self._headers[file.path] = _list(file, found)
             if isinstance(header, pytorch.Tensors) and header.is_one_tensor:
                 self.array = file, header.tensor("")

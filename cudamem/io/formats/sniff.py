@@ -20,6 +20,8 @@ class Format(Enum):
     RAW = "a file with no known header"
 
 
+CHECKPOINTS = Format.SAFETENSORS, Format.ZIP, Format.OLD_TORCH  # those that name their arrays
+
 # Raw data can begin with anything, so this is long enough to make an accident remote.
 _SAFETENSORS = re.compile(rb'.{5}\0{3}\s*\{\s*(?:"[^\0-\x08]{8}|\}\s*\Z)', re.DOTALL)
 
