@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import threading
+import weakref
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import nullcontext
 from functools import partial
@@ -19,7 +20,8 @@ MAX_IN_FLIGHT = 2
 
 _starting = threading.RLock()
 _pending: dict[Future[None], str] = {}  # oldest first, with each one's real path
-_abandoned = threading.Event()
+_joined: weakref.WeakSet[Future[None]] = weakref.WeakSet()  # exit waits for their threads
+_exiting = threading.Event()  # that wait is over
 
 
 def await_saves(path: str) -> None:
@@ -49,6 +51,8 @@ def start_save(path: str, contents: Contents) -> Future[None]:
             _pending[future] = os.path.realpath(path)
             # It is no daemon, so that exit waits for it.
             threading.Thread(target=job, name="cudamem-save", daemon=False).start()
+            if threading.main_thread().is_alive():  # else that wait may have missed it
+                _joined.add(future)
         except BaseException as error:
             job()
             if not isinstance(error, RuntimeError):  # which says that no thread can be started
@@ -71,9 +75,13 @@ def _write(
     future: Completion[None],
     claim: threading.Lock,
 ) -> None:
+    def poll() -> None:
+        if _exiting.is_set() and future in _joined:  # so Ctrl-C has cut the wait short
+            raise CancelledError("the wait at exit was interrupted; the earlier file is unchanged")
+
     def write(descriptor: int, in_order: bool) -> None:
         with snapshot:  # which need not wait for the sync
-            write_arrays(snapshot.arrays, descriptor, in_order, _require_wanted, snapshot.scratch)
+            write_arrays(snapshot.arrays, descriptor, in_order, poll, snapshot.scratch)
 
     if claim.acquire(blocking=False):  # after Ctrl-C, the thread may have started or not
         wait(earlier)
@@ -96,15 +104,10 @@ def _settle(
         future.set_result(None)
 
 
-def _require_wanted() -> None:
-    if _abandoned.is_set():
-        raise CancelledError("the wait at exit was interrupted; the earlier file is unchanged")
-
-
 @atexit.register
 def _at_exit() -> None:
-    """Saves are left only after Ctrl-C. They must stop before the driver is unloaded."""
-    _abandoned.set()
+    """Saves that Ctrl-C has left, or a daemon began late, must end before the driver unloads."""
+    _exiting.set()
     wait(list(_pending))
     report_unretrieved()
 

@@ -191,6 +191,21 @@ class TestProcesses:
         """)
         assert cm.load(path)[0].to_host().tolist() == [7, 7, 7] and cm.load(f"{path}2") == [2]
 
+    def test_one_that_a_daemon_starts_as_exit_begins_is_finished(self, path):
+        run_script(f"""{self.SLOW}
+        import atexit, threading
+        from cudamem.io import background
+        meeting, take, write = threading.Barrier(2), background._snapshot, background.write_arrays
+        background._snapshot = lambda *given: (meeting.wait(), meeting.wait(), take(*given))[2]
+        background.write_arrays = lambda *given: (
+            meeting.wait(), background._exiting.wait(), write(*given)
+        )
+        threading.Thread(target=cm.save_async, args=("{path}", [1]), daemon=True).start()
+        meeting.wait()
+        atexit.register(lambda: (meeting.wait(), meeting.wait()))
+        """)
+        assert cm.load(path) == [1]
+
     def test_a_fork_does_not_wait_for_its_parents_save(self, path):
         run_script(f"""{self.SLOW}
         import sys, warnings
