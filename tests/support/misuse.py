@@ -279,7 +279,7 @@ def arguments(trial):
         if len(set(map(str, idle))) > len(calls) // 8 or any(call.variant for call in idle):
             trial.report(f"these never work: {sorted(f'{c} {list(c.variant)}' for c in idle)}")
         for call in calls:
-            names = [each.name for each in call.parameters]
+            names = list(call.variant) or [each.name for each in call.parameters]
             # A call that refuses good arguments, as a second `__init__` does, has one way to go.
             for name in names if call.is_possible and call.name != "__init__" else ():
                 for kind in filter(lambda _: trial.chosen(), bad):

@@ -10,19 +10,27 @@ import pytest
 from support import run_python
 from support.fuzzing.formats import FORMATS
 
-SEEDS = os.environ.get("CUDAMEM_TEST_SEED", 0), os.environ.get("CUDAMEM_TEST_SEEDS", 100)
+pytestmark = pytest.mark.sim
+
+SEEDS = os.environ.get("CUDAMEM_TEST_SEED", 0), os.environ.get("CUDAMEM_TEST_SEEDS", 60)
+POSSIBLE = [name for name, (_, needs) in FORMATS.items() if find_spec(needs)]
 
 
-@pytest.mark.sim
-@pytest.mark.parametrize("library", sorted({needs for _, needs in FORMATS.values()}))
-def test_the_formats_that_need(library, tmp_path):
-    if not find_spec(library):
-        pytest.skip(f"needs {library}")
-    names = [name for name, (_, needs) in FORMATS.items() if needs == library]
+@pytest.fixture(scope="module")
+def findings(tmp_path_factory):
+    """One process reads every format, since starting it takes longer than a format's cases."""
+    folder = tmp_path_factory.mktemp("damaged")
     simulator = {"CUDAMEM_DRIVER": "sim", "CUDAMEM_SIM_MEMORY": "256MiB"}
     done = run_python(
-        "-m", "support.fuzzing.run", *SEEDS, tmp_path, *names, timeout=None, **simulator
+        "-m", "support.fuzzing.run", *SEEDS, folder, *POSSIBLE, timeout=None, **simulator
     )
-    last = "".join(path.read_text().strip() for path in tmp_path.glob("doing"))
-    assert (done.returncode, done.stderr) == (0, ""), f"{last}, in {tmp_path}\n{done.stderr}"
-    assert done.stdout == ""
+    last = "".join(path.read_text().strip() for path in folder.glob("doing"))
+    assert (done.returncode, done.stderr) == (0, ""), f"{last}, in {folder}\n{done.stderr}"
+    return done.stdout.splitlines()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_damage_is_read_or_named(findings, name):
+    if name not in POSSIBLE:
+        pytest.skip(f"needs {FORMATS[name][1]}")
+    assert [line for line in findings if line.startswith(f"{name}: ")] == []

@@ -59,7 +59,7 @@ def outcome(sample: Sample, reader: Callable[[str], object], path: str) -> str:
         if clear and (sample.named or os.getcwd()) in text:
             return "refused"
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        return f"{type(error).__name__} at {frame.filename}:{frame.lineno}\n  {text[:300]!a}"
+        return f"{type(error).__name__} at {frame.filename}:{frame.lineno}\t{text[:300]!a}"
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
     return "read"
@@ -73,13 +73,13 @@ def fuzz(name: str, seeds: range, doing: int) -> None:
     descriptors, outcomes = open_descriptors(), Counter[str]()
     for seed in seeds:
         sample, good = samples[seed % len(samples)]
-        path, case = Path(sample.path).absolute(), f"{name}, seed {seed}, {sample.path}"
+        path, case = Path(sample.path).absolute(), f"{name}: seed {seed}, {sample.path}"
         os.pwrite(doing, case.encode().ljust(200), 0)
         faulthandler.dump_traceback_later(120, exit=True)
         path.write_bytes(damaged(sample, good, Random(seed)))
         for reader in sample.readers:
             found = outcome(sample, reader, str(path))
-            kind = found.partition("\n")[0]
+            kind = found.partition("\t")[0]
             if kind not in ("read", "refused", *outcomes):
                 print(f"{case}: {found}", flush=True)
             outcomes[kind] += 1
