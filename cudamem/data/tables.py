@@ -1,6 +1,5 @@
 """Parts that are columns of Arrow data: files, pyarrow's objects and Hugging Face data sets."""
 
-import json
 import os
 import sys
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from cudamem.data.columns import Shard
 from cudamem.data.parts import BLANK, Part, Use
 from cudamem.io.formats import arrow
 from cudamem.io.formats.files import File
+from cudamem.io.formats.safetensors import read_json
 
 _MOST_LISTED = 20
 
@@ -45,6 +45,12 @@ def choose_column(where: str, names: Sequence[str], column: str | None) -> str:
     )
 
 
+def refuse_column(where: str, column: str | None) -> None:
+    """Raise if a column is asked of a single array."""
+    if column is not None:
+        raise ValueError(f"{where}: it is a single array, so it has no column {column!r}")
+
+
 def saved_dataset_files(path: str) -> list[str]:
     """Return the Arrow files of a folder from `save_to_disk`, or none for any other path."""
     if os.path.isfile(os.path.join(path, "dataset_dict.json")):
@@ -52,11 +58,14 @@ def saved_dataset_files(path: str) -> list[str]:
     if not os.path.isfile(state := os.path.join(path, "state.json")):
         return []
     with File(state) as file:
-        try:
-            listed = json.loads(file.read(0, file.size, "its list of files"))["_data_files"]
-            return [os.path.join(path, os.path.basename(each["filename"])) for each in listed]
-        except (ValueError, TypeError, KeyError, RecursionError):
-            raise file.error("it does not list the files of a Hugging Face data set") from None
+        document = read_json(file, 0, file.size, "its list of files")
+    try:
+        names = [os.path.basename(each["filename"]) for each in document["_data_files"]]
+    except (TypeError, KeyError):
+        names = [""]
+    if not all(name and name.isprintable() for name in names):
+        raise file.error("it does not list the files of a Hugging Face data set")
+    return [os.path.join(path, name) for name in names]
 
 
 def _part(name: str, origin: Any, column: arrow.Flattened, shards: list[Shard]) -> Part:
@@ -118,8 +127,8 @@ def table_part(given: Any, place: str, use: Use, column: str | None) -> Part:
     if hasattr(table, "schema"):
         column = choose_column(name, table.schema.names, column)
         table, where = table.column(column), f"{name}: column {column!r}"
-    elif column is not None:
-        raise ValueError(f"{name}: it is a single array, so it has no column {column!r}")
+    else:
+        refuse_column(name, column)
     chunks = getattr(table, "chunks", [table])
     flat = arrow.flatten(where, table.type, chunks, use is not Use.ROWS, selection)
     shards = [Shard(each.size, flat.dtype, each, mapped=bool(files)) for each in flat.values]

@@ -271,6 +271,24 @@ class TestRefusals:
         with pytest.raises(ValueError, match="a.pt: the tensor is damaged: it reaches outside"):
             cm.load(path)
 
+    @pytest.mark.parametrize(
+        "wrapping", [b"\x85" * 500_000, b"q\7h\7\x86" * 64], ids=["deep", "doubling"]
+    )
+    def test_a_key_that_could_not_be_hashed(self, path, wrapping):
+        torch.save({7: 1}, path)
+        rezip(path, lambda name, data: data.replace(b"K\7", b"K\7" + wrapping))
+        with pytest.raises(ValueError, match="a.pt: .*a tuple has over"):
+            cm.load(path)
+
+    def test_a_pickled_numpy_array_is_returned_but_not_filled(self, path):
+        array = np.arange(3)
+        torch.save({"rng": [array]}, path)
+        needed = [array.__reduce__()[0], np.ndarray, np.dtype, type(array.dtype)]
+        with torch.serialization.safe_globals(needed):
+            with pytest.raises(TypeError, match=r"\['rng'\]\[0\] .*pickled NumPy array.*put None"):
+                cm.load(path, out={"rng": [np.zeros_like(array)]})
+            assert_same(cm.load(path, out={"rng": [None]})["rng"][0], array)
+
     def test_a_cycle(self, path):
         loop = []
         loop.append(loop)
