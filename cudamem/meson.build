@@ -7,6 +7,7 @@ cython_args = [
     'cdivision=True',
     'embedsignature=True',
     'embedsignature.format=clinic',
+    'freethreading_compatible=True',  # see driver/runtime_lock.pyx
   ]),
 ]
 # `rep stos` is slow to start and to read back, which cost a fifth of a cached allocation.

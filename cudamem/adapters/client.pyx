@@ -35,6 +35,7 @@ from cudamem.driver.cuda cimport (
     CUresult,
 )
 from cudamem.driver.loader cimport check, require_driver, warn
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.allocator.allocation cimport PAGES, SLABS as SLAB_BACKING, Backing
 from cudamem.memory.allocator.observers cimport owner_number
 from cudamem.memory.peers cimport open_to_peers
@@ -70,14 +71,17 @@ cdef class ClientMemory:
     """Pool memory at `ptr`, freed when this object dies. `ptr` is 0 if it is empty or freed."""
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         warn(client_free(self.native, self.ptr), "freeing memory")
 
     def record_stream(self, stream):
         """Say that the memory is used on the stream with this handle too."""
+        cdef RuntimeLock _runtime = lock_runtime()
         check(client_record(self.native, self.ptr, _stream(stream)), "recording a stream")
 
     def free(self):
         """Free the memory now. It never waits, and may be repeated."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef uint64_t address = self.ptr
         self.ptr = 0
         check(client_free(self.native, address), "freeing memory")
@@ -93,14 +97,17 @@ cdef class Client:
     @property
     def address(self):
         """The cudamem_client pointer. Call `bind` before native code allocates through it."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return <uintptr_t>self.native
 
     def fence_frees_over_context(self):
         """Let a freed block leave its stream only after all of the context's earlier work."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.native.owns_timelines = True
 
     def use(self, MemPool pool):
         """Take new memory on the device of `pool` from it; with None, from the default pools."""
+        cdef RuntimeLock _runtime = lock_runtime()
         if pool is None:
             self.chosen.clear()
         else:
@@ -109,6 +116,7 @@ cdef class Client:
 
     def bind(self):
         """Load the driver and find each device's pool. It opens no context, except for `peers`."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef MemPool pool
         notice_libraries()
         self.native.names_peers = self.peers is not None
@@ -129,17 +137,20 @@ cdef class Client:
                 pools[ordinal].set_access(peer, Access.READ_WRITE)
 
     def _rebind(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self.pools is not None:
             self.bind()
 
     def bound_pool(self, int device):
         """Return the pool that this client uses on a device, outside any `use_pool` block."""
+        cdef RuntimeLock _runtime = lock_runtime()
         if self.pools is None:
             self.bind()
         return self.pools[find_device(device).context.ordinal]
 
     def pool(self, int device):
         """Return the pool that this client uses on a device, in the calling thread."""
+        cdef RuntimeLock _runtime = lock_runtime()
         bound = self.bound_pool(device)
         chosen = scoped_pool(find_device(device).context.ordinal)
         return bound if chosen is None else chosen
@@ -165,6 +176,7 @@ cdef class Client:
 
     def allocate(self, nbytes, stream=0, int device=-1):
         """Return a ClientMemory, usable in the order of the stream with this handle."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef ClientMemory allocation = ClientMemory.__new__(ClientMemory)
         if type(nbytes) is not int or not 0 <= nbytes < 1 << 40:
             nbytes = parse_size(nbytes, "nbytes")
@@ -181,6 +193,7 @@ cdef Backing _backing_for(Client client, MemPool pool) except *:
 
 def client(owner, unsigned flags=0):
     """Return the one Client for an owner's name. `flags` are those of cudamem.h."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef int number = owner_number(owner)
     cdef Client found = _clients.get(owner)
     if flags & ~(CUDAMEM_LASTING_STREAMS | CUDAMEM_UNKNOWN_STREAMS | CUDAMEM_SLABS):

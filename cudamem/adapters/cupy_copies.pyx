@@ -12,6 +12,7 @@ from cudamem.adapters.routing cimport SMALLEST_ROUTED, Routed, route_copy
 from cudamem.buffers.host cimport HostSide, host_side
 from cudamem.capi cimport CUDAMEM_MAY_WAIT, CUDAMEM_NEVER_WAIT, CUDAMEM_SYNCHRONOUS
 from cudamem.driver.cuda cimport CUstream
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.transfer.pipelined cimport DOWNLOAD, UPLOAD
 
 import os
@@ -51,6 +52,7 @@ cdef object _stream_for(object array, object stream):
 
 cdef bint _copy(object array, object host, object stream, bint upload, int waiting) except -1:
     """`array` is contiguous, and `host` has its shape. Says whether the copy was made."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef HostSide side = host_side(host if array._c_contiguous else host.T)
     cdef Routed routed = Routed(&side.layout, <uint64_t>array.data.ptr, array.data.device_id,
                                 <CUstream><uintptr_t>stream.ptr, upload, waiting)
@@ -145,6 +147,7 @@ def set(self, arr, stream=None):
 
 def obstacle():
     """Return why the copies of this CuPy cannot be routed, or None if they can."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cupy = import_module("cupy")
     version = getattr(cupy, "__version__", "of no known version")
     if version.partition(".")[0] not in ("13", "14"):
@@ -157,6 +160,7 @@ def obstacle():
 def route_copies(bint routing):
     """Start or stop routing. The wrappers stay in place, since others may have wrapped them."""
     global _cupy, _own_array, _own_get, _own_set, _routing, _false_may_copy
+    cdef RuntimeLock _runtime = lock_runtime()
     routing = routing and obstacle() is None
     if routing and _cupy is None:
         _cupy = cupy = import_module("cupy")

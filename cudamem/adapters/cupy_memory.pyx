@@ -12,6 +12,7 @@ from cudamem.buffers.pinned cimport new_pinned_bytes
 from cudamem.driver.cuda cimport CUresult, CUstream
 from cudamem.driver.guards cimport ScopeGuard
 from cudamem.driver.loader cimport check, forked, warn
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.allocator.allocation cimport SHARED_SLABS
 from cudamem.memory.allocator.blocks cimport Arena
 from cudamem.memory.allocator.trimming cimport lock_arena, wait_for_frees
@@ -60,11 +61,13 @@ cdef class Usage:
 
     def free_bytes(self, Pool pool not None):
         """Return how much of what CuPy freed the pool still has."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cached = pool.stats().cached
         return min(self.held - min(self.used, self.held), cached)
 
     def empty_cache(self, Pool pool not None):
         """Trim the pool. Like CuPy's own, this waits for the work on freed memory."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Arena* arena = pool.arena()
         with nogil:
             status = _wait_for_frees(arena)
@@ -121,10 +124,12 @@ cdef class Block(ClientMemory):
     cdef uintptr_t wrapper_id  # of the CuPy object that owns this, by which hooks know it
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if Py_IsInitialized():
             _free(self)
 
     def free(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         _free(self)
 
 
@@ -200,6 +205,7 @@ cdef object _allocate_with_hooks(object pool, uint64_t size, int device):
 @cython.binding(True)
 def malloc(pool, uint64_t size):
     """Return a MemoryPointer to `size` bytes, usable on CuPy's current stream."""
+    cdef RuntimeLock _runtime = lock_runtime()
     if type(pool) is _OwnPool:  # the program kept this method past `uninstall`
         return pool.malloc(size)
     if _cuda is None:
@@ -220,15 +226,18 @@ cdef class PinnedBlock:
     cdef readonly uint64_t size
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if Py_IsInitialized():
             _pinned_usage.used -= _rounded(self.size)
 
     def __int__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.ptr
 
 
 def malloc_pinned(uint64_t size):
     """Return a PinnedMemoryPointer to `size` bytes of the pinned pool."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef PinnedBlock block = PinnedBlock.__new__(PinnedBlock)
     if _cuda is None:
         raise RuntimeError("call cudamem.install('cupy') first")
@@ -245,17 +254,20 @@ def malloc_pinned(uint64_t size):
 
 def device_usage():
     """Return the current device's Usage, and the pool that CuPy allocates from there."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef int device = _current_device()
     return _usages[device], _client.pool(device)
 
 
 def pinned_usage():
     """Return the Usage of the pinned pool."""
+    cdef RuntimeLock _runtime = lock_runtime()
     return _pinned_usage
 
 
 def forget_limits():
     """Have the next allocation on each device look up its limit."""
+    cdef RuntimeLock _runtime = lock_runtime()
     for usage in _usages:
         usage.room = 0
 
@@ -263,6 +275,7 @@ def forget_limits():
 def connect(type memory_class not None):
     """Find what `malloc` needs of CuPy. It will wrap blocks in this kind of UnownedMemory."""
     global _cuda, _MemoryPointer, _Memory, _OwnPool, _stream_getter
+    cdef RuntimeLock _runtime = lock_runtime()
     cuda = import_module("cupy.cuda")
     _MemoryPointer, _Memory, _OwnPool = cuda.MemoryPointer, memory_class, cuda.MemoryPool
     # Private to CuPy, so checked by its signature; the public way costs an object a call.
@@ -278,6 +291,7 @@ def set_class(instance, type new not None):
 
     One class must derive from the other and add no fields, and neither may have a `__dict__`.
     """
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef type old = type(instance)
     if not (old is new or old.__base__ is new or new.__base__ is old) or (
             _layout(old) != _layout(new) or new.__dictoffset__):

@@ -17,6 +17,7 @@ from cudamem.capi cimport (
     cudamem_client,
 )
 from cudamem.driver.cuda cimport CU_STREAM_PER_THREAD
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.runtime.device cimport notice_resets
 
 from cudamem.adapters.client import client
@@ -38,9 +39,11 @@ cdef class Wrapper:
     cdef public bint routing
 
     def __cinit__(self, driver, own, bint upload):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.driver, self.own, self.upload = driver, own, upload
 
     cdef bint route(self, dst, src, size_t size, stream) except -1:
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef uintptr_t host, address, handle = 0
         cdef int waiting = CUDAMEM_MAY_WAIT if stream else CUDAMEM_SYNCHRONOUS
         cdef cudamem_client* native = <cudamem_client*>_client.native
@@ -74,6 +77,7 @@ cdef class Wrapper:
 
 def obstacle(driver):
     """Return why the copies of a Numba's driver module cannot be routed, or None if they can."""
+    cdef RuntimeLock _runtime = lock_runtime()
     for name in (*_HOOKS, "host_pointer", "device_pointer", "config", "Stream"):
         if not hasattr(driver, name):
             return f"{driver.__name__} has no {name}"
@@ -82,6 +86,7 @@ def obstacle(driver):
 
 def route_copies(driver, bint routing):
     """Start or stop routing. The wrappers stay in place, since others may have wrapped them."""
+    cdef RuntimeLock _runtime = lock_runtime()
     if obstacle(driver) is not None:
         return
     wrappers = vars(driver).setdefault("_cudamem_wrappers", [])

@@ -18,6 +18,7 @@ from cudamem.buffers.items cimport (
 )
 from cudamem.driver.cuda cimport CUDA_ERROR_CONTEXT_IS_DESTROYED
 from cudamem.driver.loader cimport fail, forked
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.allocator.allocation cimport (
     add_recorded_stream,
     add_recorded_work,
@@ -210,6 +211,7 @@ cdef class RecordedStream:
     """Keeps the handle of a stream that may use a buffer, so that it can be fenced at the free."""
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self.stream is not None and not forked:
             stream_release(self.stream)
 
@@ -370,11 +372,13 @@ cdef class Buffer:
     """Contiguous, C-ordered memory with a shape and a dtype."""
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         _drop_own_hold(self)
 
     @property
     def ptr(self):
         """The address of the first byte; 0 if the buffer is empty."""
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         root = root_of(self)
         if not root._ptr_was_read:  # copies by address have only the hazard tracker to go by
@@ -386,69 +390,82 @@ cdef class Buffer:
     @property
     def shape(self):
         """The length of each dimension."""
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         return shape_of(self)
 
     @property
     def dtype(self):
         """The NumPy dtype, always in the machine's byte order."""
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         return self._item.dtype
 
     @property
     def ndim(self):
         """The number of dimensions."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return len(self.shape)
 
     @property
     def size(self):
         """The number of items."""
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         return self._nbytes // self._item.size
 
     @property
     def nbytes(self):
         """The number of bytes."""
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         return self._nbytes
 
     @property
     def readonly(self):
         """Whether cudamem refuses to write through this buffer."""
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         return self._readonly
 
     @property
     def closed(self):
         """Whether `close` has been called."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return not self._open
 
     def __len__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         shape = self.shape
         if not shape:
             raise TypeError("a 0-d buffer has no length")
         return shape[0]
 
     def __bool__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.shape[:1] != (0,)
 
     def __getitem__(self, index):
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         cdef uint64_t first = 0, count = 0, size = self._item.size
         shape = indexed(shape_of(self), index, &first, &count)
         return new_view(self, first * size, shape, count * size, self._item)
 
     def __iter__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         return map(self.__getitem__, range(len(self)))
 
     def reshape(self, *shape):
         """Return a view with another shape. One dimension may be -1."""
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         parsed = reshaped(shape, self._nbytes, self._item)
         return new_view(self, 0, parsed, self._nbytes, self._item)
 
     def can_view(self, dtype):
         """Return whether the length and the address suit `view(dtype)`."""
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         reason = why_not_viewable(self._ptr, self._nbytes, item_type(dtype))
         return reason is None and is_native(np.dtype(dtype))
@@ -458,6 +475,7 @@ cdef class Buffer:
 
         The last dimension takes up the change in size; where it cannot, the view is 1-D.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef ItemType item = item_type(dtype)
         require_open(self)
         reason = why_not_viewable(self._ptr, self._nbytes, item)
@@ -469,11 +487,13 @@ cdef class Buffer:
 
     def as_readonly(self):
         """Return a view that cudamem will not write through, and exports as read-only."""
+        cdef RuntimeLock _runtime = lock_runtime()
         view = new_view(self, 0, self._shape, self._nbytes, self._item)
         view._readonly = True
         return view
 
     def __enter__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         return self
 
@@ -481,6 +501,7 @@ cdef class Buffer:
         self.close()
 
     def __repr__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         name = type(self).__name__
         if not self._open:
             return f"<{name} closed>"

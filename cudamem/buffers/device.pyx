@@ -44,6 +44,7 @@ from cudamem.driver.cuda cimport (
     CUresult,
 )
 from cudamem.driver.loader cimport check, cu
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.allocator.allocation cimport Backing
 from cudamem.memory.pool cimport MemPool, current_pool
 from cudamem.memory.pool_scope cimport open_scopes
@@ -108,6 +109,7 @@ cdef inline void _look_for_reset() noexcept:
 
 
 cdef object _fast_call(object cls, PyObject* const* args, size_t count, PyObject* names):
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef DeviceBuffer buf
     if not single_argument(count, names):
         return forward_call(_general_call, args, count, names)
@@ -117,6 +119,7 @@ cdef object _fast_call(object cls, PyObject* const* args, size_t count, PyObject
 
 
 def _construct(shape, dtype="uint8", *, stream=None, pool=None, device=None):
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef DeviceBuffer buf = DeviceBuffer.__new__(DeviceBuffer)
     _allocate(buf, shape, item_type(dtype), stream, pool, device)
     return buf
@@ -224,6 +227,7 @@ cdef class DeviceBuffer(Buffer):
     """
 
     def __init__(self, shape, dtype="uint8", *, stream=None, pool=None, device=None):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self._item is not None:
             raise TypeError("this DeviceBuffer is already initialised")
         _allocate(self, shape, item_type(dtype), stream, pool, device)
@@ -231,6 +235,7 @@ cdef class DeviceBuffer(Buffer):
     @classmethod
     def zeros(cls, shape, dtype="uint8", *, stream=None, pool=None, device=None):
         """Return a new buffer of zero bytes."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Buffer buf = blank(cls)
         _look_for_reset()
         _allocate(buf, shape, item_type(dtype), stream, pool, device)
@@ -240,6 +245,7 @@ cdef class DeviceBuffer(Buffer):
     @classmethod
     def full(cls, shape, value, dtype=None, *, stream=None, pool=None, device=None):
         """Return a new buffer filled with `value`. Without `dtype`, it has the value's."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Buffer buf = blank(cls)
         cdef ItemType item = item_type(np.asarray(value).dtype if dtype is None else dtype)
         cdef bytes pattern = item_bytes(item, value)
@@ -251,16 +257,19 @@ cdef class DeviceBuffer(Buffer):
     @classmethod
     def from_host(cls, array, *, stream=None, pool=None, device=None):
         """Return a new buffer with a copy of a host array, which is free to change on return."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return _upload(cls, array, stream, pool, device, blocking=True)
 
     @classmethod
     def from_host_async(cls, array, *, stream=None, pool=None, device=None):
         """Like `from_host`, but queued: leave the array unchanged until the stream has run."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return _upload(cls, array, stream, pool, device, blocking=False)
 
     @classmethod
     def unpooled(cls, shape, dtype="uint8", *, stream=None, device=None):
         """Return a new buffer that is one cuMemAlloc of its own."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Buffer buf = blank(cls)
         set_layout(buf, shape, item_type(dtype))
         open_on_stream(buf, place_buffer(stream, None, device))
@@ -273,6 +282,7 @@ cdef class DeviceBuffer(Buffer):
 
         `owner` is kept alive until the buffer is gone and the work queued on it has finished.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Buffer buf = blank(cls)
         finish_import(buf, _point_at(buf, ptr, shape, dtype, stream, device), owner)
         return buf
@@ -280,49 +290,59 @@ cdef class DeviceBuffer(Buffer):
     @classmethod
     def adopt(cls, ptr, shape, dtype="uint8", *, stream=None, device=None):
         """Take over a pointer from cuMemAlloc, and free it with the buffer."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Buffer buf = blank(cls)
         _adopt(buf, _point_at(buf, ptr, shape, dtype, stream, device))
         return buf
 
     def detach(self):
         """Wait for queued work, close an unpooled buffer, and return its pointer for cuMemFree."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return _detach(self)
 
     @property
     def device(self):
         """The Device that the memory is on."""
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         return self._stream._device.wrap()
 
     @property
     def stream(self):
         """The Stream that operations use unless they name another."""
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         return reopened(self._stream)
 
     @property
     def pool(self):
         """The MemPool that the memory came from, or None."""
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         return root_of(self)._pool
 
     def copy_from(self, src, stream=None):
         """Copy from a host array, a buffer or a GPU array. A host `src` is free on return."""
+        cdef RuntimeLock _runtime = lock_runtime()
         copy_any(self, src, into_buf=True, stream=stream, blocking=True)
 
     def copy_to(self, dst, stream=None):
         """Copy to a host array, a buffer or a GPU array. A host `dst` is filled on return."""
+        cdef RuntimeLock _runtime = lock_runtime()
         copy_any(self, dst, into_buf=False, stream=stream, blocking=True)
 
     def copy_from_async(self, src, stream=None):
         """Queue a copy from `src`, which is kept alive and must not change until it has run."""
+        cdef RuntimeLock _runtime = lock_runtime()
         copy_any(self, src, into_buf=True, stream=stream, blocking=False)
 
     def copy_to_async(self, dst, stream=None):
         """Queue a copy to `dst`, which is kept alive, and is filled once the stream has run."""
+        cdef RuntimeLock _runtime = lock_runtime()
         copy_any(self, dst, into_buf=False, stream=stream, blocking=False)
 
     def _to_pinned(self, stream):
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         pin = new_pinned(shape_of(self), self._item)
         copy_any(self, pin, into_buf=False, stream=stream, blocking=True)
@@ -330,6 +350,7 @@ cdef class DeviceBuffer(Buffer):
 
     def to_host(self, pinned=False, stream=None):
         """Return the contents as a new NumPy array, which lies in pinned memory if `pinned`."""
+        cdef RuntimeLock _runtime = lock_runtime()
         if pinned:
             return self._to_pinned(stream).numpy()
         require_open(self)
@@ -343,6 +364,7 @@ cdef class DeviceBuffer(Buffer):
 
         Inside `use_pool`, it is from the pool of that block.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Stream chosen = choose_stream(self, stream)
         cdef Buffer twin = blank(type(self))
         require_open(self)
@@ -353,11 +375,13 @@ cdef class DeviceBuffer(Buffer):
 
     def fill(self, value, stream=None):
         """Queue setting every item to `value`."""
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         fill_items(self, item_bytes(self._item, value), stream, first_contents=False)
 
     def memset(self, byte, stream=None):
         """Queue setting every byte to `byte`, from 0 to 255."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef int overflow = 0
         cdef long value = PyLong_AsLongAndOverflow(
             byte if type(byte) is int else parse_integer(byte, "byte"), &overflow)
@@ -367,6 +391,7 @@ cdef class DeviceBuffer(Buffer):
 
     def zero(self, stream=None):
         """Queue setting every byte to zero."""
+        cdef RuntimeLock _runtime = lock_runtime()
         fill_bytes(self, 0, stream, first_contents=False)
 
     def record_stream(self, stream):
@@ -374,6 +399,7 @@ cdef class DeviceBuffer(Buffer):
 
         It is for work that cudamem did not queue, such as another library's kernels.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         chosen = resolve_stream(stream, self._stream._device)
         require_open(self)
@@ -381,39 +407,47 @@ cdef class DeviceBuffer(Buffer):
 
     def close(self, stream=None):
         """Let go of the memory, after `record_stream(stream)` if one is given. It never waits."""
+        cdef RuntimeLock _runtime = lock_runtime()
         if stream is not None and self._open:
             self.record_stream(stream)
         close_buffer(self)
 
     def ipc_handle(self):
         """Return an IpcHandle, which another process can unpickle and open to share this memory."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return export_buffer(self)
 
     @property
     def __cuda_array_interface__(self):
         """Version 3 of the CUDA array interface. Its stream covers all queued work."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return export_interface(self, choose_stream(self, None), self._ptr)
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
         """Export the memory, making the consumer's `stream` wait for queued work."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return export_dlpack(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self):
         """Return DLPack's name for the device."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return dlpack_device(self)
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("a DeviceBuffer is in GPU memory; to copy it to NumPy, call to_host()")
 
     def __copy__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         await_libraries(self)
         return self.copy()
 
     def __deepcopy__(self, memo):
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.__copy__().as_readonly() if self._readonly else self.__copy__()
 
     def __reduce__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         return reduce_buffer("device", self.to_host(), self._readonly, self.device.ordinal)
 
 
@@ -426,6 +460,7 @@ def asbuffer(obj, *, stream=None):
 
     It takes DLPack and the CUDA array interface. Whatever the producer has queued comes first.
     """
+    cdef RuntimeLock _runtime = lock_runtime()
     if isinstance(obj, DeviceBuffer):
         return _alias(obj, stream)
     cdef DeviceBuffer buf = DeviceBuffer.__new__(DeviceBuffer)
@@ -437,6 +472,7 @@ def asbuffer(obj, *, stream=None):
 
 def from_dlpack(obj, *, stream=None):
     """Like `asbuffer`, through DLPack alone. `obj` may be a capsule."""
+    cdef RuntimeLock _runtime = lock_runtime()
     if isinstance(obj, DeviceBuffer):
         return _alias(obj, stream)
     cdef DeviceBuffer buf = DeviceBuffer.__new__(DeviceBuffer)

@@ -22,6 +22,7 @@ from cudamem.buffers.operation cimport (
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
 from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.runtime.stream cimport Stream
 from cudamem.runtime.sync.hazards cimport WRITE
 from cudamem.runtime.sync.registry cimport enter_context
@@ -163,6 +164,7 @@ def read_file(
     byte order differs or it is to be `cast` to another. `progress` is told each advance.
     `direct` allows reading past the page cache, and then nothing else may use the descriptor.
     """
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef HostSide source = host_side(np.empty(0, np.uint8 if stored is None else stored))
     cdef ItemType wanted = _cast_type(source, cast)
     cdef ItemType item = source.item if wanted is None else wanted
@@ -180,6 +182,7 @@ def read_file(
 
 def read_mapped(path, array, target, *, cast=None, progress=None):
     """Like `read_file`, from any view of the memory map of a file, which may be cut meanwhile."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef HostSide source = host_side(array)
     cdef ItemType wanted = _cast_type(source, cast)
     cdef uint64_t given = source.layout.nbytes

@@ -11,6 +11,7 @@ cimport cython
 from cudamem.buffers.base cimport drop_hold, is_lost, is_pooled, ready_point
 from cudamem.driver.cuda cimport CUDA_ERROR_CONTEXT_IS_DESTROYED
 from cudamem.driver.loader cimport fail
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.resource cimport Resource
 from cudamem.memory.unpooled cimport borrowed_memory
 from cudamem.runtime.sync.hazards cimport find_conflicts, generation, note_use
@@ -26,9 +27,11 @@ cdef class GraphAccessSet:
     """What one graph touches. It records from `start` until `finish`."""
 
     def __cinit__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.held, self.resources, self.reset_count = {}, [], reset_count
 
     def __del__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         # Not in __dealloc__: by then the collector may have emptied the dict.
         cdef Buffer root
         held, self.held = self.held, {}

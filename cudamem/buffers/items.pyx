@@ -2,6 +2,8 @@
 
 cimport cython
 
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
+
 import operator
 from contextlib import suppress
 from copy import copy
@@ -77,11 +79,13 @@ cdef ItemType _describe(object spec):
 
 def dtype_name(dtype):
     """Return what PyTorch and ml_dtypes call `dtype`."""
+    cdef RuntimeLock _runtime = lock_runtime()
     return PACKED_FP4.names[0] if dtype == PACKED_FP4 else dtype.name
 
 
 def is_native(dtype):
     """Return whether every number in `dtype`, at any depth, is in the machine's byte order."""
+    cdef RuntimeLock _runtime = lock_runtime()
     if dtype.names is None:
         return dtype.base.isnative if dtype.subdtype is None else is_native(dtype.base)
     return all([is_native(dtype.fields[name][0]) for name in dtype.names])

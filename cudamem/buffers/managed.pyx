@@ -48,6 +48,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard, relax_capture_mode
 from cudamem.driver.loader cimport check, cu, require_driver, version
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.unpooled cimport managed_memory
 from cudamem.runtime.device cimport device_by_ordinal
 from cudamem.runtime.stream cimport Stream
@@ -199,6 +200,7 @@ cdef class HostView:
     cdef Buffer held
 
     def __getbuffer__(self, Py_buffer* view, int flags):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self.held is None:
             raise BufferError("this view has no memory")
         PyBuffer_FillInfo(view, self, <void*>self.held._ptr, self.held._nbytes,
@@ -206,6 +208,7 @@ cdef class HostView:
         self.held._stream._device.context.host_views += 1
 
     def __releasebuffer__(self, Py_buffer* view):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.held._stream._device.context.host_views -= 1
 
 
@@ -217,6 +220,7 @@ cdef class ManagedBuffer(DeviceBuffer):
     """
 
     def __init__(self, shape, dtype="uint8", *, attach="global", stream=None, device=None):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self._item is not None:
             raise TypeError("this ManagedBuffer is already initialised")
         _allocate(self, shape, item_type(dtype), attach, stream, device)
@@ -224,6 +228,7 @@ cdef class ManagedBuffer(DeviceBuffer):
     @classmethod
     def zeros(cls, shape, dtype="uint8", *, attach="global", stream=None, device=None):
         """Return a new buffer of zero bytes."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Buffer buf = blank(cls)
         _allocate(buf, shape, item_type(dtype), attach, stream, device)
         fill_bytes(buf, 0, None, first_contents=False)
@@ -232,6 +237,7 @@ cdef class ManagedBuffer(DeviceBuffer):
     @classmethod
     def full(cls, shape, value, dtype=None, *, attach="global", stream=None, device=None):
         """Return a new buffer filled with `value`. Without `dtype`, it has the value's."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Buffer buf = blank(cls)
         cdef ItemType item = item_type(np.asarray(value).dtype if dtype is None else dtype)
         cdef bytes pattern = item_bytes(item, value)
@@ -242,11 +248,13 @@ cdef class ManagedBuffer(DeviceBuffer):
     @classmethod
     def from_host(cls, array, *, attach="global", stream=None, device=None):
         """Return a new buffer with a copy of a host array, which is free to change on return."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return _upload(cls, array, attach, stream, device, blocking=True)
 
     @classmethod
     def from_host_async(cls, array, *, attach="global", stream=None, device=None):
         """Like `from_host`, but queued: leave the array unchanged until the stream has run."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return _upload(cls, array, attach, stream, device, blocking=False)
 
     @classmethod
@@ -266,11 +274,13 @@ cdef class ManagedBuffer(DeviceBuffer):
 
     def detach(self):
         """Raise ValueError: only unpooled device memory can change hands."""
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         raise ValueError("only a buffer from unpooled or adopt can be detached, not managed memory")
 
     def copy(self, stream=None):
         """Queue a copy into a new, writable ManagedBuffer, and return that."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Stream chosen = choose_stream(self, stream)
         cdef Buffer twin = blank(type(self))
         _allocate(twin, self.shape, self._item, root_of(_held(self))._allocation.flags,
@@ -283,6 +293,7 @@ cdef class ManagedBuffer(DeviceBuffer):
 
         Those are its own, any that it was attached to or recorded on, and after an export, all.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Buffer held = _held(self)
         cdef SyncSet points
         cdef CUresult status
@@ -300,6 +311,7 @@ cdef class ManagedBuffer(DeviceBuffer):
 
     def numpy(self):
         """Call `wait`, then return an array that shares this memory and keeps it alive."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef HostView view = HostView.__new__(HostView)
         view.held = _held(self)
         ManagedBuffer.wait(view.held)
@@ -308,11 +320,13 @@ cdef class ManagedBuffer(DeviceBuffer):
 
     def prefetch(self, location, stream=None):
         """Queue moving the pages to a device, "host", or another Location."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef CUmemLocation target = _driver_location(parse_location(location))
         _queue(_held(self), choose_stream(self, stream), &target, 0)
 
     def advise(self, advice, location=None):
         """Give the driver an Advice on the pages. `location` defaults to the buffer's device."""
+        cdef RuntimeLock _runtime = lock_runtime()
         advice = parse_enum(Advice, advice)
         location = parse_location(self.device if location is None else location)
         if advice >= Advice.SET_ACCESSED_BY and location.kind not in ("device", "host"):
@@ -335,6 +349,7 @@ cdef class ManagedBuffer(DeviceBuffer):
 
     def attach(self, stream, mode="single"):
         """Queue on `stream` a change of who may use the whole buffer: it alone, all, or none."""
+        cdef RuntimeLock _runtime = lock_runtime()
         mode = parse_enum(Attach, mode)
         cdef Stream chosen = choose_stream(self, stream)
         cdef Buffer held = _held(self)
@@ -349,11 +364,13 @@ cdef class ManagedBuffer(DeviceBuffer):
     @property
     def read_mostly(self):
         """Whether every page has been advised as read mostly."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return _ask(self, CU_MEM_RANGE_ATTRIBUTE_READ_MOSTLY, 1, 0) != [0]
 
     @property
     def preferred_location(self):
         """The Location that every page has been advised to prefer, or None."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return _ask_location(self, CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION,
                              CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION_TYPE,
                              CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION_ID)
@@ -361,6 +378,7 @@ cdef class ManagedBuffer(DeviceBuffer):
     @property
     def accessed_by(self):
         """The set of Locations that every page has been advised as accessed by."""
+        cdef RuntimeLock _runtime = lock_runtime()
         found = _ask(self, CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY, device_count() + 1,
                      CU_DEVICE_INVALID)
         return frozenset([_by_ordinal(ordinal) for ordinal in found]) - {None}
@@ -368,18 +386,22 @@ cdef class ManagedBuffer(DeviceBuffer):
     @property
     def last_prefetch_location(self):
         """The Location that every page was last sent to, or None. It may not be there yet."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return _ask_location(self, CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION,
                              CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION_TYPE,
                              CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION_ID)
 
     def close(self, stream=None):
         """Let go of the memory, after `record_stream(stream)` if one is given. It never waits."""
+        cdef RuntimeLock _runtime = lock_runtime()
         DeviceBuffer.close(self, stream)
         release_due(IF_IDLE)
 
     def __array__(self, dtype=None, copy=None):
+        cdef RuntimeLock _runtime = lock_runtime()
         return as_requested(self.numpy(), dtype, copy)
 
     def __reduce__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         return reduce_managed(self.numpy().copy(), self._readonly, self.device.ordinal,
                               root_of(self)._allocation.flags)

@@ -42,6 +42,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, cu
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.pinned cimport the_pinned_pool
 from cudamem.memory.resource cimport Resource
 from cudamem.memory.unpooled cimport registered_memory, write_combined_memory
@@ -105,6 +106,7 @@ cdef PinnedHostBuffer new_pinned(object shape, ItemType item):
 
 
 cdef object _fast_call(object cls, PyObject* const* args, size_t count, PyObject* names):
+    cdef RuntimeLock _runtime = lock_runtime()
     if single_argument(count, names):
         return new_pinned(<object>args[0], BYTE)
     return forward_call(_general_call, args, count, names)
@@ -112,6 +114,7 @@ cdef object _fast_call(object cls, PyObject* const* args, size_t count, PyObject
 
 def _construct(shape, dtype="uint8", *, bint portable=True, bint mapped=False,
                bint write_combined=False):
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef PinnedHostBuffer pin = PinnedHostBuffer.__new__(PinnedHostBuffer)
     _allocate(pin, shape, item_type(dtype), _flags(portable, mapped, write_combined))
     return pin
@@ -148,6 +151,7 @@ cdef class PinnedHostBuffer(Buffer):
 
     def __init__(self, shape, dtype="uint8", *, bint portable=True, bint mapped=False,
                  bint write_combined=False):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self._item is not None:
             raise TypeError("this PinnedHostBuffer is already initialised")
         _allocate(self, shape, item_type(dtype), _flags(portable, mapped, write_combined))
@@ -156,6 +160,7 @@ cdef class PinnedHostBuffer(Buffer):
     def zeros(cls, shape, dtype="uint8", *, bint portable=True, bint mapped=False,
               bint write_combined=False):
         """Return a new buffer of zero bytes."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Buffer pin = blank(cls)
         _allocate(pin, shape, item_type(dtype), _flags(portable, mapped, write_combined))
         if pin._nbytes:
@@ -166,6 +171,7 @@ cdef class PinnedHostBuffer(Buffer):
     @classmethod
     def from_host(cls, array, *, bint portable=True, bint mapped=False, bint write_combined=False):
         """Return a pinned copy of a host array of any layout, or of a buffer-protocol object."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Buffer pin = blank(cls)
         array = require_host_array(array)
         _allocate(pin, array.shape, item_type(array.dtype),
@@ -181,6 +187,7 @@ cdef class PinnedHostBuffer(Buffer):
         An array that is not writable needs `read_only`. `io_memory` is for another device's
         memory-mapped range.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Buffer pin = blank(cls)
         source, array = array, host_array(array)
         if array is None or isinstance(source, np.generic):
@@ -210,12 +217,14 @@ cdef class PinnedHostBuffer(Buffer):
     @property
     def flags(self):
         """The HostFlags that the buffer was made with."""
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         return HostFlags(root_of(self)._host_flags)
 
     @property
     def device_ptr(self):
         """The address by which kernels reach a mapped buffer."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Buffer root = root_of(self)
         require_open(self)
         if not root._host_flags & _MAPPED:
@@ -225,6 +234,7 @@ cdef class PinnedHostBuffer(Buffer):
 
     def wait(self):
         """Wait for the queued copies that read or write this buffer, and any library's kernels."""
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         if self._nbytes:
             await_libraries(self)
@@ -232,12 +242,14 @@ cdef class PinnedHostBuffer(Buffer):
 
     def numpy(self):
         """Wait for queued copies, then return an array that shares this memory and keeps it."""
+        cdef RuntimeLock _runtime = lock_runtime()
         require_open(self)
         raw = memoryview(new_view(self, 0, None, self._nbytes, BYTE))
         return np.frombuffer(raw, self._item.dtype).reshape(shape_of(self))
 
     def copy(self):
         """Return a new, writable pinned buffer with the same contents."""
+        cdef RuntimeLock _runtime = lock_runtime()
         flags = self.flags
         return type(self).from_host(
             self.numpy(), portable=flags & _PORTABLE, mapped=flags & _MAPPED,
@@ -245,21 +257,25 @@ cdef class PinnedHostBuffer(Buffer):
 
     def record_stream(self, stream):
         """Keep the memory, once freed, from reuse until the work then on `stream` has finished."""
+        cdef RuntimeLock _runtime = lock_runtime()
         chosen = resolve_stream(stream, None)
         require_open(self)
         record_stream(root_of(self), chosen)
 
     def close(self, stream=None):
         """Let go of the memory, after `record_stream(stream)` if one is given. It never waits."""
+        cdef RuntimeLock _runtime = lock_runtime()
         if stream is not None and self._open:
             self.record_stream(stream)
         close_buffer(self)
         release_due(IF_IDLE)
 
     def __array__(self, dtype=None, copy=None):
+        cdef RuntimeLock _runtime = lock_runtime()
         return as_requested(self.numpy(), dtype, copy)
 
     def __getbuffer__(self, Py_buffer* view, int flags):
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Py_ssize_t axis, step
         self.wait()
         cdef tuple shape = shape_of(self)
@@ -295,6 +311,7 @@ cdef class PinnedHostBuffer(Buffer):
             root._allocation.context.host_views += 1
 
     def __releasebuffer__(self, Py_buffer* view):
+        cdef RuntimeLock _runtime = lock_runtime()
         PyMem_Free(view.internal)
         root = root_of(self)
         if root._resource is write_combined_memory:
@@ -304,6 +321,7 @@ cdef class PinnedHostBuffer(Buffer):
     @property
     def __cuda_array_interface__(self):
         """Version 3 of the CUDA array interface, for a mapped buffer."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Buffer root = root_of(self)
         require_open(self)
         if not root._host_flags & _MAPPED:
@@ -313,16 +331,20 @@ cdef class PinnedHostBuffer(Buffer):
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
         """Wait for queued copies, then export the memory as a CPU tensor."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return export_dlpack(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self):
         """Return DLPack's name for the CPU."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return dlpack_device(self)
 
     def __copy__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.copy()
 
     def __reduce__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         return reduce_buffer("pinned", self.numpy(), self._readonly, int(self.flags))
 
 

@@ -27,6 +27,7 @@ from cudamem.driver.cuda cimport (
     CUpointer_attribute,
 )
 from cudamem.driver.loader cimport check, cu, require_driver
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.pool cimport refuse_if_asleep
 from cudamem.memory.unpooled cimport borrowed_memory
 from cudamem.runtime.device cimport DeviceState, device_by_ordinal
@@ -76,6 +77,7 @@ cdef Side _look_up(uint64_t address) except *:
 
 def pointer_info(ptr):
     """Return a PointerInfo: what the driver knows about an address, which may be any number."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef Side side = _look_up(parse_handle(ptr, "ptr", "CUdeviceptr"))
     if side.kind == UNREGISTERED:
         return PointerInfo(MemoryType.UNREGISTERED, None, None, None)
@@ -149,6 +151,7 @@ def memcpy(dst, src, nbytes, *, kind="default", stream=None):
     The copy is queued, but host memory that is not pinned is done with on return, and so are both
     sides of a copy within the host. `kind` is only checked against the addresses.
     """
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef uint64_t to = parse_handle(dst, "dst", "CUdeviceptr")
     cdef uint64_t origin = parse_handle(src, "src", "CUdeviceptr")
     cdef uint64_t size = parse_size(nbytes, "nbytes")
@@ -176,6 +179,7 @@ def memcpy(dst, src, nbytes, *, kind="default", stream=None):
 
 def memset(ptr, byte, nbytes, *, stream=None):
     """Set bytes at a raw address, ordered like `memcpy`. Host memory is set on return."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef uint64_t address = parse_handle(ptr, "ptr", "CUdeviceptr")
     cdef uint64_t size = parse_size(nbytes, "nbytes")
     byte = parse_integer(byte, "byte")

@@ -13,6 +13,8 @@ from libcpp.map cimport map
 from libcpp.pair cimport pair
 from libcpp.vector cimport vector
 
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
+
 import numpy as np
 
 cdef enum:
@@ -87,6 +89,7 @@ def best_fit(const int64_t[::1] lengths not None, int64_t length):
     Bin b holds `members[firsts[b]:firsts[b + 1]]`, and begins at row `row_starts[b]`. A member
     is what a document has beyond whole rows. Those rows are a bin of their own, of `~document`.
     """
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef vector[int64_t] bin_of = vector[int64_t](lengths.shape[0], -1), renamed, sizes, rows
     cdef int64_t document, number, bins = 0
     renamed.resize(_assign(lengths, length, bin_of.data()), -1)

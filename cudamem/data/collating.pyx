@@ -7,6 +7,7 @@ from libc.string cimport memcpy
 from cudamem.buffers.items cimport ItemType, item_type
 from cudamem.data.readers cimport locate_all
 from cudamem.data.storage cimport Span, read_spans, request_spans
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.runtime.units cimport KIB
 
 from math import prod
@@ -15,13 +16,20 @@ cdef enum:
     SCATTERED_ROWS = 128  # at most in a piece, since each may be a trip to the disk
     IGNORED = -100  # the label that PyTorch's cross entropy leaves out
 
-cdef ItemType _INT64 = item_type("int64"), _INT32 = item_type("int32")
+
+cdef ItemType _item_at_import(str name):
+    cdef RuntimeLock _runtime = lock_runtime()
+    return item_type(name)
+
+
+cdef ItemType _INT64 = _item_at_import("int64"), _INT32 = _item_at_import("int32")
 
 
 cdef class Collator:
     """One of these serves many batches at once, so what belongs to a batch is in its `Share`."""
 
     def __cinit__(self, Reader reader not None, *_):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.reader = reader
 
     cdef list lay_out(self, Share* share):
@@ -64,6 +72,7 @@ cdef class Stacking(Collator):
     cdef bint scattered
 
     def __cinit__(self, reader, dtype, tuple shape, bint scattered):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.item, self.shape, self.width = item_type(dtype), shape, prod(shape)
         self.scattered = scattered
 
@@ -102,6 +111,7 @@ cdef class Padding(Collator):
     cdef int64_t pad
 
     def __cinit__(self, reader, uint64_t max_length, int64_t pad, uint64_t multiple):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.max_length, self.pad, self.multiple = max_length, pad, multiple
 
     cdef list lay_out(self, Share* share):
@@ -148,6 +158,7 @@ cdef class Packing(Collator):
     cdef int64_t pad
 
     def __cinit__(self, Reader reader, uint64_t length, int64_t pad, uint64_t most_rows):
+        cdef RuntimeLock _runtime = lock_runtime()
         if <object>most_rows * length >= 2 ** 31:
             raise ValueError(f"a batch of {most_rows} rows of {length} tokens is too large for "
                              "cu_seqlens, which is int32")
@@ -221,6 +232,7 @@ cdef class Requesting(Collator):
     cdef uint64_t block
 
     def __cinit__(self, reader, uint64_t block):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.block = block
 
     cdef list lay_out(self, Share* share):

@@ -16,6 +16,7 @@ from cudamem.buffers.items cimport BYTE, ItemType, item_type
 from cudamem.data.collating cimport Collator, Share
 from cudamem.data.storage cimport Part, Spans, Storage
 from cudamem.driver.loader cimport forked, require_driver
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.runtime.threads cimport Task, pause, thread_limit, workers
 from cudamem.runtime.units cimport KIB, seconds
 from cudamem.transfer.files cimport guard_freed_memory, guard_maps, reading_error
@@ -101,6 +102,7 @@ cdef class Gathering:
     cdef readonly list layouts  # for each batch, each array's (offset, nbytes, shape, dtype)
 
     def __cinit__(self, Storage storage not None, tuple collators not None, batches):
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Collator collator
         cdef ItemType item
         cdef Work work
@@ -130,6 +132,7 @@ cdef class Gathering:
 
         More helpers than the default slow the link down.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Job* job = self.job
         cdef size_t number, index
         require_driver()
@@ -160,6 +163,7 @@ cdef class Gathering:
                 workers.post(&job.task, <int>min(helpers, (job.pieces + 1) // 2))
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self.job != NULL and not forked:
             self.stop()
             del self.job
@@ -174,10 +178,12 @@ cdef class Gathering:
     @property
     def ready(self):
         """Whether every row is there."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.job.finished.load() == self.job.pieces and self.job.outcome.load() == 0
 
     def wait(self):
         """Help until every row is there, or raise what kept one from being read."""
+        cdef RuntimeLock _runtime = lock_runtime()
         require_driver()
         if self.job.task.run == NULL:
             raise ValueError("this Gathering has not started")
@@ -192,6 +198,7 @@ cdef class Gathering:
 
     def finish(self):
         """Complete the batches, once they are `ready`, and return their memory."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Work* work
         cdef size_t number
         if self.finished_values is None:
@@ -203,10 +210,12 @@ cdef class Gathering:
 
     def values(self, Py_ssize_t batch):
         """Return each collator's host value for a finished batch."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.finished_values[batch * len(self.collators):(batch + 1) * len(self.collators)]
 
     def arrays(self):
         """Return all the arrays, as views of the staging memory."""
+        cdef RuntimeLock _runtime = lock_runtime()
         if self.staging is None:
             raise ValueError("this Gathering has no memory")
         return [new_view(self.staging, offset, shape, nbytes, item_type(dtype))
@@ -214,5 +223,6 @@ cdef class Gathering:
 
     def cancel(self):
         """Stop, and wait until no thread writes to the staging memory any more."""
+        cdef RuntimeLock _runtime = lock_runtime()
         if not forked:
             self.stop()

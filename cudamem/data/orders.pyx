@@ -7,6 +7,7 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from cudamem.data.shuffle cimport Shuffle, epoch_key, random_at, set_shuffle, shuffled, uint128
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 
 from math import gcd
 
@@ -15,6 +16,7 @@ cdef class Order:
     """`length` positions, each with a row. This class has them in order."""
 
     def __cinit__(self, uint64_t length, *_):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.length = length
 
     cdef uint64_t run_at(self, uint64_t position, uint64_t* row) noexcept nogil:
@@ -24,6 +26,7 @@ cdef class Order:
 
     def rows(self, uint64_t first, uint64_t count):
         """Return the rows at `count` positions from `first`."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef uint64_t position, row = 0
         if not first <= first + count <= self.length:
             raise IndexError(f"an order of {self.length} has no position {first + count - 1}")
@@ -41,6 +44,7 @@ cdef class Sliced(Order):
     cdef int64_t start, step
 
     def __cinit__(self, length, int64_t start, int64_t step):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.start, self.step = start, step
 
     cdef uint64_t run_at(self, uint64_t position, uint64_t* row) noexcept nogil:
@@ -55,6 +59,7 @@ cdef class Listed(Order):
     cdef const int64_t[::1] indices
 
     def __cinit__(self, length, const int64_t[::1] indices not None):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.indices = indices
 
     @cython.boundscheck(False)
@@ -71,6 +76,7 @@ cdef class Shuffled(Order):
     cdef Shuffle shuffle
 
     def __cinit__(self, length, uint64_t seed, uint64_t epoch):
+        cdef RuntimeLock _runtime = lock_runtime()
         set_shuffle(&self.shuffle, self.length, epoch_key(seed, epoch))
 
     cdef uint64_t run_at(self, uint64_t position, uint64_t* row) noexcept nogil:
@@ -86,6 +92,7 @@ cdef class Drawn(Order):
     cdef uint64_t key
 
     def __cinit__(self, length, uint64_t seed, uint64_t epoch, const double[::1] totals not None):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.totals, self.key = totals, epoch_key(seed, epoch)
 
     @cython.boundscheck(False)
@@ -117,6 +124,7 @@ cdef class Blocks(Order):
 
     def __cinit__(self, length, uint64_t seed, uint64_t epoch, uint64_t lanes, uint64_t block,
                   bint mixed):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.key, self.lanes, self.block, self.mixed = epoch_key(seed, epoch), lanes, block, mixed
         self.whole_windows = length // (<object>lanes * block)
         # Stepping by the golden ratio keeps successive windows far apart within each lane.

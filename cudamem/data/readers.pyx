@@ -12,6 +12,7 @@ from libcpp.vector cimport vector
 from cudamem.data.orders cimport Order
 from cudamem.data.shuffle cimport uint128
 from cudamem.data.storage cimport OpenColumn, Span
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 
 import numpy as np
 
@@ -29,6 +30,7 @@ cdef class Reader:
     @cython.boundscheck(False)
     def lengths(self, uint64_t rows):
         """Return the number of items in each of the first rows."""
+        cdef RuntimeLock _runtime = lock_runtime()
         found = np.zeros(rows, np.int64)
         cdef int64_t[::1] lengths = found
         cdef Spans spans
@@ -69,6 +71,7 @@ cdef class Regular(Reader):
     cdef uint64_t width
 
     def __cinit__(self, OpenColumn stored not None, uint64_t width):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.stored, self.width, self.most_spans = stored, width, 1
 
     cdef uint64_t locate(self, uint64_t row, uint64_t most, Spans* spans) noexcept nogil:
@@ -86,6 +89,7 @@ cdef class Ragged(Reader):
     cdef const int64_t* offsets
 
     def __cinit__(self, OpenColumn stored not None, offsets):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.stored, self.held, self.offsets = stored, offsets, _address(offsets)
         self.most_spans = 1
 
@@ -104,6 +108,7 @@ cdef class Ordered(Reader):
     cdef Order order
 
     def __cinit__(self, Reader inner not None, Order order not None):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.inner, self.order, self.most_spans = inner, order, inner.most_spans
 
     cdef uint64_t locate(self, uint64_t row, uint64_t most, Spans* spans) noexcept nogil:
@@ -124,6 +129,7 @@ cdef class Interleaved(Reader):
     cdef vector[uint64_t] rows, totals
 
     def __cinit__(self, readers, rows, counts):
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Reader reader
         self.held, self.rows = tuple(readers), rows
         self.totals.push_back(0)
@@ -159,6 +165,7 @@ cdef class Joined(Reader):
     cdef uint64_t count, length
 
     def __cinit__(self, Reader documents not None, ends, uint64_t length, uint64_t most_spans):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.documents, self.length, self.most_spans = documents, length, most_spans
         self.held, self.ends, self.count = ends, _address(ends), len(ends)
 
@@ -187,6 +194,7 @@ cdef class Fitted(Reader):
 
     def __cinit__(self, Reader documents not None, tuple plan, uint64_t length,
                   uint64_t most_spans):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.documents, self.length, self.most_spans = documents, length, most_spans
         members, firsts, row_starts = self.held = plan
         self.members, self.firsts = _address(members), _address(firsts)

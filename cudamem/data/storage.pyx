@@ -5,6 +5,7 @@ from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, u
 from libcpp.algorithm cimport sort
 
 from cudamem.buffers.host cimport HostSide, host_side
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.io.descriptors cimport find_change, has_shrunk, read_file, request_file, request_memory
 from cudamem.memory.allocator.address_space cimport spare_addresses
 from cudamem.runtime.ranges cimport range_at
@@ -49,12 +50,14 @@ cdef class Storage:
     """The open files of one loader, which hold `file_bytes` in all."""
 
     def __cinit__(self, file_bytes):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.files, self.byte_orders = {}, {}
         # Past that, a map would cost page tables and read around rows that are evicted unused.
         self.mappable = min(usable_memory() // 2, spare_addresses() // 4) > file_bytes
 
     def check_files(self):
         """Raise if a file that rows have come from since the last call was written to."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef File* file = self.unchecked.exchange(NULL)
         cdef File* following
         cdef File* changed = NULL
@@ -90,6 +93,7 @@ cdef class OpenColumn:
     """
 
     def __cinit__(self, Storage storage not None, column, uint64_t width, bint scattered):
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Part part
         self.storage, self.held = storage, []
         self.column.itemsize, self.column.unchecked = column.dtype.itemsize, &storage.unchecked

@@ -16,6 +16,7 @@ from cudamem.driver.cuda cimport (
     driver_symbol_count,
     driver_symbols,
 )
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 
 import os
 import threading
@@ -149,18 +150,21 @@ cdef void warn(CUresult status, const char* action) noexcept:
 
 def library_path():
     """Load the driver, and return the name that it was opened by."""
+    cdef RuntimeLock _runtime = lock_runtime()
     require_driver()
     return _path
 
 
 def driver_version():
     """Return the newest CUDA version that the driver supports, such as 13000 for 13.0."""
+    cdef RuntimeLock _runtime = lock_runtime()
     require_driver()
     return version
 
 
 def device_count():
     """Return the number of GPUs that this process can see."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef int count = 0
     require_driver()
     check(cu.cuDeviceGetCount(&count), "counting devices")
@@ -169,6 +173,7 @@ def device_count():
 
 def is_available():
     """Return whether there is a driver and a GPU that this process can use. Never raises."""
+    cdef RuntimeLock _runtime = lock_runtime()
     try:
         return device_count() > 0
     except CudaError:

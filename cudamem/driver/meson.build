@@ -1,4 +1,4 @@
-foreach name : ['loader']
+foreach name : ['loader', 'runtime_lock']
   py.extension_module(name, name + '.pyx', subdir: 'cudamem/driver', kwargs: extension)
 endforeach
 

@@ -25,6 +25,7 @@ from cudamem.driver.copying cimport copy_across
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
 from cudamem.driver.guards cimport ScopeGuard, relax_capture_mode
 from cudamem.driver.loader cimport check, loaded
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.runtime.device cimport resolve_device
 from cudamem.runtime.stream cimport Stream, resolve_stream
 from cudamem.runtime.sync.hazards cimport READ, WRITE
@@ -34,11 +35,13 @@ from cudamem.buffers.interop.tensors import untracked
 
 def native_dtype(spec):
     """Return the dtype that a buffer of `spec` has, or raise TypeError if there can be none."""
+    cdef RuntimeLock _runtime = lock_runtime()
     return item_type(spec).dtype
 
 
 def checked_shape(shape, dtype):
     """Return `shape` as a tuple, or raise if no buffer of `dtype` can have it."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef uint64_t nbytes, itemsize = item_type(dtype).size
     dims = parse_shape(shape, itemsize, &nbytes)
     return (nbytes // itemsize,) if dims is None else dims
@@ -46,6 +49,7 @@ def checked_shape(shape, dtype):
 
 def on_gpu(source):
     """Return whether `source` is a GPU array, of any library."""
+    cdef RuntimeLock _runtime = lock_runtime()
     return is_gpu_array(source)
 
 
@@ -54,6 +58,7 @@ def import_strided(source, stream):
 
     Returns a buffer of the bytes from its lowest item to its highest, its dtype, shape and strides.
     """
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef ForeignArray array = ForeignArray.__new__(ForeignArray)
     if not (import_gpu_array(array, source, stream, strict=True) and array.is_strided()):
         raise TypeError(f"this {type(source).__name__} is not a strided GPU array")
@@ -65,6 +70,7 @@ def import_strided(source, stream):
 
 def borrow_bytes(address, nbytes, owner, device):
     """Return a buffer of another library's memory, which that may be using on any stream."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef DeviceBuffer buf = DeviceBuffer.from_ptr(address, nbytes, owner=owner, device=device)
     buf._imported = True
     return buf
@@ -72,29 +78,34 @@ def borrow_bytes(address, nbytes, owner, device):
 
 def host_view(source):
     """Return a NumPy view of `source`, or None if it is not host memory."""
+    cdef RuntimeLock _runtime = lock_runtime()
     return host_array(untracked(source))
 
 
 def byte_bounds(array):
     """Return the address of a NumPy array's lowest byte, and the one after its highest."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef HostSide host = host_side(array)
     return host.layout.low, host.layout.high
 
 
 def await_downloads(array):
     """Wait for the queued copies into a NumPy array, before the host reads it."""
+    cdef RuntimeLock _runtime = lock_runtime()
     if loaded and array.size:
         host_access(host_side(array).range(READ))
 
 
 def await_users(array):
     """Wait for the queued copies to or from a NumPy array, before the host writes it."""
+    cdef RuntimeLock _runtime = lock_runtime()
     if loaded and array.size:
         host_access(host_side(array).range(WRITE))
 
 
 def as_stream(stream, device):
     """Return the Stream for a `stream=` argument. `device` places the default streams."""
+    cdef RuntimeLock _runtime = lock_runtime()
     return resolve_stream(stream, None if device is None else resolve_device(device))
 
 
@@ -104,6 +115,7 @@ def ready_on(upload, Stream stream not None):
     Only the new `upload.buf` stays open, so that closing it frees the memory. Ctrl-C cannot come
     between the two steps here.
     """
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef Buffer buf = <DeviceBuffer?>upload.buf
     cdef Stream chosen = choose_stream(buf, stream)
     if chosen is not buf._stream:
@@ -124,6 +136,7 @@ def copy_out(DeviceBuffer buf not None, parts, Stream stream not None):
 
     Each part is an offset in `buf`, a number of bytes, and the address that they go to.
     """
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef Operation op
     cdef CUresult status = CUDA_SUCCESS
     cdef vector[Part] copies
@@ -150,11 +163,13 @@ def copy_out(DeviceBuffer buf not None, parts, Stream stream not None):
 
 def call_relaxed(function, *args):
     """Return `function(*args)`, whose cudaMalloc must not ruin another thread's capture."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef ScopeGuard _relaxed = relax_capture_mode()
     return function(*args)
 
 
 def has_dlpack_type(dtype):
     """Return whether DLPack can describe `dtype` to any consumer."""
+    cdef RuntimeLock _runtime = lock_runtime()
     item = item_type(dtype)
     return item.dlpack_code >= 0 and not is_padded(item)

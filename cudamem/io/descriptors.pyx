@@ -9,6 +9,7 @@ cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 from libc.errno cimport errno
 
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.transfer.files cimport CUT_SHORT, MODIFIED, REPLACED, read_exactly, reading_error
 
 import os
@@ -119,6 +120,7 @@ cdef class OpenFile:
     """The file at `path`, which must still be the one with this Identity."""
 
     def __cinit__(self, path, identity):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.file.descriptor = -1
         self.path = os.fsencode(path)
         self.file.path = self.path
@@ -130,6 +132,7 @@ cdef class OpenFile:
 
     def __dealloc__(self):
         global _kept_open, _mapped
+        cdef RuntimeLock _runtime = lock_runtime()
         if self.file.descriptor >= 0:
             close(self.file.descriptor)
             _kept_open -= 1
@@ -138,6 +141,7 @@ cdef class OpenFile:
             _mapped -= 1
 
     def __getbuffer__(self, Py_buffer* view, int flags):
+        cdef RuntimeLock _runtime = lock_runtime()
         PyBuffer_FillInfo(view, self, self.mapping, self.file.size if self.mapping else 0, 1, flags)
 
     cdef int keep_open(self, bint shuffled) except -1:
@@ -201,6 +205,7 @@ cdef class OpenFile:
 
 def map_whole(path, int descriptor):
     """Return a read-only buffer of an open file. Unlike Python's mmap, it holds no descriptor."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef OpenFile opened = OpenFile(path, None)
     if error := opened.map_from(descriptor):
         raise reading_error(error, path)

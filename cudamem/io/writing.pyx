@@ -22,6 +22,7 @@ from cudamem.buffers.operation cimport (
 from cudamem.buffers.pinned cimport new_pinned_bytes
 from cudamem.driver.cuda cimport CUresult
 from cudamem.driver.loader cimport check
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.allocator.allocation cimport UNFORKED_SLABS
 from cudamem.runtime.stream cimport Stream, stream_timeline
 from cudamem.runtime.sync.hazards cimport READ, WRITE
@@ -54,6 +55,7 @@ WRITERS = 16  # which wait for the disk, so the number of CPUs does not matter
 
 def scratch_bytes():
     """Return the GPU memory that `write_arrays` needs on a device where an array is strided."""
+    cdef RuntimeLock _runtime = lock_runtime()
     return 2 * PIECE_BYTES
 
 
@@ -84,10 +86,12 @@ cdef class ReadAccess:
     cdef DeviceBuffer scratch
 
     def __cinit__(self, buffers, Stream stream not None, DeviceBuffer scratch=None):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.buffers, self.stream = [<DeviceBuffer?>buf for buf in buffers], stream
         self.scratch = scratch
 
     def __enter__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Buffer buf
         cdef CUresult status
         cdef set own_streams = {choose_stream(each, None) for each in self.buffers}
@@ -112,6 +116,7 @@ cdef class ReadAccess:
         return self
 
     def __exit__(self, *exc_info):
+        cdef RuntimeLock _runtime = lock_runtime()
         try:
             call_relaxed(self.stream.synchronize)
         except BaseException:  # then the memory is reused only after the stream
@@ -142,11 +147,13 @@ cdef class ReadAccess:
 
 def unforked_pinned(nbytes):
     """Return pinned bytes that a fork, such as a DataLoader's, lacks and so need not copy."""
+    cdef RuntimeLock _runtime = lock_runtime()
     return new_pinned_bytes(nbytes, UNFORKED_SLABS)
 
 
 def packed_copy(array):
     """Return a copy of a NumPy array, in C order and the machine's byte order."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef HostSide source = host_side(array)
     cdef HostSide target = host_side(np.empty(array.shape, source.item.dtype))
     await_downloads(array)
@@ -236,6 +243,7 @@ def write_arrays(arrays, int descriptor, bint in_order, poll=None, scratch=None)
     With `in_order`, the file never has a gap. `poll` is called now and then, and may raise.
     `scratch` may have an idle buffer of `scratch_bytes()` for a device, by its ordinal.
     """
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef FileWrite* write
     cdef list filled = [array for array in arrays if array.nbytes]
     cdef dict buffers = {}

@@ -40,6 +40,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard
 from cudamem.driver.loader cimport check, cu, forked, require_driver
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.allocator.blocks cimport Arena, Page
 from cudamem.memory.allocator.remapping cimport page_under
 from cudamem.memory.allocator.trimming cimport ArenaPointer, arena_release, list_arenas, lock_arena
@@ -74,6 +75,7 @@ cdef int _require_held(Buffer root) except -1:
 
 def locate(DeviceBuffer buf not None):
     """Return the buffer's root, its offset in that, and its address."""
+    cdef RuntimeLock _runtime = lock_runtime()
     require_driver()
     require_open(buf)
     cdef Buffer root = root_of(buf)
@@ -82,6 +84,7 @@ def locate(DeviceBuffer buf not None):
 
 def finish_work(DeviceBuffer buf not None):
     """Wait for the work on the buffer, and on every stream that may be using it."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef Stream stream = choose_stream(buf, None), usable = reopened(stream)
     cdef SyncSet points
     cdef CUresult status
@@ -100,6 +103,7 @@ def finish_work(DeviceBuffer buf not None):
 
 def view_of(DeviceBuffer root, uint64_t offset, shape, dtype):
     """Return a view of a root buffer, which may be closed while other views hold its memory."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef uint64_t nbytes = 0
     cdef ItemType item = item_type(dtype)
     cdef tuple dims = parse_shape(shape, item.size, &nbytes)
@@ -128,6 +132,7 @@ cdef class Lease:
     cdef uint64_t size
 
     def __cinit__(self, DeviceBuffer root):
+        cdef RuntimeLock _runtime = lock_runtime()
         _require_held(root)
         root._holds += 1
         self.root = root
@@ -135,6 +140,7 @@ cdef class Lease:
             self.find_allocation()
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.end_hold()
 
     cdef void end_hold(self) noexcept:
@@ -217,10 +223,12 @@ cdef class Lease:
     @property
     def ordinal(self):
         """The device that the memory is on."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.context.ordinal
 
     def describe(self):
         """Return a Description, and the descriptors that go with it, for the caller to close."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef CUipcMemHandle handle
         cdef CUmemPoolPtrExportData data
         cdef int descriptor = -1
@@ -263,6 +271,7 @@ cdef class Lease:
 
         Returns each one's offset in the run and its size, and descriptors for the caller to close.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef vector[Exported] pages
         cdef CUresult status
         self.require_live()
@@ -279,6 +288,7 @@ cdef class Lease:
 
     def close(self):
         """End the hold."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.end_hold()
 
 

@@ -17,6 +17,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, cu, require_driver, warn
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.runtime.device cimport DeviceState, resolve_device
 from cudamem.runtime.stream cimport default_stream
 from cudamem.runtime.sync.registry cimport enter_relaxed
@@ -52,6 +53,7 @@ cdef int _close_if_open(int descriptor, identity) except -1:
 
 
 def _destroy(DeviceState device not None, uintptr_t handle, CUdeviceptr address):
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef ContextGuard entered
     cdef CUresult status, freed = CUDA_SUCCESS
     with nogil:
@@ -85,6 +87,7 @@ cdef class ExternalMemory:
         `size` is that of the whole allocation, `dedicated` says that it was made for one resource
         alone, and `device` is the GPU that it is on.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef CUDA_EXTERNAL_MEMORY_HANDLE_DESC source
         cdef CUDA_EXTERNAL_MEMORY_BUFFER_DESC extent
         cdef CUdeviceptr address = 0
@@ -130,6 +133,7 @@ cdef class ExternalMemory:
 
     def map(self, offset, shape, dtype="uint8", *, stream=None):
         """Return a DeviceBuffer that starts `offset` bytes in, with `stream` as its own."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef uint64_t start = parse_size(offset, "offset"), nbytes = 0
         cdef ItemType item = item_type(dtype)
         cdef tuple dims = parse_shape(shape, item.size, &nbytes)
@@ -144,31 +148,37 @@ cdef class ExternalMemory:
     @property
     def size(self):
         """The length in bytes."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.whole().nbytes
 
     @property
     def device(self):
         """The Device that the memory is on."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.whole().device
 
     @property
     def handle(self):
         """The CUexternalMemory, as an integer."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.whole()
         return <uintptr_t>self._handle
 
     @property
     def closed(self):
         """Whether `close` has been called."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self._whole is None
 
     def close(self):
         """Let go of the memory. Mapped buffers stay valid, and it follows the last of them."""
+        cdef RuntimeLock _runtime = lock_runtime()
         whole, self._whole = self._whole, None
         if whole is not None:
             whole.close()
 
     def __enter__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.whole()
         return self
 
@@ -179,6 +189,7 @@ cdef class ExternalMemory:
         raise TypeError("an ExternalMemory cannot be pickled: send its file descriptor instead")
 
     def __repr__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Buffer whole = self._whole
         if whole is None:
             return "<ExternalMemory closed>"

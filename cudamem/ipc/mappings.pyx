@@ -27,6 +27,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, cu, warn
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.runtime.device cimport device_by_ordinal
 from cudamem.runtime.stream cimport Stream
 from cudamem.runtime.sync.registry cimport Context, context_is_alive, enter_relaxed
@@ -66,9 +67,11 @@ cdef class KeepAlive:
     cdef object __weakref__
 
     def __cinit__(self, held, release=None, bint waits_for_device=False):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.held, self.release, self.waits_for_device = held, release, waits_for_device
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Callback item
         if self.release is not None:
             item = Callback.__new__(Callback)
@@ -79,16 +82,19 @@ cdef class KeepAlive:
 
 def release_finished():
     """Release what is no longer in use, without waiting."""
+    cdef RuntimeLock _runtime = lock_runtime()
     release_due(IF_IDLE)
 
 
 def stream_for(int ordinal, stream):
     """Return the Stream that a `stream=` argument means for memory on a device."""
+    cdef RuntimeLock _runtime = lock_runtime()
     return stream_on(ordinal, stream, strict=True)
 
 
 def borrow(KeepAlive keep_alive not None, uint64_t address, shape, dtype, Stream stream not None):
     """Return a buffer that holds `keep_alive` until all the work on it has finished."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef DeviceBuffer buf = DeviceBuffer.__new__(DeviceBuffer)
     set_layout(buf, shape, item_type(dtype))
     buf._ptr = address
@@ -108,6 +114,7 @@ cdef object _counting = threading.RLock()
 
 def context_key(int ordinal):
     """Return a number for the context that memory on this device is mapped in."""
+    cdef RuntimeLock _runtime = lock_runtime()
     return <uintptr_t>device_by_ordinal(ordinal).context
 
 
@@ -122,6 +129,7 @@ cdef class Mapping:
     cdef object hold  # on the exporter's memory
 
     def __cinit__(self, int ordinal, hold):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.context = device_by_ordinal(ordinal).context
         self.hold = hold
 
@@ -149,6 +157,7 @@ cdef class Mapping:
 
     def release(self):
         """Unmap the memory, and only then let the exporter reuse it."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.unmap()
         self.hold = None
 
@@ -171,6 +180,7 @@ cdef class PageMapping(Mapping):
 
     def open(self, description, descriptors, exporter):
         """Reserve the addresses."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.size = description.size
         action = f"reserving {self.size} bytes of address space for shared memory".encode()
         check(self.call(attaching=True), action)
@@ -191,6 +201,7 @@ cdef class PageMapping(Mapping):
 
     def mapped_until(self, uint64_t offset):
         """Return the first offset, from this one on, that has no page."""
+        cdef RuntimeLock _runtime = lock_runtime()
         for page in self.pages:
             if page.first <= offset < page.first + page.second:
                 offset = page.first + page.second
@@ -198,6 +209,7 @@ cdef class PageMapping(Mapping):
 
     def add(self, uint64_t offset, uint64_t size, int descriptor):
         """Map a page unless it is there. One thread at a time; the descriptor stays open."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef CUmemGenericAllocationHandle handle = 0
         cdef CUmemAccessDesc access
         cdef CUdeviceptr address = self.base + offset
@@ -237,6 +249,7 @@ cdef class AllocationMapping(Mapping):
 
     def open(self, description, descriptors, exporter):
         """Map the allocation."""
+        cdef RuntimeLock _runtime = lock_runtime()
         _read_blob(&self.handle, sizeof(self.handle), description.blob)
         check(self.call(attaching=True), "opening shared memory")
 
@@ -266,6 +279,7 @@ cdef class PoolMapping(Mapping):
 
     def open(self, description, descriptors, exporter):
         """Import the pool and the allocation, unless other mappings have. `exporter` names it."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef CUresult status = CUDA_SUCCESS
         _read_blob(&self.data, sizeof(self.data), description.blob)
         self.descriptor, = descriptors

@@ -6,6 +6,7 @@ from libc.stdint cimport uintptr_t
 from cudamem.driver.cuda cimport CUgraphExec, CUmodule
 from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport cu, forked, warn
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.runtime.handles cimport parse_handle
 from cudamem.runtime.stream cimport resolve_stream
 from cudamem.runtime.sync.capture cimport finish_capture
@@ -48,6 +49,7 @@ cdef class Code:
     """
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self.handle == NULL or forked:
             return
         if self.kind == BORROWED_CODE:

@@ -3,6 +3,7 @@
 cimport cython
 
 from cudamem.driver.cuda cimport CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 
 from cudamem.runtime.options import parse_integer, parse_size
 
@@ -52,6 +53,7 @@ cdef class LaunchConfig:
     """
 
     def __cinit__(self, grid, block, shared_mem=0, cluster=None):
+        cdef RuntimeLock _runtime = lock_runtime()
         grid = _dimensions(grid, "grid", _GRID_LIMITS)
         self.raw.gridDimX, self.raw.gridDimY, self.raw.gridDimZ = grid
         self.raw.blockDimX, self.raw.blockDimY, self.raw.blockDimZ = _block(block)
@@ -69,6 +71,7 @@ cdef class LaunchConfig:
     @classmethod
     def covering(cls, size, block=256, shared_mem=0):
         """Return the smallest 1-D launch, of one block at least, with a thread for each item."""
+        cdef RuntimeLock _runtime = lock_runtime()
         size = parse_integer(size, "size")
         if size < 0:
             raise ValueError(f"size must not be negative, and is {size}")
@@ -78,37 +81,45 @@ cdef class LaunchConfig:
     @property
     def grid(self):
         """The number of blocks along x, y and z."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.raw.gridDimX, self.raw.gridDimY, self.raw.gridDimZ
 
     @property
     def block(self):
         """The number of threads in a block along x, y and z."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.raw.blockDimX, self.raw.blockDimY, self.raw.blockDimZ
 
     @property
     def shared_mem(self):
         """The bytes of dynamic shared memory in each block."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.raw.sharedMemBytes
 
     @property
     def cluster(self):
         """The number of blocks in a cluster along x, y and z, or None."""
+        cdef RuntimeLock _runtime = lock_runtime()
         if self.raw.numAttrs == 0:
             return None
         return self.attribute.cluster_x, self.attribute.cluster_y, self.attribute.cluster_z
 
     def __reduce__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         return LaunchConfig, (self.grid, self.block, self.shared_mem, self.cluster)
 
     def __eq__(self, other):
+        cdef RuntimeLock _runtime = lock_runtime()
         if not isinstance(other, LaunchConfig):
             return NotImplemented
         return self.__reduce__() == other.__reduce__()
 
     def __hash__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         return hash(self.__reduce__())
 
     def __repr__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         shared = f", shared_mem={self.shared_mem}" if self.shared_mem else ""
         cluster = f", cluster={self.cluster}" if self.cluster else ""
         return f"LaunchConfig(grid={self.grid}, block={self.block}{shared}{cluster})"

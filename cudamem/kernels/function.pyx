@@ -18,6 +18,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, cu, fail
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.kernels.arguments cimport (
     FLOAT,
     INTEGER,
@@ -234,6 +235,7 @@ cdef class Function:
 
         `owner` is kept alive until this object is gone and its launches have finished.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef void* address = parse_borrowed(handle, "CUfunction")
         code = new_code(address, BORROWED_CODE, resolve_device(device), owner)
         return new_function(<CUfunction>address, code, None, None, None)
@@ -246,23 +248,27 @@ cdef class Function:
     @property
     def handle(self):
         """The CUfunction, as an integer."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.code()
         return <uintptr_t>self._handle
 
     @property
     def name(self):
         """The name that the kernel was asked for by; for a borrowed one, its symbol."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.code()
         return self._name
 
     @property
     def device(self):
         """The Device that the kernel is loaded on."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.code().device.wrap()
 
     @property
     def parameter_sizes(self):
         """The bytes in each parameter, or None if neither the driver nor PTX tells."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.code()
         if not self._signature.known:
             return None
@@ -274,6 +280,7 @@ cdef class Function:
         Buffers and GPU arrays are passed by address, and count as written unless they are
         read-only. None is a null pointer. Numbers, NumPy scalars and ctypes values go by value.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Code code = self.code()
         cdef Arguments packed
         cdef CUresult status
@@ -292,21 +299,25 @@ cdef class Function:
 
     def attribute(self, attribute):
         """Return an attribute, named by FunctionAttribute, its lower-case name, or cuda-python."""
+        cdef RuntimeLock _runtime = lock_runtime()
         which = parse_enum(FunctionAttribute, attribute)
         return _ask(self, f"reading {which.name.lower()}", GET_ATTRIBUTE, which, 0).number
 
     def set_attribute(self, attribute, value):
         """Change one of the attributes that the driver lets change."""
+        cdef RuntimeLock _runtime = lock_runtime()
         which = parse_enum(FunctionAttribute, attribute)
         _ask(self, f"setting {which.name.lower()}", SET_ATTRIBUTE, which,
              _small(value, "value", -1))
 
     def set_cache_config(self, config):
         """Say how the kernel would like the L1 cache and shared memory split: a CacheConfig."""
+        cdef RuntimeLock _runtime = lock_runtime()
         _ask(self, "setting the cache configuration", SET_CACHE, parse_enum(CacheConfig, config), 0)
 
     def max_active_blocks(self, block, shared_mem=0):
         """Return how many such blocks one multiprocessor can run at once."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return _ask(self, "counting the active blocks", ACTIVE_BLOCKS, block_threads(block),
                     shared_bytes(shared_mem)).number
 
@@ -315,6 +326,7 @@ cdef class Function:
 
         `shared_mem` is bytes, or a function from a block size to bytes. `limit` caps the block.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef size_t[MAX_WARPS] table
         cdef size_t* varying = NULL
         cdef int most = min(_small(limit, "limit", 0) or MAX_THREADS, MAX_THREADS)
@@ -333,22 +345,27 @@ cdef class Function:
 
     def available_dynamic_smem(self, blocks, block):
         """Return the most `shared_mem` with which `blocks` blocks still share a multiprocessor."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return _ask(self, "finding the available shared memory", AVAILABLE_SHARED,
                     _small(blocks, "blocks", 1), block_threads(block)).size
 
     def max_active_clusters(self, LaunchConfig config not None):
         """Return how many of the clusters in `config` the device can run at once."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return _ask(self, "counting the active clusters", ACTIVE_CLUSTERS, 0, 0, &config.raw).number
 
     def max_potential_cluster_size(self, LaunchConfig config not None):
         """Return the most blocks that a cluster can have with `config`, whose own is ignored."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return _ask(self, "finding the cluster size", CLUSTER_SIZE, 0, 0, &config.raw).number
 
     def close(self):
         """Let go of the kernel and its module. Queued launches and graphs still run."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self._code = None
 
     def __enter__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.code()
         return self
 
@@ -359,6 +376,7 @@ cdef class Function:
         raise TypeError("a Function cannot be pickled: it belongs to this process")
 
     def __repr__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self._code is None:
             return "<Function closed>"
         return f"<Function {self._name} on device {self._code.device.context.ordinal}>"

@@ -16,6 +16,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked, relax_capture_mode
 from cudamem.driver.loader cimport check, cu, fail, forked
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.kernels.code cimport GRAPH, before_running, new_code, note_run
 from cudamem.runtime.stream cimport (
     LEGACY,
@@ -140,31 +141,54 @@ cdef int _conclude(Graph graph, Stream stream, GraphAccessSet accesses, bint wan
     return 0
 
 
-@contextmanager
-def _capturing(type cls not None, Stream stream not None, int mode):
-    cdef Graph graph = Graph.__new__(cls)
-    cdef GraphAccessSet accesses = GraphAccessSet.__new__(GraphAccessSet)
-    cdef bint wanted = False
+cdef void _retract(Stream stream) noexcept:
+    with nogil:
+        retract_capture()
+    stream_release(stream)
+    release_due(NO_WAIT)  # graphs that died meanwhile
+
+
+cdef int _enter_block(Graph graph, Stream stream, GraphAccessSet accesses, int mode) except -1:
+    cdef RuntimeLock _runtime = lock_runtime()
     stream_acquire(stream)  # the stream and the graph may both be closed inside the block
     with nogil:
         announce_capture()
     try:
         _begin_capture(stream, <CUstreamCaptureMode>mode, accesses)
-        stream_acquire(stream)
-        graph._stream, graph._accesses, graph._capturing = stream, accesses, True
-        try:
-            _record(stream, accesses)
-            yield graph
-            wanted = True
-        finally:
-            with nogil:
-                expect_instantiation()
-            _conclude(graph, stream, accesses, wanted)
-    finally:
+    except BaseException:
+        _retract(stream)
+        raise
+    stream_acquire(stream)
+    graph._stream, graph._accesses, graph._capturing = stream, accesses, True
+    try:
+        _record(stream, accesses)
+    except BaseException:
+        _leave_block(graph, stream, accesses, wanted=False)
+        raise
+    return 0
+
+
+cdef int _leave_block(Graph graph, Stream stream, GraphAccessSet accesses, bint wanted) except -1:
+    cdef RuntimeLock _runtime = lock_runtime()
+    try:
         with nogil:
-            retract_capture()
-        stream_release(stream)
-        release_due(NO_WAIT)  # graphs that died meanwhile
+            expect_instantiation()
+        return _conclude(graph, stream, accesses, wanted)
+    finally:
+        _retract(stream)
+
+
+@contextmanager
+def _capturing(type cls not None, Stream stream not None, int mode):
+    cdef Graph graph = Graph.__new__(cls)
+    cdef GraphAccessSet accesses = GraphAccessSet.__new__(GraphAccessSet)
+    cdef bint wanted = False
+    _enter_block(graph, stream, accesses, mode)
+    try:
+        yield graph
+        wanted = True
+    finally:
+        _leave_block(graph, stream, accesses, wanted)
 
 
 @cython.no_gc_clear
@@ -178,6 +202,7 @@ cdef class Graph:
         raise TypeError("a Graph comes from 'with Graph.capture(stream) as graph'")
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self._stream is not None and not forked:
             stream_release(self._stream)
 
@@ -188,6 +213,7 @@ cdef class Graph:
         In the block, work queued on `stream`, and on streams that wait for it, is recorded and
         does not run. An exception discards it. `mode` is a CaptureMode.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         mode = parse_enum(CaptureMode, mode)
         return _capturing(cls, resolve_stream(0 if stream is None else stream, None), mode)
 
@@ -209,11 +235,13 @@ cdef class Graph:
     @property
     def is_capturing(self):
         """Whether the capture's block is still running."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self._capturing
 
     @property
     def handle(self):
         """The CUgraphExec, as an integer. cudamem does not see launches made with it."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Code code = self.code()
         code.capture_id = 0  # from now on only the driver knows when the last one is over
         return <uintptr_t>code.handle
@@ -221,17 +249,20 @@ cdef class Graph:
     @property
     def device(self):
         """The Device that the graph runs on."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.stream.device
 
     @property
     def stream(self):
         """The Stream that the graph was captured on, which `launch` uses unless told another."""
+        cdef RuntimeLock _runtime = lock_runtime()
         if self._stream is None:
             self.code()
         return reopened(self._stream)
 
     def launch(self, stream=None):
         """Queue a replay, on `stream` or the one that it was captured on."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Code code = self.code()
         cdef GraphAccessSet accesses = self._accesses
         cdef Stream chosen = self._stream
@@ -259,10 +290,12 @@ cdef class Graph:
 
     def close(self):
         """Let go of the graph and what it keeps alive. Queued replays still run; it never waits."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.release_parts()
         release_due(NO_WAIT)
 
     def __enter__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.code()
         return self
 
@@ -273,6 +306,7 @@ cdef class Graph:
         raise TypeError("a Graph cannot be pickled: it belongs to this process")
 
     def __repr__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self._accesses is None:
             return "<Graph closed>"
         state = "capturing" if self._code is None else hex(<uintptr_t>self._code.handle)

@@ -15,6 +15,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, cu
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.kernels.code cimport BORROWED_CODE, MODULE, new_code, parse_borrowed
 from cudamem.kernels.function cimport new_function
 from cudamem.runtime.device cimport DeviceState, resolve_device
@@ -120,18 +121,21 @@ cdef class Module:
     @classmethod
     def from_ptx(cls, text, *, device=None):
         """Load PTX, as str or bytes, which the driver compiles for the device."""
+        cdef RuntimeLock _runtime = lock_runtime()
         image = encode_text(text, "the PTX") if isinstance(text, str) else _bytes_of(text)
         return _load(cls, image, check_ptx(image), resolve_device(device))
 
     @classmethod
     def from_bytes(cls, image, *, device=None):
         """Load a cubin, a fatbin or PTX. One that is empty, foreign or truncated is refused."""
+        cdef RuntimeLock _runtime = lock_runtime()
         image = _bytes_of(image)
         return _load(cls, image, check_image(image), resolve_device(device))
 
     @classmethod
     def from_file(cls, path, *, device=None):
         """Load a file that holds a cubin, a fatbin or PTX, whatever its name."""
+        cdef RuntimeLock _runtime = lock_runtime()
         with open(os.fspath(path), "rb") as file:
             image = file.read()
         try:
@@ -147,6 +151,7 @@ cdef class Module:
         `options` are NVRTC's. `names` are the template instances to make, such as "scale<float>",
         which `function` then knows by those names.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef DeviceState state = resolve_device(device)
         made = compile_source(source, state.wrap().compute_capability, options, names)
         cdef Module module = _load(cls, made.image, check_ptx(made.ptx), state)
@@ -160,6 +165,7 @@ cdef class Module:
 
         `owner` is kept alive for as long as the module would have stayed loaded.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef void* address = parse_borrowed(handle, "CUmodule")
         return _wrap(cls, new_code(address, BORROWED_CODE, resolve_device(device), owner), {})
 
@@ -171,21 +177,25 @@ cdef class Module:
     @property
     def handle(self):
         """The CUmodule, as an integer."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return <uintptr_t>self.code().handle
 
     @property
     def device(self):
         """The Device that the module is loaded on."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.code().device.wrap()
 
     @property
     def log(self):
         """The warnings from `from_source`, if any."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.code()
         return self._log
 
     def function(self, name):
         """Return a kernel by its symbol, or by its C++ name where only one kernel has that."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Code code = self.code()
         cdef dict kernels = self._kernels
         cdef CUfunction handle = NULL
@@ -203,6 +213,7 @@ cdef class Module:
 
         Kernels that use it without taking it as an argument are ordered with it only by `stream`.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Code code = self.code()
         cdef CUdeviceptr address = 0
         cdef size_t size = 0
@@ -214,10 +225,12 @@ cdef class Module:
 
     def close(self):
         """Let go of the module. Its functions, queued launches and graphs go on working."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self._code = None
         release_due(IF_IDLE)
 
     def __enter__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.code()
         return self
 
@@ -228,6 +241,7 @@ cdef class Module:
         raise TypeError("a Module cannot be pickled: it belongs to this process")
 
     def __repr__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self._code is None:
             return "<Module closed>"
         borrowed = ", borrowed" if self._code.kind == BORROWED_CODE else ""

@@ -22,6 +22,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard
 from cudamem.driver.loader cimport check, cu, forked, require_driver, version, warn
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.allocator.allocation cimport PAGES, Allocation, Backing
 from cudamem.memory.allocator.arena cimport Request
 from cudamem.memory.allocator.blocks cimport MAX_OWNERS, UNLIMITED, Arena, Block
@@ -237,6 +238,7 @@ cdef class DriverMemPool(MemPool):
 
     def __init__(self, device=None, *, max_size=None, initial_size=0, release_threshold=None,
                  location=None, handle_type=None, usage=0, backing="auto", debug=False):
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef DeviceState state
         cdef uint64_t limit = parse_limit(max_size, "max_size")
         cdef uint64_t threshold = parse_limit(release_threshold, "release_threshold")
@@ -261,6 +263,7 @@ cdef class DriverMemPool(MemPool):
             raise
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef CUresult status
         if self._pool != NULL and not forked:
             with nogil:
@@ -303,6 +306,7 @@ cdef class DriverMemPool(MemPool):
 
         Its settings are shared with every library in the process, and are left as they are.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef DeviceState state = _prepare_device(device)
         cdef DriverMemPool pool = _defaults.get((cls, state.context.ordinal))
         if pool is None or not pool.in_service():
@@ -318,6 +322,7 @@ cdef class DriverMemPool(MemPool):
 
         Its buffers are on `device`, which must have access to it.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef uintptr_t address = parse_handle(
             int(handle) if cuda_python_type(handle) == "cudaMemPool_t" else handle,
             "handle", "CUmemoryPool")
@@ -433,32 +438,38 @@ cdef class DriverMemPool(MemPool):
     @property
     def handle(self):
         """The CUmemoryPool, as an integer."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return <uintptr_t>self.driver_pool().handle
 
     @property
     def location(self):
         """The Location of the memory; None for a borrowed pool."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.driver_pool()
         return self._location
 
     @property
     def handle_type(self):
         """The HandleType that the pool was made with; None for a borrowed pool."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.driver_pool()
         return self._handle_type
 
     @property
     def backing(self):
         """What the memory is made of: always "driver"."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return "driver"
 
     @property
     def max_size(self):
         """The most bytes that may be in use, or None. The pool's first limit stays its highest."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return limit_or_none(self.driver_pool().arena.max_size)
 
     @max_size.setter
     def max_size(self, size):
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef uint64_t limit = parse_limit(size, "max_size")
         self.driver_pool()
         if 0 < self._ceiling < limit:
@@ -470,22 +481,26 @@ cdef class DriverMemPool(MemPool):
     @property
     def release_threshold(self):
         """The reserved bytes above which a synchronisation returns idle memory; None keeps all."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return limit_or_none(self.read(CU_MEMPOOL_ATTR_RELEASE_THRESHOLD))
 
     @release_threshold.setter
     def release_threshold(self, size):
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef uint64_t limit = parse_limit(size, "release_threshold")
         self.write(CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, limit)
         self.shrink(limit, overshoot=True)
 
     def attribute(self, attribute):
         """Return one of the driver's PoolAttributes: a bool for a reuse policy, else bytes."""
+        cdef RuntimeLock _runtime = lock_runtime()
         attribute = parse_enum(PoolAttribute, attribute)
         value = self.read(<CUmemPool_attribute><int>attribute)
         return bool(value) if attribute < PoolAttribute.RELEASE_THRESHOLD else value
 
     def set_attribute(self, attribute, value):
         """Set a reuse policy or the release threshold, or reset a high mark by setting it to 0."""
+        cdef RuntimeLock _runtime = lock_runtime()
         attribute = parse_enum(PoolAttribute, attribute)
         name = attribute.name.lower()
         if name.endswith("_current"):
@@ -505,6 +520,7 @@ cdef class DriverMemPool(MemPool):
 
     def stats(self):
         """Return the statistics. Reserved bytes are the driver's; used ones are this object's."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef uint64_t reserved = self.read(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)
         cdef uint64_t high = self.read(CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)
         _set_reserved(self.open_arena(), reserved, high)
@@ -512,19 +528,23 @@ cdef class DriverMemPool(MemPool):
 
     def reset_used_high(self):
         """Start the peak of used bytes, the driver's too, again from the present figure."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.write(CU_MEMPOOL_ATTR_USED_MEM_HIGH, 0)
         MemPool.reset_used_high(self)
 
     def reset_reserved_high(self):
         """Start the peak of reserved bytes again from the present figure."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.write(CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, 0)
 
     def access(self, location):
         """Return what a device may do with this pool's memory."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return Access(self.share(GET_ACCESS, ordinal_of(location), 0))
 
     def set_access(self, location, access):
         """Let another device's kernels reach this pool's memory, or take that back."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef int ordinal = ordinal_of(location), flags = parse_enum(Access, access)
         if (self.driver_pool().on_host and ordinal != self._device.context.ordinal
                 or is_peer_grant(self, ordinal, flags)):
@@ -533,24 +553,29 @@ cdef class DriverMemPool(MemPool):
 
     def sleep(self, keep=True, pinned=False):
         """Raise NotSupportedError: the driver cannot keep addresses without their memory."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.driver_pool()
         _refuse_feature("sleep")
 
     def wake(self):
         """Do nothing, since the pool is never asleep."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.driver_pool()
 
     def live_buffers(self):
         """Raise NotSupportedError: it needs a MemPool with `debug=True`."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.driver_pool()
         _refuse_feature("debug its memory")
 
     def check(self):
         """Raise NotSupportedError: it needs a MemPool with `debug=True`."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.live_buffers()
 
     def close(self):
         """Let go of the pool. One that cudamem made is destroyed after its last buffer is freed."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef CUresult status
         if not self.shut() or self._pool == NULL:
             return
@@ -563,5 +588,6 @@ cdef class DriverMemPool(MemPool):
 
     def _audit(self, bint always=False):
         """Check the counts. The blocks themselves are the driver's business."""
+        cdef RuntimeLock _runtime = lock_runtime()
         if not _counts_add_up(self.arena()):
             raise AssertionError("the pool's owners do not add up to the used bytes")

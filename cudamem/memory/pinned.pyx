@@ -3,6 +3,7 @@
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUresult
 from cudamem.driver.guards cimport ScopeGuard
 from cudamem.driver.loader cimport require_driver
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.allocator.allocation cimport SHARED_SLABS, SLABS, UNFORKED_SLABS, Allocation
 from cudamem.memory.allocator.arena cimport (
     Request,
@@ -98,4 +99,5 @@ cdef PinnedPool the_pinned_pool():
 
 def pinned_pool():
     """Return the pool that pinned host buffers come from."""
+    cdef RuntimeLock _runtime = lock_runtime()
     return the_pinned_pool()

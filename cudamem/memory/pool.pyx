@@ -12,6 +12,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard
 from cudamem.driver.loader cimport check, cu, forked
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.allocator.allocation cimport PAGES, SLABS
 from cudamem.memory.allocator.arena cimport Request, allocate_cached, free_after, free_after_all
 from cudamem.memory.allocator.blocks cimport Block, Segment
@@ -56,6 +57,7 @@ cdef class MemPool(Pool):
 
     def __init__(self, device=None, *, max_size=None, initial_size=0, release_threshold=None,
                  backing="auto", debug=False):
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Request request
         cdef uint64_t initial = parse_size(initial_size, "initial_size")
         if self._arena != NULL:
@@ -170,6 +172,7 @@ cdef class MemPool(Pool):
 
         `owner` names it in statistics and traces. `backing` overrides the pool's for this buffer.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         if not self._open:
             self.refuse()
         return upcalls.new_buffer(
@@ -180,25 +183,30 @@ cdef class MemPool(Pool):
     @property
     def device(self):
         """The Device whose memory this is."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self._device.wrap() if self._open else self.refuse()
 
     @property
     def backing(self):
         """What new memory is made of: "pages" or "slabs"."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return "pages" if self._backing == PAGES else "slabs"
 
     @property
     def debug(self):
         """Whether memory is poisoned and guarded."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self._debugger is not None
 
     @property
     def asleep(self):
         """Whether the pool is between `sleep` and `wake`."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self._arena != NULL and self._arena.asleep
 
     def live_buffers(self):
         """Return (ptr, nbytes, "file:line") for each live buffer. Needs `debug=True`."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.stats()
         if self._debugger is None:
             raise ValueError("only a pool made with debug=True knows where its buffers come from")
@@ -206,6 +214,7 @@ cdef class MemPool(Pool):
 
     def check(self):
         """Wait for the device, and raise RuntimeError if a live buffer's guards were written."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.live_buffers()
         # Other threads may free a buffer meanwhile, or make one whose guards are not yet written.
         live, faults = self._debugger.live, []
@@ -220,6 +229,7 @@ cdef class MemPool(Pool):
 
     def report(self):
         """Return the statistics as a table for people, with the live buffers if `debug` is on."""
+        cdef RuntimeLock _runtime = lock_runtime()
         lines = [Pool.report(self)]
         if self._debugger is not None:
             lines += [f"  {format_size(nbytes):>12} at {address:#x}, made at {origin}"
@@ -228,6 +238,7 @@ cdef class MemPool(Pool):
 
     def access(self, location):
         """Return what a device may do with this pool's memory."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return Access(granted_access(self, ordinal_of(location)))
 
     def set_access(self, location, access):
@@ -236,6 +247,7 @@ cdef class MemPool(Pool):
         Slabs are opened by enabling peer access for the whole context, which is always read-write
         and is not taken back. Narrowing other access waits for that device's queued work.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         grant_access(self, self._backing, ordinal_of(location), parse_enum(Access, access))
 
     def sleep(self, keep=True, pinned=False):
@@ -245,18 +257,22 @@ cdef class MemPool(Pool):
         With `pinned` too, that is the pinned pool's, which is quicker once that pool has grown.
         Meanwhile cudamem refuses to use the buffers; other libraries' views of them must not be.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         import_module("cudamem.memory.sleep").sleep(self, keep, pinned)
 
     def wake(self):
         """Take the GPU memory back, at the same addresses. Without room, raise and stay asleep."""
+        cdef RuntimeLock _runtime = lock_runtime()
         import_module("cudamem.memory.sleep").wake(self)
 
     def close(self):
         """Return the cache to the driver. Live buffers stay valid, and follow as they are freed."""
+        cdef RuntimeLock _runtime = lock_runtime()
         if self.shut():
             self.shrink(0, overshoot=True)
 
     def __enter__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         return self if self._open else self.refuse()
 
     def __exit__(self, *exc_info):
@@ -295,6 +311,7 @@ cdef class Debugger:
     """The live buffers of one pool. Each lies between two guards of GUARD bytes."""
 
     def __init__(self, Stream stream not None):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.stream = stream
         self.live = {}
 
@@ -460,11 +477,13 @@ cdef MemPool pool_for_clients(DeviceState device):
 
 def get_pool(device=None):
     """Return the pool that this thread's buffers on a device come from unless they name one."""
+    cdef RuntimeLock _runtime = lock_runtime()
     return current_pool(find_device(device))
 
 
 def set_pool(MemPool pool not None):
     """Make `pool` the default for its device. Buffers from the former one stay valid."""
+    cdef RuntimeLock _runtime = lock_runtime()
     if not pool.in_service():
         pool.refuse()
     former = pool._device.default_pool

@@ -11,6 +11,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport locked, try_locked
 from cudamem.driver.loader cimport check, forked, require_driver
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.allocator.arena cimport Shortage, allocate
 from cudamem.memory.allocator.blocks cimport MAX_OWNERS, UNLIMITED, resident_bytes
 from cudamem.memory.allocator.observers cimport begin_trace, find_fault, flush_trace, owner_names
@@ -117,6 +118,7 @@ cdef class Pool(Resource):
     """A cache of memory, with a limit and statistics."""
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self._arena != NULL and not forked:
             with nogil:
                 arena_abandon(self._arena)
@@ -184,6 +186,7 @@ cdef class Pool(Resource):
 
     def stats(self):
         """Return the bytes used and reserved, now and at their peaks, and who uses them."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef uint64_t[7] figures
         cdef uint64_t[MAX_OWNERS] owners
         release_due(NO_WAIT)
@@ -193,15 +196,18 @@ cdef class Pool(Resource):
 
     def report(self):
         """Return the statistics as a table for people."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return report(self.title(), self.stats(), self.max_size, self.release_threshold)
 
     def reset_used_high(self):
         """Start the peak of used bytes again from the present figure."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef ScopeGuard _lock = lock_holding_gil(self.open_arena())
         self._arena.used_high = self._arena.used
 
     def reset_reserved_high(self):
         """Start the peak of reserved bytes again from the present figure."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef ScopeGuard _lock = lock_holding_gil(self.open_arena())
         self._arena.reserved_high = self._arena.reserved
 
@@ -210,6 +216,7 @@ cdef class Pool(Resource):
 
         Freed memory that queued work still uses gets a quarter of a second to come free.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef uint64_t target = parse_size(min_bytes_to_keep, "min_bytes_to_keep")
         if not self.in_service():
             self.refuse()
@@ -218,10 +225,12 @@ cdef class Pool(Resource):
     @property
     def max_size(self):
         """The most that the pool may reserve, or None. Lowering it returns cached memory."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return limit_or_none(self._arena.max_size) if self._open else self.refuse()
 
     @max_size.setter
     def max_size(self, size):
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef uint64_t limit = parse_limit(size, "max_size")
         set_limit(self.open_arena(), &self._arena.max_size, limit)
         self.shrink(kept_bytes(self._arena), overshoot=True)
@@ -229,29 +238,35 @@ cdef class Pool(Resource):
     @property
     def release_threshold(self):
         """The reserved bytes above which idle memory goes back to the driver; None keeps all."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return limit_or_none(self._arena.release_threshold) if self._open else self.refuse()
 
     @release_threshold.setter
     def release_threshold(self, size):
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef uint64_t limit = parse_limit(size, "release_threshold")
         set_limit(self.open_arena(), &self._arena.release_threshold, limit)
         self.shrink(kept_bytes(self._arena), overshoot=True)
 
     def record(self, path):
         """Return a context manager that saves each allocation and free in it as a CSV trace."""
+        cdef RuntimeLock _runtime = lock_runtime()
         if not self._open:
             self.refuse()
         return import_module("cudamem.memory.recording").recording(self, path)
 
     @property
     def _recording(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         return self._arena != NULL and self._arena.trace_fd >= 0
 
     def _start_trace(self, int descriptor, int trace_version, const char* heading, bint gzipped):
+        cdef RuntimeLock _runtime = lock_runtime()
         if not _begin_recording(self.open_arena(), descriptor, trace_version, heading, gzipped):
             raise RuntimeError("this pool is already recording")
 
     def _stop_trace(self, bint even_if_empty):
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Arena* arena = self.arena()
         cdef ScopeGuard _lock = lock_holding_gil(arena)
         if even_if_empty or arena.total_allocations > arena.trace_after:
@@ -262,6 +277,7 @@ cdef class Pool(Resource):
 
     def _audit(self, bint always=False):
         """Check the bookkeeping now, and with `always` at every allocation and free from now on."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef const char* fault = _first_fault(self.arena(), always)
         if fault != NULL:
             raise AssertionError(f"the pool's bookkeeping is broken: {fault.decode()}")
@@ -270,6 +286,7 @@ cdef class Pool(Resource):
         raise TypeError("a pool cannot be pickled: it belongs to this process")
 
     def __repr__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if not self.in_service() or forked:
             return f"<{type(self).__name__} closed>"
         stats = self.stats()

@@ -6,6 +6,7 @@ from libcpp.vector cimport vector
 
 from cudamem.driver.guards cimport LightLock, ScopeGuard, locked
 from cudamem.driver.loader cimport forked
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.allocator.allocation cimport PAGES, SLABS
 from cudamem.memory.peers cimport open_to_peers
 from cudamem.memory.pool_base cimport Pool
@@ -56,6 +57,7 @@ cdef PoolScope _current(int ordinal):
 
 def current_scope(int ordinal):
     """Return the calling thread's scope on a device, or None."""
+    cdef RuntimeLock _runtime = lock_runtime()
     return _current(ordinal)
 
 
@@ -101,6 +103,7 @@ cdef class PoolScope:
 
     def __cinit__(self, Pool pool not None):
         global thread_number
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef ScopedArena chosen
         chosen.backing = PAGES if pool.backing == "pages" else SLABS
         chosen.open_to_peers = open_to_peers(pool)
@@ -115,14 +118,17 @@ cdef class PoolScope:
         open_scopes.store(_all.items.size())
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         _end(<void*>self, NULL)
 
     @property
     def pool(self):
         """The chosen pool, or None if the scope or the pool has ended."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self._pool if self._pool is not None and self._pool.in_service() else None
 
     def close(self):
         """End the scope."""
+        cdef RuntimeLock _runtime = lock_runtime()
         _end(<void*>self, NULL)
         self._pool = None

@@ -8,6 +8,7 @@ from libcpp.atomic cimport atomic
 from cudamem.driver.cuda cimport CUDA_ERROR_OUT_OF_MEMORY
 from cudamem.driver.guards cimport ScopeGuard, relax_capture_mode
 from cudamem.driver.loader cimport warn
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.allocator.driver_pools cimport (
     any_driver_pool,
     empty_driver_pool_caches,
@@ -71,14 +72,17 @@ cdef class Loan:
     cdef bint open
 
     def __cinit__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.open = True
         _loans.fetch_add(1)
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         _loans.fetch_sub(self.open)
 
     def close(self):
         """Say that the memory has been freed."""
+        cdef RuntimeLock _runtime = lock_runtime()
         _loans.fetch_sub(self.open)
         self.open = False
 
@@ -111,14 +115,16 @@ cdef int _free_in_python(Step step, Shortage* shortage) except -1 with gil:
     return 0
 
 
-cdef void _release_with_gil() noexcept with gil:
+cdef void _release() noexcept:
+    cdef RuntimeLock _runtime = lock_runtime()
     _helpers_waiting.fetch_sub(1)
     release_due(WAIT)
 
 
 cdef void* _helper(void* unused) noexcept nogil:
     if python_is_running():
-        _release_with_gil()
+        with gil:
+            _release()
     _helpers_running.fetch_sub(1)
     return NULL
 

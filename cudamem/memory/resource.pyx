@@ -1,5 +1,7 @@
 """The interface between a buffer and wherever its memory comes from."""
 
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
+
 
 cdef class Resource:
     """A source of memory: a pool, or one of the kinds in unpooled.pyx.
@@ -8,6 +10,7 @@ cdef class Resource:
     """
 
     def __cinit__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.owns_memory = True
 
     cdef int do_allocate(self, Allocation* allocation, Stream stream) except -1:

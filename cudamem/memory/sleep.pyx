@@ -12,6 +12,7 @@ from libcpp.vector cimport vector
 from cudamem.driver.cuda cimport CUDA_ERROR_OUT_OF_MEMORY, CUDA_SUCCESS, CUresult, CUstream
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard
 from cudamem.driver.loader cimport check, forked
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.allocator.allocation cimport UNFORKED_SLABS, Allocation
 from cudamem.memory.allocator.arena cimport Shortage
 from cudamem.memory.allocator.blocks cimport Arena
@@ -76,12 +77,14 @@ cdef class PinnedChunk:
     cdef SyncSet copies
 
     def __cinit__(self, uint64_t nbytes):
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef PinnedPool pool = the_pinned_pool()
         self.allocation.nbytes, self.allocation.backing = nbytes, UNFORKED_SLABS
         pool.do_allocate(&self.allocation, None)
         self.pool = pool
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self.pool is not None and not forked:
             self.pool.do_free(&self.allocation, None, &self.copies)
 
@@ -96,6 +99,7 @@ cdef class Saved:
     cdef list owners  # of the host memory
 
     def __cinit__(self, MemPool pool not None, bint pinned):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.stream, self.owners = default_stream(pool._device), []
         self.contents.arena = pool.arena()
         self.contents.stream, self.contents.timeline = self.stream._handle, self.stream._timeline
@@ -328,9 +332,11 @@ cdef int _change(MemPool pool, bint asleep, bint keep, bint pinned) except -1:
 
 def sleep(MemPool pool not None, bint keep, bint pinned):
     """What `MemPool.sleep` does."""
+    cdef RuntimeLock _runtime = lock_runtime()
     _change(pool, asleep=True, keep=keep, pinned=pinned)
 
 
 def wake(MemPool pool not None):
     """What `MemPool.wake` does."""
+    cdef RuntimeLock _runtime = lock_runtime()
     _change(pool, asleep=False, keep=False, pinned=False)

@@ -17,6 +17,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked, push_context
 from cudamem.driver.loader cimport check, cu, forked, require_driver
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.runtime.handles cimport cuda_python_type, parse_handle
 from cudamem.runtime.sync.registry cimport (
     FOREIGN,
@@ -97,6 +98,7 @@ cdef class DeviceState:
     """
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         # The Context itself stays, because finished timelines still point to it.
         cdef SyncSet work
         cdef ContextRelease item
@@ -343,6 +345,7 @@ cdef class Device:
     """
 
     def __init__(self, ordinal=None):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self._state is not None:
             raise TypeError("this Device is already initialised")
         self._state = find_device(ordinal)
@@ -351,6 +354,7 @@ cdef class Device:
     @classmethod
     def borrow(cls, handle, owner=None):
         """Wrap someone else's context, which cudamem never destroys, and keep `owner` alive."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef uintptr_t address = parse_handle(handle, "handle", "CUcontext")
         cdef DeviceState state
         if address < 4096:
@@ -378,21 +382,25 @@ cdef class Device:
     @property
     def ordinal(self):
         """The device's number in this process."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.state().context.ordinal
 
     @property
     def context(self):
         """The CUcontext, as an integer."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return <uintptr_t>resolve_device(self).context.handle
 
     @property
     def handle(self):
         """The same as `context`; what `borrow` takes."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.context
 
     @property
     def name(self):
         """The product name."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef char[256] name
         check(cu.cuDeviceGetName(name, sizeof(name), self.state().context.device),
               "reading the device's name")
@@ -401,6 +409,7 @@ cdef class Device:
     @property
     def uuid(self):
         """The UUID, as nvidia-smi prints it after "GPU-"."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef CUuuid uuid
         check(cu.cuDeviceGetUuid(&uuid, self.state().context.device), "reading the device's UUID")
         text = (<char*>uuid.bytes)[:16].hex()
@@ -409,26 +418,31 @@ cdef class Device:
     @property
     def compute_capability(self):
         """The major and minor architecture version."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return (self.attribute(DeviceAttribute.COMPUTE_CAPABILITY_MAJOR),
                 self.attribute(DeviceAttribute.COMPUTE_CAPABILITY_MINOR))
 
     @property
     def total_memory(self):
         """The size of the device's memory in bytes."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.state().context.total_memory
 
     @property
     def l2_cache_size(self):
         """The size of the L2 cache in bytes."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.attribute(DeviceAttribute.L2_CACHE_SIZE)
 
     @property
     def default_stream(self):
         """The legacy default stream."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return import_module("cudamem.runtime.stream").Stream.borrow(0, device=self)
 
     def attribute(self, attribute):
         """Return an attribute, named by DeviceAttribute, its lower-case name, or cuda-python."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef DeviceState state = self.state()  # kept, in case the argument closes this object
         cdef int value = 0
         if isinstance(attribute, str):
@@ -442,11 +456,13 @@ cdef class Device:
 
     def properties(self):
         """Return a DeviceProperties: the limits and features that programs usually ask about."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return import_module("cudamem.runtime.properties").read_properties(self)
 
     @property
     def flags(self):
         """The context's DeviceFlags."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef DeviceState state = self.state()
         cdef unsigned flags = 0
         with nogil:
@@ -456,6 +472,7 @@ cdef class Device:
 
     def set_flags(self, flags):
         """Replace the context's DeviceFlags, for every library that shares it, at any time."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef DeviceState state = self.state()
         # Mapping host memory is always on, and not a flag that the driver lets anybody set.
         cdef unsigned bits = int(parse_device_flags(flags)) & ~int(DeviceFlags.MAP_HOST)
@@ -465,6 +482,7 @@ cdef class Device:
 
     def memory_info(self):
         """Return the driver's count of (free, total) bytes. Cached pool memory is not free."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef DeviceState state = resolve_device(self)
         cdef size_t free = 0, total = 0
         cdef ContextGuard entered = enter_relaxed(state.context)
@@ -475,6 +493,7 @@ cdef class Device:
 
     def synchronize(self):
         """Wait for all work on the device, and release whatever was waiting for it."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef DeviceState state = resolve_device(self)
         cdef CUresult status
         require_driver()
@@ -487,6 +506,7 @@ cdef class Device:
 
     def make_current(self):
         """Make this the calling thread's current context, and so what `device=None` means."""
+        cdef RuntimeLock _runtime = lock_runtime()
         if in_host_function():
             check(CUDA_ERROR_NOT_PERMITTED, "changing the context")
         check(cu.cuCtxSetCurrent(resolve_device(self).context.handle), "changing the context")
@@ -497,13 +517,16 @@ cdef class Device:
         Buffers, streams, pools and the rest from before raise from then on, and new ones work. No
         other thread may be using the device meanwhile.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         _reset(self)
 
     def close(self):
         """Let go of this object. The context, and everything made in it, lives on."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self._state = self._owner = None
 
     def __enter__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.state()
         return self
 
@@ -511,6 +534,7 @@ cdef class Device:
         self.close()
 
     def __eq__(self, other):
+        cdef RuntimeLock _runtime = lock_runtime()
         if not isinstance(other, Device):
             return NotImplemented
         cdef Device device = <Device>other
@@ -518,14 +542,17 @@ cdef class Device:
                                   and self.state() is device.state())
 
     def __hash__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         return self._hash
 
     def __reduce__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self.state().context.primary != self._state.context:
             raise TypeError("a borrowed context cannot be pickled: it belongs to this process")
         return Device, (self.ordinal,)
 
     def __repr__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self._state is None:
             return "<Device closed>"
         return f"<Device {self.ordinal}>" if forked else f"<Device {self.ordinal}: {self.name}>"

@@ -19,6 +19,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard
 from cudamem.driver.loader cimport check, cu, fail, forked, warn
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.runtime.device cimport resolve_device
 from cudamem.runtime.handles cimport parse_handle
 from cudamem.runtime.stream cimport (
@@ -102,6 +103,7 @@ cdef class EventHold:
     cdef Event event
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.event.drop_user()
 
 
@@ -115,6 +117,7 @@ cdef class Event:
     """
 
     def __init__(self, device=None, *, timing=False, blocking=False, interprocess=False):
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef DeviceState state = resolve_device(device)
         cdef unsigned flags = 0 if timing else CU_EVENT_DISABLE_TIMING
         if timing and interprocess:
@@ -132,11 +135,13 @@ cdef class Event:
         self._owned = self._open = True
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.finish()
 
     @classmethod
     def borrow(cls, handle, owner=None, *, device=None):
         """Wrap someone else's event, which cudamem never destroys, and keep `owner` alive."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef uintptr_t address = parse_handle(handle, "handle", "CUevent")
         if address < 4096:
             raise ValueError(f"{address} is not an event handle")
@@ -179,14 +184,17 @@ cdef class Event:
         return status
 
     def _acquire(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.require_open()
         self._users += 1
         return <uintptr_t>self._handle
 
     def _release(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.drop_user()
 
     def _alias(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Event alias = Event.borrow(self.handle, device=self.device)
         self._acquire()
         cdef EventHold hold = EventHold.__new__(EventHold)
@@ -197,17 +205,20 @@ cdef class Event:
     @property
     def handle(self):
         """The CUevent, as an integer."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.require_open()
         return <uintptr_t>self._handle
 
     @property
     def device(self):
         """The Device whose streams the event can be recorded on."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self.require_open()
         return self._device.wrap()
 
     def record(self, stream=None):
         """Mark the work queued so far on `stream`, by default the legacy default stream."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef CUresult status
         cdef bint captured
         self.require_open()
@@ -230,6 +241,7 @@ cdef class Event:
 
     def query(self):
         """Return whether the marked work has finished; True if nothing was recorded."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef CUresult status = self.call(QUERY, NULL)
         if status != CUDA_SUCCESS and status != CUDA_ERROR_NOT_READY:
             fail(status, "querying an event")
@@ -237,16 +249,19 @@ cdef class Event:
 
     def synchronize(self):
         """Wait until the marked work has finished."""
+        cdef RuntimeLock _runtime = lock_runtime()
         check(self.call(SYNCHRONIZE, NULL), "waiting for an event")
         housekeeping(IF_IDLE)
 
     def __await__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self._waiters is None:
             self._waiters = set()
         return _completion().await_event(self, self._waiters).__await__()
 
     def elapsed_time(self, Event end not None):
         """Wait for both events, and return the milliseconds from this one to `end`."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef ElapsedTime interval = ElapsedTime(end._handle, 0)
         self.require_open()
         end.require_open()
@@ -265,6 +280,7 @@ cdef class Event:
 
     def ipc_handle(self):
         """Return an EventIpcHandle, by which another process can open this event."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef CUipcEventHandle raw
         self.require_open()
         if not self._interprocess:
@@ -276,11 +292,13 @@ cdef class Event:
 
     def close(self):
         """Let go of the event. Streams that wait for it are unaffected."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self._open = False
         if self._users == 0:
             self.finish()
 
     def __enter__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.require_open()
         return self
 
@@ -292,6 +310,7 @@ cdef class Event:
                         "send the ipc_handle() of an interprocess event instead")
 
     def __repr__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if not self._open:
             return "<Event closed>"
         return f"<Event {<uintptr_t>self._handle:#x} on device {self._device.context.ordinal}>"
@@ -299,6 +318,7 @@ cdef class Event:
 
 def open_exported(bytes raw not None, device):
     """Open the driver's handle of another process's event."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef CUipcEventHandle handle
     cdef CUresult status
     cdef ContextGuard entered

@@ -14,6 +14,7 @@ from cudamem.driver.capturing cimport CAPTURING, NOT_CAPTURING, capture_state
 from cudamem.driver.cuda cimport CUDA_SUCCESS, CUstream
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked, relax_capture_mode
 from cudamem.driver.loader cimport check, cu, require_driver, warn
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.runtime.sync.capture_probe cimport drop_spare_probes
 from cudamem.runtime.sync.registry cimport OURS, enter_context, release_timeline, timeline_new
 from cudamem.runtime.sync.release_queue cimport NEXT_HOUSEKEEPING, Release, defer
@@ -167,6 +168,7 @@ cdef CUresult drop_spare_streams(Context* context) noexcept nogil:
 
 def drop_spares():
     """Destroy every spare stream, as a test must before it counts the live ones."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef CUresult status
     require_driver()
     with nogil:

@@ -16,6 +16,7 @@ from cudamem.driver.cuda cimport (
     CUresult,
 )
 from cudamem.driver.loader cimport check, cu, fail, forked, require_driver
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.runtime.device cimport device_of_context, resolve_device
 from cudamem.runtime.handles cimport cuda_python_type, parse_handle
 from cudamem.runtime.spare_streams cimport close_stream, open_stream
@@ -162,6 +163,7 @@ cdef class StreamHold:
     cdef Stream stream
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         stream_release(self.stream)
 
 
@@ -237,17 +239,29 @@ cdef object _event_class():
     return import_module("cudamem.runtime.event").Event
 
 
-@contextmanager
-def _scope(Stream stream not None):
+cdef int _enter_scope(Stream stream) except -1:
+    cdef RuntimeLock _runtime = lock_runtime()
     _require_open(stream)
     stream_acquire(stream)  # it may be closed inside the block
+    return 0
+
+
+cdef int _leave_scope(Stream stream) except -1:
+    cdef RuntimeLock _runtime = lock_runtime()
+    try:
+        reopened(stream).synchronize()
+    finally:
+        stream_release(stream)
+    return 0
+
+
+@contextmanager
+def _scope(Stream stream not None):
+    _enter_scope(stream)
     try:
         yield stream
     finally:
-        try:
-            reopened(stream).synchronize()
-        finally:
-            stream_release(stream)
+        _leave_scope(stream)
 
 
 @cython.no_gc_clear
@@ -259,6 +273,7 @@ cdef class Stream:
     """
 
     def __init__(self, device=None, *, blocking=False, priority=0):
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef DeviceState state = resolve_device(device)
         cdef StreamOptions options = StreamOptions(
             CU_STREAM_DEFAULT if blocking else CU_STREAM_NON_BLOCKING,
@@ -274,11 +289,13 @@ cdef class Stream:
         self._ownership = OWNED
 
     def __del__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         # As garbage, the owner may be finalised before the buffers that still use the handle.
         if self._ownership == BORROWED_WITH_OWNER:
             self._ownership = RAW_HANDLE
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         stream_finish(self)
 
     @classmethod
@@ -287,6 +304,7 @@ cdef class Stream:
 
         `handle` is anything that `stream=` takes. `device` places the default streams 0, 1 and 2.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef DeviceState state = None if device is None else resolve_device(device)
         cdef Stream stream
         if hasattr(handle, "__cuda_stream__"):
@@ -305,18 +323,21 @@ cdef class Stream:
     @property
     def handle(self):
         """The CUstream, as an integer. The legacy default stream is 1."""
+        cdef RuntimeLock _runtime = lock_runtime()
         _require_open(self)
         return <uintptr_t>self._handle
 
     @property
     def device(self):
         """The Device that the stream runs on."""
+        cdef RuntimeLock _runtime = lock_runtime()
         _require_open(self)
         return self._device.wrap()
 
     @property
     def priority(self):
         """The priority that the driver gave the stream."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef int priority = 0
         check(_call(self, GET_PRIORITY, &priority), "reading a stream's priority")
         return priority
@@ -324,24 +345,29 @@ cdef class Stream:
     @property
     def is_capturing(self):
         """Whether work queued now goes into a graph."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return _capture_status(self) is not CaptureStatus.NONE
 
     @property
     def capture_status(self):
         """A CaptureStatus. A ruined capture is INVALIDATED until it is ended."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return _capture_status(self)
 
     def __cuda_stream__(self):
         """Return (0, handle), the protocol by which other libraries take a stream."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return 0, self.handle
 
     def synchronize(self):
         """Wait until all queued work has finished."""
+        cdef RuntimeLock _runtime = lock_runtime()
         check(_call(self, SYNCHRONIZE, NULL), "synchronising a stream")
         housekeeping(IF_IDLE)
 
     def query(self):
         """Return whether all queued work has finished."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef CUresult status = _call(self, QUERY, NULL)
         if status == CUDA_SUCCESS:
             housekeeping(IF_IDLE)
@@ -351,6 +377,7 @@ cdef class Stream:
 
     def record(self, event=None):
         """Record `event`, or a new one, after the work queued so far, and return it."""
+        cdef RuntimeLock _runtime = lock_runtime()
         if event is None:
             event = _event_class()(self.device)
         elif not isinstance(event, _event_class()):
@@ -360,6 +387,7 @@ cdef class Stream:
 
     def wait(self, event_or_stream):
         """Make later work wait for an Event, or for all queued so far on another stream."""
+        cdef RuntimeLock _runtime = lock_runtime()
         _require_open(self)
         event = event_or_stream
         if cuda_python_type(event) in ("CUevent", "cudaEvent_t"):
@@ -377,6 +405,7 @@ cdef class Stream:
 
         `fn` may call CUDA, and later work does not wait for it.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         return _completion().on_done(self, fn)
 
     def launch_host_function(self, fn, *, spin=False):
@@ -384,30 +413,36 @@ cdef class Stream:
 
         `fn` may not call CUDA. With `spin`, the driver polls for its turn rather than sleeping.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         return _completion().launch_host_function(self, fn, bool(spin))
 
     def __await__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         return _completion().await_stream(self).__await__()
 
     def fork(self):
         """Return a new stream that starts after the work queued so far on this one."""
+        cdef RuntimeLock _runtime = lock_runtime()
         stream = Stream(self.device, priority=0 if self.is_capturing else self.priority)
         stream.wait(self)
         return stream
 
     def scope(self):
         """Return a context manager that yields the stream and synchronises it on exit."""
+        cdef RuntimeLock _runtime = lock_runtime()
         _require_open(self)
         return _scope(self)
 
     def close(self):
         """Let go of the stream; queued work still runs. The default stream stays open."""
+        cdef RuntimeLock _runtime = lock_runtime()
         if self._ownership != LEGACY and not self._closed:
             self._closed = True
             if self._users == 0:
                 stream_finish(self)
 
     def __enter__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         _require_open(self)
         return self
 
@@ -415,6 +450,7 @@ cdef class Stream:
         self.close()
 
     def __eq__(self, other):
+        cdef RuntimeLock _runtime = lock_runtime()
         if not isinstance(other, Stream):
             return NotImplemented
         cdef Stream stream = <Stream>other
@@ -423,12 +459,14 @@ cdef class Stream:
             and self._handle == stream._handle and self._device is stream._device)
 
     def __hash__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         return hash(<uintptr_t>self._handle)
 
     def __reduce__(self):
         raise TypeError("a Stream cannot be pickled: it belongs to this process")
 
     def __repr__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self._closed or self._ownership == UNSET:
             return "<Stream closed>"
         name = "default" if self._ownership == LEGACY else hex(<uintptr_t>self._handle)

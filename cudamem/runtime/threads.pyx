@@ -13,6 +13,7 @@ from libcpp.mutex cimport mutex
 from cudamem.driver.cuda cimport CU_STREAM_CAPTURE_MODE_RELAXED, CUstreamCaptureMode
 from cudamem.driver.guards cimport locked
 from cudamem.driver.loader cimport cu
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 
 from cudamem.runtime.host import copy_threads
 
@@ -38,6 +39,7 @@ cdef mutex* _teardown = new mutex()
 
 def relax_thread():
     """For our own threads, where users' objects die: no destructor there may ruin a capture."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED
     with nogil:
         cu.cuThreadExchangeStreamCaptureMode(&mode)

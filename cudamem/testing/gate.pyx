@@ -11,6 +11,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, cu
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.runtime.device cimport any_device
 from cudamem.runtime.pinning cimport ABSENT, pin_memory, register_memory
 from cudamem.runtime.stream cimport (
@@ -62,6 +63,7 @@ cdef int _pin_words() except -1:
 
 def shut(stream):
     """Stop `stream` after the work queued so far, and return the key for `open`."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef Stream held = resolve_stream(stream, None)
     cdef CUresult status
     cdef CUdeviceptr address = 0
@@ -93,6 +95,7 @@ def shut(stream):
 
 def open(int key):
     """Let the stream that `shut` gave this key for go on."""
+    cdef RuntimeLock _runtime = lock_runtime()
     if not 0 <= key < WORDS or key in _unused:
         raise ValueError(f"{key} is not the key of a held stream")
     __atomic_fetch_add(<uint32_t*>_words + key, 1, __ATOMIC_RELEASE)

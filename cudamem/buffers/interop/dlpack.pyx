@@ -32,6 +32,7 @@ from cudamem.buffers.operation cimport await_libraries, host_access, order_strea
 from cudamem.driver.cuda cimport CU_STREAM_LEGACY, CU_STREAM_PER_THREAD
 from cudamem.driver.guards cimport ContextGuard
 from cudamem.driver.loader cimport check, forked
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.resource cimport Resource
 from cudamem.memory.unpooled cimport borrowed_memory
 from cudamem.runtime.device cimport DeviceState, resolve_device
@@ -96,6 +97,7 @@ cdef void _end_export(void* managed, void* root) noexcept nogil:
 
 
 cdef void _drop_export(void* root) noexcept:
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef PyObject* kind
     cdef PyObject* value
     cdef PyObject* traceback
@@ -254,6 +256,7 @@ cdef class ImportedTensor:
     cdef tuple strides  # in items; None for C order
 
     def __init__(self, capsule):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.capsule = capsule
         if PyCapsule_IsValid(capsule, "dltensor_versioned"):
             self.versioned = <Versioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
@@ -283,6 +286,7 @@ cdef class ImportedTensor:
         self.address = <uint64_t>tensor.data + tensor.byte_offset
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if not self.taken or forked:
             return
         if self.legacy != NULL and self.legacy.deleter != NULL:
@@ -302,6 +306,7 @@ cdef class ImportedTensor:
 
     @property
     def __array_interface__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         size = self.item.size
         strides = None if self.strides is None else tuple([step * size for step in self.strides])
         return {"version": 3, "shape": self.shape, "strides": strides, "typestr": f"|V{size}",

@@ -11,6 +11,7 @@ from libcpp.unordered_set cimport unordered_set
 from cudamem.driver.cuda cimport CUDA_ERROR_NOT_SUPPORTED
 from cudamem.driver.guards cimport ScopeGuard, locked
 from cudamem.driver.loader cimport cu, version
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.runtime.callbacks.condition cimport Condition
 from cudamem.runtime.threads cimport (
     become_host_function_thread,
@@ -79,6 +80,7 @@ cdef void _dismiss(uint64_t token) noexcept:
 
 def dismiss(uint64_t token):
     """Let the stream pass this token, now or when it gets there."""
+    cdef RuntimeLock _runtime = lock_runtime()
     _dismiss(token)
 
 
@@ -93,8 +95,15 @@ cdef uint64_t _next_arrival() noexcept nogil:
     return token
 
 
+cdef void _pause_collector() noexcept:
+    global _collector_paused
+    cdef RuntimeLock _runtime = lock_runtime()
+    _collector_paused = PyGC_Disable()
+
+
 cdef void _resume_collector() noexcept:
     global _collector_paused
+    cdef RuntimeLock _runtime = lock_runtime()
     if _collector_paused:
         _collector_paused = False
         PyGC_Enable()
@@ -102,7 +111,6 @@ cdef void _resume_collector() noexcept:
 
 def serve(run):
     """Call `run(token)`, which must not raise, for each stream that arrives, until `close`."""
-    global _collector_paused
     cdef uint64_t token
     become_host_function_thread()
     while True:
@@ -112,7 +120,7 @@ def serve(run):
             return
         # Garbage may be another library's memory, whose release waits for the stream that waits
         # for us. This loop is compiled so that there is no moment left for the collector.
-        _collector_paused = PyGC_Disable()
+        _pause_collector()
         try:
             run(token)
         finally:
@@ -122,11 +130,13 @@ def serve(run):
 
 def inside():
     """Return whether the caller is a host function."""
+    cdef RuntimeLock _runtime = lock_runtime()
     return in_host_function()
 
 
 def close():
     """Let every stream pass from now on, and end `serve`."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef ScopeGuard _lock = locked(_calls.lock)
     _calls.closed = True
     _calls.arrival.notify_all()
@@ -134,6 +144,7 @@ def close():
 
 
 def _after_fork():
+    cdef RuntimeLock _runtime = lock_runtime()
     _resume_collector()
 
 

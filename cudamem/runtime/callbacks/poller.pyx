@@ -27,6 +27,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked, unlocked
 from cudamem.driver.loader cimport check, cu, forked, require_driver
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.runtime.callbacks.condition cimport Condition, microseconds
 from cudamem.runtime.callbacks.host_functions cimport expect_host_call, queue_host_call
 from cudamem.runtime.device cimport DeviceState
@@ -168,6 +169,7 @@ cdef object _error(CUresult status):
 
 def wait():
     """Wait until marks are reached, and return (token, error or None) for each. One at a time."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef vector[Report] found
     with nogil:
         _wait(&found)
@@ -176,6 +178,7 @@ def wait():
 
 def poke(bint interrupt=False):
     """Have `wait` look now. If interrupted, it then returns, even with nothing."""
+    cdef RuntimeLock _runtime = lock_runtime()
     cdef ScopeGuard _lock = locked(_poller.lock)
     _poller.changes += 1
     _poller.interrupted |= interrupt
@@ -184,6 +187,7 @@ def poke(bint interrupt=False):
 
 def release_finished():
     """Let go of what finished work kept alive, as a synchronisation does."""
+    cdef RuntimeLock _runtime = lock_runtime()
     housekeeping(IF_IDLE)
 
 
@@ -215,10 +219,12 @@ cdef class Mark:
     cdef readonly uint64_t queue_key
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         release_timeline(self.point.timeline)
 
     def watch(self, stream, uint64_t token, bint host_call=False, bint spin=False):
         """Have `wait` report `token`; with `host_call`, after `host_functions.serve` has had it."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef Stream target = resolve_stream(stream, None)
         cdef CUresult status
         if self.device is not None:
@@ -266,6 +272,7 @@ cdef class Mark:
     def reached(self):
         """Note that the work has finished, so that nobody need ask the driver about it."""
         global host_function_timeline
+        cdef RuntimeLock _runtime = lock_runtime()
         if in_host_function():
             host_function_timeline = self.point.timeline  # no-cython-lint
         if self.point.timeline != NULL:
@@ -274,6 +281,7 @@ cdef class Mark:
 
 def watch_event(Event event not None, uint64_t token):
     """Have `wait` report `token` for an event, whose handle must last until `unwatch_event`."""
+    cdef RuntimeLock _runtime = lock_runtime()
     require_driver()
     event.require_open()
     if event._captured:
@@ -290,6 +298,7 @@ cdef void _remove_queue(uint64_t queue_key) noexcept nogil:
 
 def unwatch_event(uint64_t token):
     """Stop asking about the event that `token` was for."""
+    cdef RuntimeLock _runtime = lock_runtime()
     if not forked:
         with nogil:
             _remove_queue(EVENT_QUEUES | token)

@@ -30,6 +30,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport locked
 from cudamem.driver.loader cimport cu, forked
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.runtime.sync.registry cimport context_is_alive
 from cudamem.runtime.threads cimport destroy_stream, release_gil_for_host_functions
 
@@ -265,6 +266,7 @@ cdef void rule_out_captures(Context* context, uint64_t count) noexcept nogil:
 
 def before_capture():
     """Say that another library is about to begin a capture."""
+    cdef RuntimeLock _runtime = lock_runtime()
     if not forked:
         with nogil:
             _expect_capture()
@@ -272,6 +274,7 @@ def before_capture():
 
 def before_capture_end():
     """Say that it is about to end the capture."""
+    cdef RuntimeLock _runtime = lock_runtime()
     if not forked:
         with nogil:
             expect_instantiation()
@@ -279,6 +282,7 @@ def before_capture_end():
 
 def after_capture():
     """Say that the capture has ended, or did not begin."""
+    cdef RuntimeLock _runtime = lock_runtime()
     if not forked:
         with nogil:
             _end_expected_capture()
