@@ -21,6 +21,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard, relax_capture_mode
 from cudamem.driver.loader cimport cu
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.runtime.sync.capture cimport timeline_of_handle
 from cudamem.runtime.sync.registry cimport Context, SyncSet, enter_context, release_timeline
 from cudamem.runtime.sync.timeline cimport add_point, fence, point_now, stream_synchronize
@@ -56,6 +57,7 @@ cdef void count_routed(bint upload, uint64_t nbytes, double duration) noexcept n
 
 def routed():
     """Return this process's routed uploads and downloads, each as copies, bytes and seconds."""
+    cdef RuntimeLock _runtime = lock_runtime()
     return tuple([(_totals.copies[way].load(), _totals.nbytes[way].load(),
                    _totals.nanoseconds[way].load() / 1e9) for way in (1, 0)])
 
