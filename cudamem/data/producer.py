@@ -10,6 +10,7 @@ import time
 from _thread import start_new_thread
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -209,9 +210,10 @@ class Producer:
         try:
             while entry is None:
                 self._await_entry()
-                if ready:  # not popleft(), after which an interrupt would find the entry nowhere
-                    entry = ready[0]
-                    del ready[0]
+                # Another thread may get there first. After a plain call of popleft, an interrupt
+                # would find the entry nowhere.
+                with suppress(IndexError):
+                    [entry] = map(deque.popleft, [ready])
             self._room.ring()
             if ready:
                 self._news.ring()  # for any other thread that waits
