@@ -58,9 +58,10 @@ class Reading:
         self._held, self._read_ahead = [], None
 
     def close(self) -> None:
-        """Let go of the files and arrays."""
+        """Let go of the files and arrays. Two threads that close a loader may both get here."""
         self._readers, self._arrays, self._tensors, self._collators = [], [], [], ()
-        del self.storage, self._source
+        for name in ("storage", "_source"):
+            vars(self).pop(name, None)
 
     def has_moved(self) -> bool:
         """Return whether a tensor has been given other memory since `begin`."""
