@@ -3,6 +3,7 @@
 from posix.unistd cimport usleep
 
 cimport cython
+from libc.stdint cimport uintptr_t
 from libcpp.atomic cimport atomic
 
 from cudamem.driver.cuda cimport CUDA_ERROR_OUT_OF_MEMORY
@@ -42,12 +43,18 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_create(pthread_t*, void*, void* (*)(void*) noexcept nogil, void*)
     int pthread_detach(pthread_t)
 
+cdef extern from "cudamem/runtime_lock.hpp" namespace "cudamem" nogil:
+    const bint FREE_THREADED
+
 cdef enum Step:  # each more drastic than the one before
     OTHER_POOLS
     RELEASE_QUEUE
     LIBRARY_CACHES
     GARBAGE
     LOANS
+    # Without a GIL, an object that another thread has dropped lives until the thread that made it
+    # next runs Python code, or until a collection. The steps above drop such objects.
+    DROPPED_ELSEWHERE
     STEP_COUNT
 
 cdef enum Caller:
@@ -107,7 +114,7 @@ cdef int _free_in_python(Step step, Shortage* shortage) except -1 with gil:
     # Other libraries' frees would wait for a host function, and could ruin a capture.
     if in_host_function():
         return 0
-    if step == GARBAGE:
+    if step == GARBAGE or step == DROPPED_ELSEWHERE:
         gc.collect()
     elif step == LIBRARY_CACHES and shortage.device != NULL and not any_capture_running():
         empty_library_caches()
@@ -115,35 +122,36 @@ cdef int _free_in_python(Step step, Shortage* shortage) except -1 with gil:
     return 0
 
 
-cdef void _release() noexcept:
+cdef void _release(Step step) noexcept:
     cdef RuntimeLock _runtime = lock_runtime()
     _helpers_waiting.fetch_sub(1)
-    release_due(WAIT)
+    _free_in_python(step, NULL)
 
 
-cdef void* _helper(void* unused) noexcept nogil:
+cdef void* _helper(void* step) noexcept nogil:
     if python_is_running():
         with gil:
-            _release()
+            _release(<Step><uintptr_t>step)
     _helpers_running.fetch_sub(1)
     return NULL
 
 
-cdef bint _free_on_a_helper() noexcept nogil:
-    """Empty the release queue for a native caller, and say whether that may have helped.
+cdef bint _free_on_a_helper(Step step) noexcept nogil:
+    """Take a step for a native caller, if it is one for those, and say whether it may have helped.
 
     Releasing runs Python code, which may need a lock that the caller holds. So another thread does
     it, and the caller's wait has a limit.
     """
     cdef pthread_t thread
-    if not any_release_queued() or in_host_function() or not python_is_running():
+    cdef bint useful = step == DROPPED_ELSEWHERE or (step == RELEASE_QUEUE and any_release_queued())
+    if not useful or in_host_function() or not python_is_running():
         return False
     cdef ScopeGuard _gil = release_gil()
     wait_for_queued_work()
     if _helpers_waiting.load() == 0:
         _helpers_waiting.fetch_add(1)
         _helpers_running.fetch_add(1)
-        if pthread_create(&thread, NULL, _helper, NULL) != 0:
+        if pthread_create(&thread, NULL, _helper, <void*><uintptr_t>step) != 0:
             _helpers_waiting.fetch_sub(1)
             _helpers_running.fetch_sub(1)
             return False
@@ -163,9 +171,11 @@ cdef int _free_more(Step step, Caller caller, Shortage* shortage) except -1 nogi
     elif step == LOANS:
         if shortage.device == NULL or not _wait_for_loans(caller):
             return False
+    elif step == DROPPED_ELSEWHERE and not FREE_THREADED:
+        return False
     elif caller == PYTHON:
         _free_in_python(step, shortage)
-    elif caller != NATIVE or step != RELEASE_QUEUE or not _free_on_a_helper():
+    elif caller != NATIVE or not _free_on_a_helper(step):
         return False
     if shortage.device != NULL:  # what each step frees lands in some pool's cache
         empty_arena_caches(shortage.device, shortage.arena)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -97,7 +98,8 @@ def hold(stream: "_StreamLike", *, timeout: float = 20.0) -> Iterator[None]:
         yield
     finally:
         leaving.set()
-        keeper.join()
+        if not sys.is_finalizing():  # by when the thread is frozen
+            keeper.join()
     if expired:
         raise TimeoutError(f"the stream was held for {timeout} s: did something wait for it?")
 

@@ -11,6 +11,8 @@ namespace cudamem {
 #error "free threading needs Python 3.14 or later"
 #endif
 
+constexpr bool FREE_THREADED = true;
+
 using RuntimeMutex = PyMutex;
 
 class RuntimeLock {
@@ -36,6 +38,8 @@ class RuntimeLock {
 };
 
 #else
+
+constexpr bool FREE_THREADED = false;
 
 struct RuntimeMutex {};
 

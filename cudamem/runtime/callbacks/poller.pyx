@@ -263,9 +263,13 @@ cdef class Mark:
             cu.cuEventDestroy(event)
         return status
 
+    cdef ContextGuard enter(self) noexcept:
+        cdef RuntimeLock _runtime = lock_runtime()
+        return enter_context(self.device.context)
+
     def call_in_context(self, function):
         """Return `function()`, for which the stream's context is current."""
-        cdef ContextGuard entered = enter_context(self.device.context)
+        cdef ContextGuard entered = self.enter()
         check(entered.status, "entering a stream's context")
         return function()
 
