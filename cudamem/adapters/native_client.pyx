@@ -91,7 +91,7 @@ cdef CUresult client_context(NativeClient* native, int device, Context** found) 
     cdef ScopeGuard lock = locked(native.lock)
     found[0] = native.devices[device].source.arena.context
     lock.reset()
-    return open_context(found[0]) if found[0].handle == NULL else CUDA_SUCCESS
+    return open_context(found[0]) if found[0].handle.load() == NULL else CUDA_SUCCESS
 
 
 cdef inline Source _source_locked(NativeClient* native, int device) noexcept nogil:
@@ -187,7 +187,7 @@ cdef inline CUresult _take_block(
     ClientRequest* wanted, Arena* arena, Request* request, Shortage* shortage, Block** block
 ) noexcept nogil:
     cdef CUresult status = CUDA_SUCCESS
-    if arena.context.handle == NULL:
+    if arena.context.handle.load() == NULL:
         status = CUDA_ERROR_NOT_READY if shortage == NULL else open_context(arena.context)
     if wanted.client.flags & CUDAMEM_UNKNOWN_STREAMS or wanted.segment_source != NULL:
         pass

@@ -266,8 +266,8 @@ cdef int _copy_on(
                 if status == CUDA_SUCCESS and to.ordinal == origin.ordinal:
                     status = copy_across(target._ptr, source._ptr, op.nbytes, op.handle)
                 elif status == CUDA_SUCCESS:
-                    status = cu.cuMemcpyPeerAsync(target._ptr, to.handle, source._ptr,
-                                                  origin.handle, op.nbytes, op.handle)
+                    status = cu.cuMemcpyPeerAsync(target._ptr, to.handle.load(), source._ptr,
+                                                  origin.handle.load(), op.nbytes, op.handle)
                 status = _finish(&op, status, wait and not is_captured(op.timeline))
     finally:
         end(&op)

@@ -67,7 +67,7 @@ cdef int _enable_peer(DeviceState peer, DeviceState home) except -1:
     cdef CUresult status
     with nogil:
         entered = enter_context(peer.context)
-        status = entered.status or cu.cuCtxEnablePeerAccess(home.context.handle, 0)
+        status = entered.status or cu.cuCtxEnablePeerAccess(home.context.handle.load(), 0)
     if status != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED:
         check(status, "enabling peer access")
     return 0

@@ -24,7 +24,7 @@ cdef class MemPool(Pool):
     cdef Py_ssize_t _calls  # using the pool's memory without the GIL right now
     cdef object _saved  # the contents, while asleep
     cdef object _sleep_lock
-    cdef readonly Py_ssize_t _wipes  # sleeps that did not keep the contents
+    cdef Py_ssize_t _wipe_count  # sleeps that did not keep the contents
 
     cdef Backing parse_backing(self, object name) except *
     cdef int arm_guards(self, Allocation* allocation, Stream stream) except -1

@@ -193,6 +193,11 @@ cdef class MemPool(Pool):
         return "pages" if self._backing == PAGES else "slabs"
 
     @property
+    def _wipes(self):
+        cdef RuntimeLock _runtime = lock_runtime()
+        return self._wipe_count
+
+    @property
     def debug(self):
         """Whether memory is poisoned and guarded."""
         cdef RuntimeLock _runtime = lock_runtime()

@@ -295,7 +295,7 @@ cdef int _fall_asleep(MemPool pool, bint keep, bint pinned) except -1:
         _set_asleep(pool, asleep=False)
         raise
     pool._saved = saved
-    pool._wipes += not keep
+    pool._wipe_count += not keep
     return _give_pages_up(saved)
 
 

@@ -3,7 +3,6 @@
 cimport cython
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc
-from libcpp.atomic cimport memory_order
 from libcpp.mutex cimport mutex
 
 from cudamem.driver.cuda cimport (
@@ -62,9 +61,6 @@ from cudamem.runtime.host import numa_node
 from cudamem.runtime.options import enum_number, parse_enum, parse_integer
 
 
-cdef extern from "<atomic>" namespace "std" nogil:
-    void atomic_thread_fence(memory_order)
-
 cdef extern from "cuda.h":
     const int CUDA_VERSION
 
@@ -119,7 +115,7 @@ cdef class DeviceState:
 
     cdef int open(self) except -1:
         cdef CUresult status
-        if self.context.handle == NULL:
+        if self.context.handle.load() == NULL:
             with nogil:
                 status = open_context(self.context)
             check(status, "opening the device's context")
@@ -139,15 +135,14 @@ cdef CUresult _start(Context* context, CUcontext handle) noexcept nogil:
     context.legacy = timeline_new(context, CU_STREAM_LEGACY, OURS, 0)
     context.unknown_streams = timeline_new(context, NULL, FOREIGN, 0)
     context.legacy.immortal = context.unknown_streams.immortal = context.primary == context
-    atomic_thread_fence(memory_order.memory_order_release)
-    context.handle = handle  # last: other threads take it as the sign that the rest is there
+    context.handle.store(handle)  # last: other threads take it as the sign that the rest is there
     return CUDA_SUCCESS
 
 
 cdef CUresult open_context(Context* context) noexcept nogil:
     cdef ScopeGuard _lock = locked(_opening[0])
     cdef CUcontext handle = NULL
-    if context.handle != NULL:
+    if context.handle.load() != NULL:
         return CUDA_SUCCESS
     cdef CUresult status = cu.cuDevicePrimaryCtxRetain(&handle, context.device)
     if status != CUDA_SUCCESS:
@@ -203,7 +198,7 @@ cdef void add_work_of_all_devices(SyncSet* points) noexcept:
     cdef unsigned flags
     cdef int active = 0
     for state in _devices if only_device is None else ():
-        if state.context.handle == NULL:
+        if state.context.handle.load() == NULL:
             status = cu.cuDevicePrimaryCtxGetState(state.context.device, &flags, &active)
             if status != CUDA_SUCCESS or not active or open_context(state.context) != CUDA_SUCCESS:
                 continue
@@ -216,7 +211,7 @@ cdef int _replace(DeviceState dead) except -1:
     if _devices[dead.context.ordinal] is not dead:  # another thread got here first
         return 0
     _devices[dead.context.ordinal] = fresh
-    _reset_ordinals[<uintptr_t>dead.context.handle] = dead.context.ordinal
+    _reset_ordinals[<uintptr_t>dead.context.handle.load()] = dead.context.ordinal
     dead.context.successor = fresh.context
     if only_device is dead:
         only_device = fresh
@@ -282,7 +277,7 @@ cdef DeviceState find_device(object device):
 cdef DeviceState resolve_device(object device):
     """The opened device that a `device=` argument names."""
     cdef DeviceState state = find_device(device)
-    if state.context.handle == NULL:
+    if state.context.handle.load() == NULL:
         state.open()
     return state
 
@@ -296,7 +291,7 @@ cdef DeviceState any_device():
     cdef DeviceState state
     notice_resets()
     for state in _devices:
-        if state.context.handle != NULL:
+        if state.context.handle.load() != NULL:
             return state
     return resolve_device(None)
 
@@ -316,10 +311,10 @@ cdef DeviceState device_of_context(CUcontext handle):
     """The device whose primary or borrowed context this is, else None."""
     cdef DeviceState state
     for state in _all_devices():
-        if state.context.handle == handle and context_is_alive(state.context):
+        if state.context.handle.load() == handle and context_is_alive(state.context):
             return state
     state = _primary_beside(handle)
-    return state if state.context.handle == handle else _borrowed.get(<uintptr_t>handle)
+    return state if state.context.handle.load() == handle else _borrowed.get(<uintptr_t>handle)
 
 
 cdef CUresult _read_flags(Context* context, unsigned* flags) noexcept nogil:
@@ -389,7 +384,7 @@ cdef class Device:
     def context(self):
         """The CUcontext, as an integer."""
         cdef RuntimeLock _runtime = lock_runtime()
-        return <uintptr_t>resolve_device(self).context.handle
+        return <uintptr_t>resolve_device(self).context.handle.load()
 
     @property
     def handle(self):
@@ -509,7 +504,8 @@ cdef class Device:
         cdef RuntimeLock _runtime = lock_runtime()
         if in_host_function():
             check(CUDA_ERROR_NOT_PERMITTED, "changing the context")
-        check(cu.cuCtxSetCurrent(resolve_device(self).context.handle), "changing the context")
+        cdef CUcontext handle = resolve_device(self).context.handle.load()
+        check(cu.cuCtxSetCurrent(handle), "changing the context")
 
     def reset(self):
         """Destroy the primary context, and all that any library has in it. It clears device errors.
@@ -598,7 +594,7 @@ cdef int _drain(Device device, Context* context) except -1:
 cdef CUresult _reset_context(Context* context) noexcept nogil:
     cdef ScopeGuard _lock = locked(resetting[0])
     cdef CUresult status = cu.cuDevicePrimaryCtxReset(context.device)
-    if status == CUDA_SUCCESS and context.handle != NULL:
+    if status == CUDA_SUCCESS and context.handle.load() != NULL:
         context_died(context)
     return status
 
@@ -613,7 +609,7 @@ cdef int _reset(Device device) except -1:
         raise ValueError("a borrowed context cannot be reset: it belongs to someone else")
     if in_host_function():
         check(CUDA_ERROR_NOT_PERMITTED, "resetting the device")
-    if context.handle != NULL:
+    if context.handle.load() != NULL:
         _drain(device, context)
     with nogil:
         status = _reset_context(context)

@@ -368,7 +368,7 @@ cdef void _outstanding(DriverPool* pool, SyncSet* points) noexcept nogil:
 cdef CUresult _trim_now(DriverPool* pool, uint64_t target) noexcept nogil:
     cdef Context* context = pool.arena.context
     # Its blocks survive a reset, and can be freed once the device is in use again.
-    while context.successor != NULL and context.successor.handle != NULL:
+    while context.successor != NULL and context.successor.handle.load() != NULL:
         context = context.successor
     cdef ContextGuard entered = enter_relaxed(context)
     cdef ScopeGuard _lock = lock_arena(pool.arena)

@@ -47,7 +47,7 @@ cdef cppclass Timeline:
 
 
 cdef struct Context:
-    CUcontext handle
+    atomic[CUcontext] handle  # NULL until it is open
     unsigned long long driver_id  # which a reset changes, unlike the handle
     bint dead  # it was reset, and every handle made in it is stale
     CUdevice device

@@ -33,8 +33,8 @@ cdef bint context_is_alive(Context* context) noexcept nogil:
     """Ask this before using an old handle: any library may reset a primary context at any time."""
     cdef unsigned long long driver_id = 0
     cdef CUresult status
-    if not context.dead and context.handle != NULL and context.primary == context:
-        status = cu.cuCtxGetId(context.handle, &driver_id)
+    if not context.dead and context.handle.load() != NULL and context.primary == context:
+        status = cu.cuCtxGetId(context.handle.load(), &driver_id)
         if status == CUDA_ERROR_CONTEXT_IS_DESTROYED or (
                 status == CUDA_SUCCESS and driver_id != context.driver_id):
             context_died(context)
@@ -47,14 +47,14 @@ cdef ContextGuard switch_context(Context* context) noexcept nogil:
     if not context_is_alive(context):
         return ContextGuard(CUDA_ERROR_CONTEXT_IS_DESTROYED)
     cdef CUresult status = cu.cuCtxGetCurrent(&current)
-    if status != CUDA_SUCCESS or current == context.handle:
+    if status != CUDA_SUCCESS or current == context.handle.load():
         return ContextGuard(status)
     if in_host_function():  # whose thread never has a context, so it always gets this far
         return ContextGuard(CUDA_ERROR_NOT_PERMITTED)
     # No context at all already means device 0, so that one can stay.
     if current == NULL and context.ordinal == 0 and context.primary == context:
-        return ContextGuard(cu.cuCtxSetCurrent(context.handle))
-    return push_context(context.handle)
+        return ContextGuard(cu.cuCtxSetCurrent(context.handle.load()))
+    return push_context(context.handle.load())
 
 
 cdef Timeline* _create(
@@ -97,7 +97,8 @@ cdef Context* _context_of_stream(CUstream handle) noexcept nogil:
     cdef CUcontext found = NULL
     if cu.cuStreamGetCtx(handle, &found) == CUDA_SUCCESS:
         for timeline in _table.timelines:
-            if (timeline.context.handle == found and timeline.completed.load() != <uint64_t>-1
+            if (timeline.context.handle.load() == found
+                    and timeline.completed.load() != <uint64_t>-1
                     and context_is_alive(timeline.context)):
                 return timeline.context
     return NULL

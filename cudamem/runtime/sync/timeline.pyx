@@ -138,7 +138,7 @@ cdef CUresult _record(Timeline* timeline, Scope scope) noexcept nogil:
     if scope == ON_STREAM:
         status = cu.cuEventRecord(event, timeline.handle.load())
     else:
-        status = cu.cuCtxRecordEvent(timeline.context.handle, event)
+        status = cu.cuCtxRecordEvent(timeline.context.handle.load(), event)
     if status == CUDA_SUCCESS:
         timeline.spare_events.pop_back()
         timeline.fences.push_back(Fence(epoch, event))
