@@ -128,7 +128,7 @@ cdef int route_copy(NativeClient* native, Routed routed) noexcept nogil:
               or cu.cuCtxGetCurrent(&current))
     if status != CUDA_SUCCESS:
         return status
-    if current != NULL and current != context.handle:  # it has default streams of its own
+    if current != NULL and current != context.handle.load():  # it has default streams of its own
         return CUDAMEM_DECLINED
     cdef ContextGuard entered = enter_context(context)
     if entered.status != CUDA_SUCCESS:
