@@ -9,7 +9,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support import MIB, run_script
+from support import MIB, finish_drops, run_script
 from support.buffers import DTYPES, assert_same, is_stuck, sample, settle
 from support.loaders import copy_stream, eventually, joined, lists, numbered
 
@@ -104,6 +104,7 @@ def test_it_stays_depth_batches_ahead(depth, pool):
         assert source.pulled == 0
         for taken in range(1, 5):
             next(batches)
+            finish_drops()
             assert eventually(lambda: pool.stats().allocations == depth)
             assert source.pulled == taken + depth
 

@@ -40,7 +40,7 @@ print(future.result(30))
 """
 
 NO_THREADS = """
-import threading, weakref
+import functools, threading, weakref
 stream = cm.Stream()
 start = threading.Thread.start
 
@@ -48,7 +48,7 @@ def refuse(thread):
     raise RuntimeError("can't start new thread")
 
 for queue in (stream.on_done, stream.launch_host_function):
-    function = lambda: 1
+    function = functools.partial(int)  # without a GIL, only a collection frees a lambda here
     alive, threading.Thread.start = weakref.ref(function), refuse
     try:
         queue(function)

@@ -7,7 +7,7 @@ from concurrent.futures import wait
 
 import numpy as np
 import pytest
-from support import KIB, MIB, run_script
+from support import FREE_THREADED, KIB, MIB, run_script
 from support.driver import OtherContext, RawMemory
 from support.driver_table import MOMENT, during
 from support.kernels import HEADER, entry
@@ -19,6 +19,7 @@ import cudamem as cm
 # ruff: noqa: F811
 
 
+@pytest.mark.skipif(FREE_THREADED, reason="Python runs a destructor on the thread that made it")
 class TestOnOurThreads:
     """Meanwhile another library captures in global mode, which any thread's cuMemFree can ruin."""
 

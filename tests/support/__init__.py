@@ -4,9 +4,11 @@ Start a program with `-m support.NAME`. Running its file would put this folder o
 names such as `kernels` could hide another library.
 """
 
+import gc
 import os
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import textwrap
 from pathlib import Path
@@ -16,6 +18,13 @@ import numpy as np
 TESTS = Path(__file__).resolve().parents[1]
 ROOT = TESTS.parent
 KIB, MIB, GIB = 2**10, 2**20, 2**30
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+
+
+def finish_drops():
+    """Without a GIL, what one thread drops may wait for the thread that made it, or for this."""
+    if FREE_THREADED:
+        gc.collect()
 
 
 def random_bytes(nbytes, seed=0):

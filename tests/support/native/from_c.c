@@ -152,5 +152,9 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "from_c", .m_m
 
 PyMODINIT_FUNC PyInit_from_c(void) {
   api = cudamem_import();
-  return api ? PyModule_Create(&definition) : NULL;
+  PyObject* module = api ? PyModule_Create(&definition) : NULL;
+#ifdef Py_GIL_DISABLED
+  if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+  return module;
 }

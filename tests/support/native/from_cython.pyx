@@ -1,3 +1,4 @@
+# cython: freethreading_compatible=True
 """capi.pxd as an extension module uses it: the functions of from_c.c, each without the GIL."""
 
 from libc.stdint cimport uint64_t, uintptr_t
