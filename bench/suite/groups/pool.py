@@ -1,6 +1,10 @@
-"""cudamem's pool with many blocks, over a long run, and asleep."""
+"""cudamem's pool with many blocks, under many threads, over a long run, and asleep."""
 
+import sys
+import threading
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -16,6 +20,7 @@ from suite.traces import replay
 
 _QUICK_TRACE = "cupy_analytics"
 _REPLAYS = 100
+_THREADS = 8
 _SLEEPERS = 8  # buffers of 1 GiB
 _SLEEP_ROWS = (("sleep", "wake"), ("sleep_pinned", "wake_pinned"))
 
@@ -27,11 +32,13 @@ def _repeated_traces(settings: Settings) -> list[str]:
 def rows(settings: Settings) -> list[Row]:
     """Return the rows."""
     thrice, no_more = (Target("ratio", 3, "baseline"),), (Target("ratio", 1, "baseline"),)
+    half_more = (Target("ratio", 1.5, "baseline"),)
     after, size = f"after {_REPLAYS} replays", f"{_SLEEPERS} GiB"
     of_link = Target("speedup", None, "limit")
     pinned = (Target("speedup", 0.85, "limit"), Target("speedup", None))
     return [
         Row("many_blocks", "allocate and free among 1,000,000 live blocks", "ns", thrice),
+        Row("threads", f"allocate and free on {_THREADS} threads and streams", "ns", half_more),
         *(
             Row(f"steady_{kind}_{name}", f"{name}: {what} {after}", "MiB", no_more, name)
             for name in _repeated_traces(settings)
@@ -48,6 +55,7 @@ def cases(library: Library, settings: Settings) -> Iterator[Case]:
     """Yield cudamem's cases, and those of a peer that can sleep."""
     if library.name == "cudamem":
         yield Case(("many_blocks",), partial(_many_blocks, library, settings))
+        yield Case(("threads",), partial(_threads, library, settings))
         for name in _repeated_traces(settings):
             steady = (f"steady_memory_{name}", f"steady_address_{name}")
             yield Case(steady, partial(_steady, library, name, settings))
@@ -74,6 +82,36 @@ def _many_blocks(library: Library, settings: Settings) -> Iterator[Cell]:
     few, many = sample(timers, settings, budget=0.15, least=9, warm_up=2)
     yield Cell("many_blocks", "cudamem", "", "subject", scaled(many, 1e9))
     yield Cell("many_blocks", "cudamem", "among 1,000", "baseline", scaled(few, 1e9))
+
+
+def _shared_out(cm: Any, threads: int, calls: int) -> Timer:
+    """Return a timer of `calls` allocations in all, in seconds of the clock for each."""
+    streams = [cm.Stream() for _ in range(threads)]
+
+    def work(start: threading.Barrier, stream: Any) -> tuple[float, float]:
+        buffer = cm.DeviceBuffer
+        start.wait()
+        began = time.perf_counter()
+        for _ in range(calls // threads):
+            buffer(MIB, stream=stream)
+        return began, time.perf_counter()
+
+    def timer() -> float:
+        with ThreadPoolExecutor(threads) as pool:
+            spans = pool.map(partial(work, threading.Barrier(threads)), streams)
+            starts, ends = zip(*spans, strict=True)
+        return (max(ends) - min(starts)) / calls
+
+    return timer
+
+
+def _threads(library: Library, settings: Settings) -> Iterator[Cell]:
+    calls = 80 if settings.smoke else 160_000
+    timers = [_shared_out(library.api, threads, calls) for threads in (1, _THREADS)]
+    one, many = sample(timers, settings, budget=1, least=5, warm_up=1)
+    note = "with the GIL" if getattr(sys, "_is_gil_enabled", lambda: True)() else "without a GIL"
+    yield Cell("threads", "cudamem", "", "subject", scaled(many, 1e9), note)
+    yield Cell("threads", "cudamem", "one thread", "baseline", scaled(one, 1e9))
 
 
 def _steady(library: Library, name: str, settings: Settings) -> Iterator[Cell]:
