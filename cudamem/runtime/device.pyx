@@ -3,7 +3,6 @@
 cimport cython
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc
-from libcpp.atomic cimport memory_order
 from libcpp.mutex cimport mutex
 
 from cudamem.driver.cuda cimport (
@@ -17,6 +16,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked, push_context
 from cudamem.driver.loader cimport check, cu, forked, require_driver
+from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.runtime.handles cimport cuda_python_type, parse_handle
 from cudamem.runtime.sync.registry cimport (
     FOREIGN,
@@ -61,9 +61,6 @@ from cudamem.runtime.host import numa_node
 from cudamem.runtime.options import enum_number, parse_enum, parse_integer
 
 
-cdef extern from "<atomic>" namespace "std" nogil:
-    void atomic_thread_fence(memory_order)
-
 cdef extern from "cuda.h":
     const int CUDA_VERSION
 
@@ -97,6 +94,7 @@ cdef class DeviceState:
     """
 
     def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         # The Context itself stays, because finished timelines still point to it.
         cdef SyncSet work
         cdef ContextRelease item
@@ -117,7 +115,7 @@ cdef class DeviceState:
 
     cdef int open(self) except -1:
         cdef CUresult status
-        if self.context.handle == NULL:
+        if self.context.handle.load() == NULL:
             with nogil:
                 status = open_context(self.context)
             check(status, "opening the device's context")
@@ -137,15 +135,14 @@ cdef CUresult _start(Context* context, CUcontext handle) noexcept nogil:
     context.legacy = timeline_new(context, CU_STREAM_LEGACY, OURS, 0)
     context.unknown_streams = timeline_new(context, NULL, FOREIGN, 0)
     context.legacy.immortal = context.unknown_streams.immortal = context.primary == context
-    atomic_thread_fence(memory_order.memory_order_release)
-    context.handle = handle  # last: other threads take it as the sign that the rest is there
+    context.handle.store(handle)  # last: other threads take it as the sign that the rest is there
     return CUDA_SUCCESS
 
 
 cdef CUresult open_context(Context* context) noexcept nogil:
     cdef ScopeGuard _lock = locked(_opening[0])
     cdef CUcontext handle = NULL
-    if context.handle != NULL:
+    if context.handle.load() != NULL:
         return CUDA_SUCCESS
     cdef CUresult status = cu.cuDevicePrimaryCtxRetain(&handle, context.device)
     if status != CUDA_SUCCESS:
@@ -201,7 +198,7 @@ cdef void add_work_of_all_devices(SyncSet* points) noexcept:
     cdef unsigned flags
     cdef int active = 0
     for state in _devices if only_device is None else ():
-        if state.context.handle == NULL:
+        if state.context.handle.load() == NULL:
             status = cu.cuDevicePrimaryCtxGetState(state.context.device, &flags, &active)
             if status != CUDA_SUCCESS or not active or open_context(state.context) != CUDA_SUCCESS:
                 continue
@@ -214,7 +211,7 @@ cdef int _replace(DeviceState dead) except -1:
     if _devices[dead.context.ordinal] is not dead:  # another thread got here first
         return 0
     _devices[dead.context.ordinal] = fresh
-    _reset_ordinals[<uintptr_t>dead.context.handle] = dead.context.ordinal
+    _reset_ordinals[<uintptr_t>dead.context.handle.load()] = dead.context.ordinal
     dead.context.successor = fresh.context
     if only_device is dead:
         only_device = fresh
@@ -280,7 +277,7 @@ cdef DeviceState find_device(object device):
 cdef DeviceState resolve_device(object device):
     """The opened device that a `device=` argument names."""
     cdef DeviceState state = find_device(device)
-    if state.context.handle == NULL:
+    if state.context.handle.load() == NULL:
         state.open()
     return state
 
@@ -294,7 +291,7 @@ cdef DeviceState any_device():
     cdef DeviceState state
     notice_resets()
     for state in _devices:
-        if state.context.handle != NULL:
+        if state.context.handle.load() != NULL:
             return state
     return resolve_device(None)
 
@@ -314,10 +311,10 @@ cdef DeviceState device_of_context(CUcontext handle):
     """The device whose primary or borrowed context this is, else None."""
     cdef DeviceState state
     for state in _all_devices():
-        if state.context.handle == handle and context_is_alive(state.context):
+        if state.context.handle.load() == handle and context_is_alive(state.context):
             return state
     state = _primary_beside(handle)
-    return state if state.context.handle == handle else _borrowed.get(<uintptr_t>handle)
+    return state if state.context.handle.load() == handle else _borrowed.get(<uintptr_t>handle)
 
 
 cdef CUresult _read_flags(Context* context, unsigned* flags) noexcept nogil:
@@ -343,6 +340,7 @@ cdef class Device:
     """
 
     def __init__(self, ordinal=None):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self._state is not None:
             raise TypeError("this Device is already initialised")
         self._state = find_device(ordinal)
@@ -351,6 +349,7 @@ cdef class Device:
     @classmethod
     def borrow(cls, handle, owner=None):
         """Wrap someone else's context, which cudamem never destroys, and keep `owner` alive."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef uintptr_t address = parse_handle(handle, "handle", "CUcontext")
         cdef DeviceState state
         if address < 4096:
@@ -378,21 +377,25 @@ cdef class Device:
     @property
     def ordinal(self):
         """The device's number in this process."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.state().context.ordinal
 
     @property
     def context(self):
         """The CUcontext, as an integer."""
-        return <uintptr_t>resolve_device(self).context.handle
+        cdef RuntimeLock _runtime = lock_runtime()
+        return <uintptr_t>resolve_device(self).context.handle.load()
 
     @property
     def handle(self):
         """The same as `context`; what `borrow` takes."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.context
 
     @property
     def name(self):
         """The product name."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef char[256] name
         check(cu.cuDeviceGetName(name, sizeof(name), self.state().context.device),
               "reading the device's name")
@@ -401,6 +404,7 @@ cdef class Device:
     @property
     def uuid(self):
         """The UUID, as nvidia-smi prints it after "GPU-"."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef CUuuid uuid
         check(cu.cuDeviceGetUuid(&uuid, self.state().context.device), "reading the device's UUID")
         text = (<char*>uuid.bytes)[:16].hex()
@@ -409,26 +413,31 @@ cdef class Device:
     @property
     def compute_capability(self):
         """The major and minor architecture version."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return (self.attribute(DeviceAttribute.COMPUTE_CAPABILITY_MAJOR),
                 self.attribute(DeviceAttribute.COMPUTE_CAPABILITY_MINOR))
 
     @property
     def total_memory(self):
         """The size of the device's memory in bytes."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.state().context.total_memory
 
     @property
     def l2_cache_size(self):
         """The size of the L2 cache in bytes."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return self.attribute(DeviceAttribute.L2_CACHE_SIZE)
 
     @property
     def default_stream(self):
         """The legacy default stream."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return import_module("cudamem.runtime.stream").Stream.borrow(0, device=self)
 
     def attribute(self, attribute):
         """Return an attribute, named by DeviceAttribute, its lower-case name, or cuda-python."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef DeviceState state = self.state()  # kept, in case the argument closes this object
         cdef int value = 0
         if isinstance(attribute, str):
@@ -442,11 +451,13 @@ cdef class Device:
 
     def properties(self):
         """Return a DeviceProperties: the limits and features that programs usually ask about."""
+        cdef RuntimeLock _runtime = lock_runtime()
         return import_module("cudamem.runtime.properties").read_properties(self)
 
     @property
     def flags(self):
         """The context's DeviceFlags."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef DeviceState state = self.state()
         cdef unsigned flags = 0
         with nogil:
@@ -456,6 +467,7 @@ cdef class Device:
 
     def set_flags(self, flags):
         """Replace the context's DeviceFlags, for every library that shares it, at any time."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef DeviceState state = self.state()
         # Mapping host memory is always on, and not a flag that the driver lets anybody set.
         cdef unsigned bits = int(parse_device_flags(flags)) & ~int(DeviceFlags.MAP_HOST)
@@ -465,6 +477,7 @@ cdef class Device:
 
     def memory_info(self):
         """Return the driver's count of (free, total) bytes. Cached pool memory is not free."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef DeviceState state = resolve_device(self)
         cdef size_t free = 0, total = 0
         cdef ContextGuard entered = enter_relaxed(state.context)
@@ -475,6 +488,7 @@ cdef class Device:
 
     def synchronize(self):
         """Wait for all work on the device, and release whatever was waiting for it."""
+        cdef RuntimeLock _runtime = lock_runtime()
         cdef DeviceState state = resolve_device(self)
         cdef CUresult status
         require_driver()
@@ -487,9 +501,11 @@ cdef class Device:
 
     def make_current(self):
         """Make this the calling thread's current context, and so what `device=None` means."""
+        cdef RuntimeLock _runtime = lock_runtime()
         if in_host_function():
             check(CUDA_ERROR_NOT_PERMITTED, "changing the context")
-        check(cu.cuCtxSetCurrent(resolve_device(self).context.handle), "changing the context")
+        cdef CUcontext handle = resolve_device(self).context.handle.load()
+        check(cu.cuCtxSetCurrent(handle), "changing the context")
 
     def reset(self):
         """Destroy the primary context, and all that any library has in it. It clears device errors.
@@ -497,13 +513,16 @@ cdef class Device:
         Buffers, streams, pools and the rest from before raise from then on, and new ones work. No
         other thread may be using the device meanwhile.
         """
+        cdef RuntimeLock _runtime = lock_runtime()
         _reset(self)
 
     def close(self):
         """Let go of this object. The context, and everything made in it, lives on."""
+        cdef RuntimeLock _runtime = lock_runtime()
         self._state = self._owner = None
 
     def __enter__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         self.state()
         return self
 
@@ -511,6 +530,7 @@ cdef class Device:
         self.close()
 
     def __eq__(self, other):
+        cdef RuntimeLock _runtime = lock_runtime()
         if not isinstance(other, Device):
             return NotImplemented
         cdef Device device = <Device>other
@@ -518,14 +538,17 @@ cdef class Device:
                                   and self.state() is device.state())
 
     def __hash__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         return self._hash
 
     def __reduce__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self.state().context.primary != self._state.context:
             raise TypeError("a borrowed context cannot be pickled: it belongs to this process")
         return Device, (self.ordinal,)
 
     def __repr__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
         if self._state is None:
             return "<Device closed>"
         return f"<Device {self.ordinal}>" if forked else f"<Device {self.ordinal}: {self.name}>"
@@ -571,7 +594,7 @@ cdef int _drain(Device device, Context* context) except -1:
 cdef CUresult _reset_context(Context* context) noexcept nogil:
     cdef ScopeGuard _lock = locked(resetting[0])
     cdef CUresult status = cu.cuDevicePrimaryCtxReset(context.device)
-    if status == CUDA_SUCCESS and context.handle != NULL:
+    if status == CUDA_SUCCESS and context.handle.load() != NULL:
         context_died(context)
     return status
 
@@ -586,7 +609,7 @@ cdef int _reset(Device device) except -1:
         raise ValueError("a borrowed context cannot be reset: it belongs to someone else")
     if in_host_function():
         check(CUDA_ERROR_NOT_PERMITTED, "resetting the device")
-    if context.handle != NULL:
+    if context.handle.load() != NULL:
         _drain(device, context)
     with nogil:
         status = _reset_context(context)
