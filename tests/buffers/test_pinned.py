@@ -11,7 +11,7 @@ from concurrent.futures import wait
 import ml_dtypes
 import numpy as np
 import pytest
-from support import KIB, MIB, rawcuda
+from support import KIB, MIB, rawcuda, run_script
 from support.buffers import (
     DTYPES,
     PACKED,
@@ -375,11 +375,14 @@ def test_the_pool_keeps_to_its_limit_and_makes_room(pinned_pool, write_combined)
 
 @pytest.mark.sim
 def test_a_warm_allocation_makes_no_driver_call():
-    cm.PinnedHostBuffer(SIZE).close()
-    before = cm.testing.calls()
-    for _ in range(10):
-        cm.PinnedHostBuffer(SIZE).close()
-    assert cm.testing.calls() == before
+    # In a new process, since allocations look for resets once any test has imported Numba.
+    run_script(f"""
+        cm.PinnedHostBuffer({SIZE}).close()
+        before = cm.testing.calls()
+        for _ in range(10):
+            cm.PinnedHostBuffer({SIZE}).close()
+        assert cm.testing.calls() == before
+    """)
 
 
 @pytest.mark.sim

@@ -22,10 +22,9 @@ def script(tmp_path):
 
 
 @pytest.fixture
-def out(tmp_path):
-    """A folder for traces and temporary files."""
-    (tmp_path / "out").mkdir()
-    return tmp_path / "out"
+def out(tmp_path_factory):
+    """A folder for traces and temporary files, whose path leaves room for a socket's."""
+    return tmp_path_factory.mktemp("out")
 
 
 def observed(out, *command, name="run.csv", **env):

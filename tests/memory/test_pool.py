@@ -123,14 +123,17 @@ class TestAllocating:
     @pytest.mark.sim
     @ours_only
     def test_the_warm_path_makes_no_driver_call(self, backing):
-        with cm.MemPool(backing=backing, initial_size=8 * MIB) as pool:
-            cm.DeviceBuffer(MIB).close()
+        # In a new process, since allocations look for resets once any test has imported Numba.
+        run_script(f"""
+            pool = cm.MemPool(backing="{backing}", initial_size="8MiB")
+            cm.DeviceBuffer(2**20).close()
             before = cm.testing.calls()
-            for size in (1, 1000, MIB):
+            for size in (1, 1000, 2**20):
                 pair = pool.allocate(size), cm.DeviceBuffer((size, 1), "float32", pool=pool)
                 del pair
                 cm.DeviceBuffer(size)
             assert cm.testing.calls() == before
+        """)
 
 
 class TestStatistics:
