@@ -32,9 +32,8 @@ from cudamem.io.writing import write_arrays
 
 # With a stager other than ours, saves to one folder may overlap, each on its own thread.
 _numbers = itertools.count(1)
-_this_save = (
-    threading.local()
-)  # its number, its job's tag, and the files that were there when it began
+# Its number, its job's tag, and the files that were there when it began.
+_this_save = threading.local()
 _latest: dict[str, int] = {}  # the number of the save that each metadata file is from
 _finishing = threading.Lock()
 _METADATA = re.compile(r"(__\d+)?\.metadata")  # of all ranks, or of one

@@ -18,7 +18,7 @@ from cudamem.runtime.device import Device
 from cudamem.runtime.stream import Stream
 
 OutputName: TypeAlias = Literal["cudamem", "torch", "cupy", "jax"]
-Part: TypeAlias = tuple[int, int, tuple[int, ...], np.dtype[Any]]
+ArrayInBuffer: TypeAlias = tuple[int, int, tuple[int, ...], np.dtype[Any]]
 """An array within a buffer: its offset, its size in bytes, its shape and its dtype."""
 
 _CHECKED_ITEMS = 2**21
@@ -195,7 +195,7 @@ class Output:
             return cuda.Stream.from_external(stream)
         return cuda.ExternalStream(stream.handle)
 
-    def _allocate(self, parts: Sequence[Part], stream: Stream) -> list[tuple[Any, int]]:
+    def _allocate(self, parts: Sequence[ArrayInBuffer], stream: Stream) -> list[tuple[Any, int]]:
         library, device = self._library, self._ordinal
         if self._name == "cupy":
             with library.cuda.Device(device), self._made_current(stream):
@@ -208,7 +208,9 @@ class Output:
             ]
         return [(array, array.data_ptr()) for array in arrays]
 
-    def _empty_like(self, parts: Sequence[Part], stream: Stream) -> list[tuple[Any, int]]:
+    def _allocate_or_trim(
+        self, parts: Sequence[ArrayInBuffer], stream: Stream
+    ) -> list[tuple[Any, int]]:
         full = self._library.cuda.OutOfMemoryError if self._name == "torch" else MemoryError
         try:
             return call_relaxed(self._allocate, parts, stream)
@@ -220,12 +222,12 @@ class Output:
         self, shape: tuple[int, ...], dtype: np.dtype[Any], stream: Stream
     ) -> tuple[Any, int]:
         """Return a new array of a library that `allocates`, for `stream`, and its address."""
-        return self._empty_like([(0, 0, shape, dtype)], stream)[0]
+        return self._allocate_or_trim([(0, 0, shape, dtype)], stream)[0]
 
-    def copies(self, buf: DeviceBuffer, parts: Sequence[Part]) -> list[Any]:
+    def copies(self, buf: DeviceBuffer, parts: Sequence[ArrayInBuffer]) -> list[Any]:
         """Return such an array for each part of `buf`, with its copy queued."""
         stream = self.stream()
-        made = self._empty_like(parts, stream)
+        made = self._allocate_or_trim(parts, stream)
         places = [(part[0], part[1], new[1]) for part, new in zip(parts, made, strict=True)]
         copy_out(buf, places, stream)
         return [array for array, _ in made]
