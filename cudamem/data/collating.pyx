@@ -9,13 +9,11 @@ from cudamem.buffers.items cimport ItemType, item_type
 from cudamem.data.readers cimport locate_all
 from cudamem.data.storage cimport Span, read_spans, request_spans
 from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
+from cudamem.runtime.cpu cimport copy_past_cache
 from cudamem.runtime.units cimport KIB
 
 from math import prod
 
-
-cdef extern from "cudamem/cpu.hpp" namespace "cudamem" nogil:
-    void copy_past_cache(char* target, const char* source, size_t size)
 
 cdef enum:
     SCATTERED_ROWS = 128  # at most in a piece, since each may be a trip to the disk

@@ -8,6 +8,7 @@ from cudamem.buffers.host cimport HostSide, host_side
 from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.io.descriptors cimport find_change, has_shrunk, read_file, request_file, request_memory
 from cudamem.memory.allocator.address_space cimport spare_addresses
+from cudamem.runtime.cpu cimport end_streaming, prefetch, stream_bytes
 from cudamem.runtime.ranges cimport range_at
 from cudamem.runtime.threads cimport thread_limit
 from cudamem.transfer.files cimport CUT_SHORT, read_guarded, reading_error
@@ -21,11 +22,6 @@ import numpy as np
 
 from cudamem.runtime.host import usable_memory
 
-
-cdef extern from "cudamem/cpu.hpp" namespace "cudamem" nogil:
-    void end_streaming()
-    void prefetch(const char*, size_t)
-    void stream_bytes(char* target, const char* source, size_t, const char* next, size_t next_size)
 
 ctypedef fused Narrow:
     int8_t

@@ -14,6 +14,7 @@ from cudamem.driver.cuda cimport CU_STREAM_CAPTURE_MODE_RELAXED, CUstreamCapture
 from cudamem.driver.guards cimport locked
 from cudamem.driver.loader cimport cu
 from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
+from cudamem.runtime.cpu cimport spin
 
 from cudamem.runtime.host import copy_threads
 
@@ -92,9 +93,6 @@ cdef CUresult destroy_stream(CUstream handle) noexcept nogil:
     cdef ScopeGuard _lock = locked(_teardown[0])
     return cu.cuStreamDestroy(handle)
 
-
-cdef extern from "cudamem/cpu.hpp" namespace "cudamem" nogil:
-    void spin()
 
 cdef enum:
     SPINS = 200

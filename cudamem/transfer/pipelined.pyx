@@ -13,17 +13,13 @@ from libcpp.pair cimport pair
 
 from cudamem.driver.copying cimport copy_down, copy_up
 from cudamem.driver.cuda cimport CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_NOT_READY, CUDA_SUCCESS
+from cudamem.runtime.cpu cimport demote, prefetch, touch
 from cudamem.runtime.sync.registry cimport SyncPoint
 from cudamem.runtime.sync.timeline cimport fence, host_wait, point_now, poll
 from cudamem.runtime.threads cimport Task, pause, thread_limit, workers
 from cudamem.runtime.units cimport HUGE_PAGE, KIB, MIB, round_up, seconds
 from cudamem.transfer.strided cimport gather, is_plain, scatter
 
-
-cdef extern from "cudamem/cpu.hpp" namespace "cudamem" nogil:
-    void demote(char*, size_t)
-    void prefetch(char*, size_t)
-    void touch(char*)
 
 cdef enum:
     PATIENCE = 32  # turns, or some tens of microseconds

@@ -4,6 +4,7 @@ from libc.stdint cimport uint16_t, uint32_t
 from libc.string cimport memcpy
 from libcpp.atomic cimport atomic
 
+from cudamem.runtime.cpu cimport copy_past_cache
 from cudamem.runtime.threads cimport run_shared
 
 from cudamem.driver.errors import NotSupportedError
@@ -13,9 +14,6 @@ cdef extern from "<byteswap.h>" nogil:
     uint16_t bswap_16(uint16_t)
     uint32_t bswap_32(uint32_t)
     uint64_t bswap_64(uint64_t)
-
-cdef extern from "cudamem/cpu.hpp" namespace "cudamem" nogil:
-    void copy_past_cache(char* target, const char* source, size_t size)
 
 
 cdef void describe(
