@@ -14,6 +14,7 @@ from cudamem.driver.loader import driver_version
 
 T = TypeVar("T")
 
+waiting: set[int] = set()  # the threads that are blocked on a `Completion`
 _failed: "weakref.WeakValueDictionary[int, Completion[Any]]" = weakref.WeakValueDictionary()
 
 
@@ -78,7 +79,11 @@ class Completion(Future[T]):
                 driver_version()  # which raises the usual error, if CUDA was in use
                 raise RuntimeError("a forked process has no thread to finish its parent's future")
             self._before_waiting()
-        error = super().exception(timeout)
+        try:
+            waiting.add(threading.get_ident())
+            error = super().exception(timeout)
+        finally:
+            waiting.discard(threading.get_ident())
         if self._dropped:
             self._before_waiting()  # ends a daemon thread in silence
         self._unseen = None

@@ -7,12 +7,13 @@ again. Then it drops the rest, and stops the threads before the driver is unload
 
 import atexit
 import contextlib
+import linecache
 import os
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 
 from cudamem.runtime.callbacks import dispatch, futures
@@ -54,23 +55,33 @@ def _is_waiting(frame: FrameType) -> bool:
     return frame.f_code is threading.Condition.wait.__code__
 
 
-def _all_wait(frames: list[FrameType]) -> bool:
-    return all(map(_is_waiting, frames))
+def _has_no_timeout(frame: FrameType) -> bool:
+    """The line tells. Without a GIL, reading another thread's variables can crash."""
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    return line.strip() == "waiter.acquire()"
 
 
-def _all_stuck(frames: list[FrameType]) -> bool:
+def _frames(threads: Iterable[int]) -> list[FrameType]:
+    frames = sys._current_frames()
+    return [frames[ident] for ident in threads if ident in frames]
+
+
+def _all_wait(threads: set[int]) -> bool:
+    return all(map(_is_waiting, _frames(threads)))
+
+
+def _all_stuck(threads: set[int]) -> bool:
     """Return whether they all wait with no timeout, and no thread is working to wake them."""
-    if not all(_is_waiting(frame) and frame.f_locals["timeout"] is None for frame in frames):
+    if not all(_is_waiting(frame) and _has_no_timeout(frame) for frame in _frames(threads)):
         return False
-    awaited = [frame.f_back and frame.f_back.f_locals.get("self") for frame in frames]
-    if all(isinstance(each, futures.Completion) for each in awaited):
+    if threads <= futures.waiting:
         return True
     ours = {thread.ident for thread in threading.enumerate() if thread.name.startswith("cudamem-")}
     ours.add(threading.get_ident())
-    return _all_wait([frame for ident, frame in sys._current_frames().items() if ident not in ours])
+    return _all_wait(sys._current_frames().keys() - ours)
 
 
-def _wait(before: float, stalled: Callable[[list[FrameType]], bool], timeout: float) -> None:
+def _wait(before: float, stalled: Callable[[set[int]], bool], timeout: float) -> None:
     """Wait for the due callbacks with tokens `before` this, unless `stalled` holds for too long."""
     active = moving = time.monotonic()
     looks = dispatch.looks
@@ -80,8 +91,7 @@ def _wait(before: float, stalled: Callable[[list[FrameType]], bool], timeout: fl
         now = time.monotonic()
         if any(token < before for token in dispatch.due.copy()):
             active, looks = now, dispatch.looks
-            frames = sys._current_frames()
-            if not stalled([frames[ident] for ident in dispatch.running.copy() if ident in frames]):
+            if not stalled(set(dispatch.running)):
                 moving = now
             elif now - moving > timeout:
                 return
