@@ -179,6 +179,27 @@ cdef int _keep_until_finished(DriverPool* pool, object owner) except -1:
     return 0
 
 
+@cython.final
+@cython.internal
+@cython.no_gc_clear
+cdef class PoolReference:
+    """A DriverMemPool's destructor. Weak references would still reach it in one of its own."""
+
+    cdef DriverPool* pool
+    cdef object owner
+
+    def __dealloc__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
+        cdef CUresult status
+        if self.pool != NULL and not forked:
+            with nogil:
+                status = driver_pool_retire(self.pool)
+            _keep_until_finished(self.pool, self.owner)
+            with nogil:
+                driver_pool_release(self.pool)
+            warn(status, "destroying a pool")
+
+
 cdef CUresult _call(
     DriverPool* pool, PoolCall call, CUmemPool_attribute attribute, void* value
 ) noexcept nogil:
@@ -234,7 +255,11 @@ cdef class DriverMemPool(MemPool):
     cdef uint64_t _ceiling  # the driver's limit, which cannot change; 0 for none
     cdef object _location
     cdef object _handle_type
-    cdef object _owner
+    cdef PoolReference _reference
+
+    def __cinit__(self):
+        cdef RuntimeLock _runtime = lock_runtime()
+        self._reference = PoolReference.__new__(PoolReference)
 
     def __init__(self, device=None, *, max_size=None, initial_size=0, release_threshold=None,
                  location=None, handle_type=None, usage=0, backing="auto", debug=False):
@@ -262,17 +287,6 @@ cdef class DriverMemPool(MemPool):
             self.close()
             raise
 
-    def __dealloc__(self):
-        cdef RuntimeLock _runtime = lock_runtime()
-        cdef CUresult status
-        if self._pool != NULL and not forked:
-            with nogil:
-                status = driver_pool_retire(self._pool)
-            _keep_until_finished(self._pool, self._owner)
-            with nogil:
-                driver_pool_release(self._pool)
-            warn(status, "destroying a pool")
-
     cdef int start(self, DeviceState device, CUmemoryPool handle, bint owned, location,
                    handle_type) except -1:
         idle = private_stream(device)._handle
@@ -285,6 +299,7 @@ cdef class DriverMemPool(MemPool):
         self._device, self._location, self._handle_type = device, location, handle_type
         self._arena = arena_new(device.context)
         self._pool = driver_pool_new(self._arena, handle, idle, owned, on_host)
+        self._reference.pool = self._pool
         self._open = True
         return 0
 
@@ -332,7 +347,7 @@ cdef class DriverMemPool(MemPool):
         pool.start(_prepare_device(device), <CUmemoryPool>address, owned=False, location=None,
                    handle_type=None)
         housekeeping(IF_IDLE)  # as for a new pool
-        pool._owner = owner
+        pool._reference.owner = owner
         if pool.access(pool.device) != Access.READ_WRITE:
             raise ValueError(f"device {pool.device.ordinal} has no access to this pool; "
                              "name the pool's own with device=")
@@ -411,10 +426,10 @@ cdef class DriverMemPool(MemPool):
         return 0  # the driver's pool may be shared, so its grants are the user's to make
 
     cdef void drop_owner(self) noexcept:
-        if (self._owner is not None and not self._open and _is_unused(self._pool)
+        if (self._reference.owner is not None and not self._open and _is_unused(self._pool)
                 and not self._calls):
-            _keep_until_finished(self._pool, self._owner)
-            self._owner = None
+            _keep_until_finished(self._pool, self._reference.owner)
+            self._reference.owner = None
 
     cdef object shortage(self, uint64_t nbytes):
         if not self._pool.on_host:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support import GIB, MIB, run_script
 from support.buffers import settle, values
+from support.driver_table import during
 
 import cudamem as cm
 from cudamem.adapters.client import client
@@ -402,3 +403,11 @@ def test_libraries_get_a_pool_of_their_own_if_it_displaced_none():
         print(client("library").pool(0).max_size, cm.get_pool().stats().allocations)
     """
     assert run_script(script, CUDAMEM_MAX_SIZE="1MiB") == f"{MIB} 0\n"
+
+
+def test_no_weak_reference_reaches_a_pool_that_is_being_destroyed():
+    pool, seen = cm.DriverMemPool(), []
+    alive = weakref.ref(pool)
+    with during("cuMemPoolDestroy", 1, lambda: seen.append(alive() is None)):
+        del pool
+    assert seen == [True]
