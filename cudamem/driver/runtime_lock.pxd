@@ -1,4 +1,6 @@
 cdef extern from "cudamem/runtime_lock.hpp" namespace "cudamem":
+    const bint FREE_THREADED
+
     cdef cppclass RuntimeMutex:
         pass
 

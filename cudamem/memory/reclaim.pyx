@@ -9,7 +9,7 @@ from libcpp.atomic cimport atomic
 from cudamem.driver.cuda cimport CUDA_ERROR_OUT_OF_MEMORY
 from cudamem.driver.guards cimport ScopeGuard, relax_capture_mode
 from cudamem.driver.loader cimport warn
-from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
+from cudamem.driver.runtime_lock cimport FREE_THREADED, RuntimeLock, lock_runtime
 from cudamem.memory.allocator.driver_pools cimport (
     any_driver_pool,
     empty_driver_pool_caches,
@@ -43,19 +43,16 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_create(pthread_t*, void*, void* (*)(void*) noexcept nogil, void*)
     int pthread_detach(pthread_t)
 
-cdef extern from "cudamem/runtime_lock.hpp" namespace "cudamem" nogil:
-    const bint FREE_THREADED
-
 cdef enum Step:  # each more drastic than the one before
     OTHER_POOLS
     RELEASE_QUEUE
     LIBRARY_CACHES
     GARBAGE
     LOANS
-    # Without a GIL, an object that another thread has dropped lives until the thread that made it
-    # next runs Python code, or until a collection. The steps above drop such objects.
-    DROPPED_ELSEWHERE
-    STEP_COUNT
+    # Other threads may have filled the room with new garbage. And without a GIL, an object that
+    # another thread has dropped lives until the thread that made it next runs Python code, or until
+    # a collection. Each frees one more link of a chain that the collector cannot see into.
+    MORE_GARBAGE
 
 cdef enum Caller:
     PYTHON
@@ -64,12 +61,15 @@ cdef enum Caller:
 
 cdef enum:
     SECONDS_FOR_THE_GIL = 1
+    SECONDS_FOR_A_COLLECTION = 1
     SECONDS_TO_RELEASE = 10
     PAUSE_US = 100
+    MORE_COLLECTIONS = 4
 
 cdef atomic[int] _helpers_waiting  # for the GIL
 cdef atomic[int] _helpers_running  # those included
 cdef atomic[int] _loans
+cdef atomic[bint] _found_garbage  # in the latest collection
 
 
 @cython.final
@@ -109,13 +109,26 @@ cdef bint _wait_for_loans(Caller caller) noexcept nogil:
     return True
 
 
+cdef int _collect() except -1:
+    """`gc.collect` does nothing during another collection, which may be this thread's own."""
+    cdef double start = seconds()
+    while True:
+        before = gc.get_stats()
+        found = gc.collect()
+        if gc.get_stats() != before or seconds() - start > SECONDS_FOR_A_COLLECTION:
+            _found_garbage.store(found != 0)
+            return 0
+        with nogil:
+            usleep(PAUSE_US)
+
+
 cdef int _free_in_python(Step step, Shortage* shortage) except -1 with gil:
     cdef ScopeGuard _relaxed = relax_capture_mode()
     # Other libraries' frees would wait for a host function, and could ruin a capture.
     if in_host_function():
         return 0
-    if step == GARBAGE or step == DROPPED_ELSEWHERE:
-        gc.collect()
+    if step == GARBAGE or step == MORE_GARBAGE:
+        _collect()
     elif step == LIBRARY_CACHES and shortage.device != NULL and not any_capture_running():
         empty_library_caches()
     release_due(WAIT)
@@ -143,7 +156,7 @@ cdef bint _free_on_a_helper(Step step) noexcept nogil:
     it, and the caller's wait has a limit.
     """
     cdef pthread_t thread
-    cdef bint useful = step == DROPPED_ELSEWHERE or (step == RELEASE_QUEUE and any_release_queued())
+    cdef bint useful = step == MORE_GARBAGE or (step == RELEASE_QUEUE and any_release_queued())
     if not useful or in_host_function() or not python_is_running():
         return False
     cdef ScopeGuard _gil = release_gil()
@@ -171,7 +184,7 @@ cdef int _free_more(Step step, Caller caller, Shortage* shortage) except -1 nogi
     elif step == LOANS:
         if shortage.device == NULL or not _wait_for_loans(caller):
             return False
-    elif step == DROPPED_ELSEWHERE and not FREE_THREADED:
+    elif step == MORE_GARBAGE and not (FREE_THREADED or caller == PYTHON and _found_garbage.load()):
         return False
     elif caller == PYTHON:
         _free_in_python(step, shortage)
@@ -187,8 +200,9 @@ cdef inline int _allocate(Attempt attempt, void* state, Caller caller) except -1
     cdef Shortage shortage = Shortage(device=NULL, arena=NULL, hopeless=False)
     cdef CUresult status = attempt(state, &shortage)
     cdef int step = OTHER_POOLS
-    while status == CUDA_ERROR_OUT_OF_MEMORY and not shortage.hopeless and step < STEP_COUNT:
-        if _free_more(<Step>step, caller, &shortage):
+    while (status == CUDA_ERROR_OUT_OF_MEMORY and not shortage.hopeless
+           and step < MORE_GARBAGE + MORE_COLLECTIONS):
+        if _free_more(<Step>min(step, <int>MORE_GARBAGE), caller, &shortage):
             status = attempt(state, &shortage)
         step += 1
     return status

@@ -13,6 +13,7 @@ from functools import partial
 import numpy as np
 import pytest
 from support import KIB, MIB, run_script
+from support.driver_table import MOMENT
 
 import cudamem as cm
 
@@ -120,11 +121,34 @@ def test_buffers_die_on_other_threads_than_made_them(pool):
     assert live_blocks(pool) == 0
 
 
-def test_memory_that_an_idle_thread_made_is_free_once_dropped(pool, others):
+@pytest.mark.parametrize("wrap", [lambda buf: buf[1:], lambda buf: buf.__dlpack__()])
+def test_memory_that_an_idle_thread_made_is_free_once_dropped(pool, others, wrap):
     pool.max_size = 8 * MIB
     batches = []
-    others.submit(lambda: batches.append({"x": [pool.allocate(8 * MIB)[1:]]})).result()
+    others.submit(lambda: batches.append({"x": [wrap(pool.allocate(8 * MIB))]})).result()
     batches.clear()
+    assert pool.allocate(8 * MIB).nbytes == 8 * MIB
+
+
+def test_garbage_is_found_while_another_thread_is_collecting(pool, others):
+    pool.max_size = 8 * MIB
+    cycle, collecting = [pool.allocate(8 * MIB)], threading.Event()
+    cycle.append(cycle)
+
+    class Slow:
+        def __del__(self):
+            collecting.set()
+            time.sleep(MOMENT)
+
+    def collect():
+        slow = Slow()
+        slow.cycle = slow
+        del slow
+        gc.collect()
+
+    others.submit(collect)
+    assert collecting.wait(20)
+    del cycle
     assert pool.allocate(8 * MIB).nbytes == 8 * MIB
 
 
