@@ -23,6 +23,7 @@ from cudamem.io.arrays import host_view, native_dtype, on_gpu
 from cudamem.io.outputs import Output, Upload
 from cudamem.memory.pool_scope import PoolScope, current_scope
 from cudamem.runtime.stream import Stream
+from cudamem.runtime.sync.release_queue import outlast_captures
 from cudamem.runtime.threads import relax_thread
 
 CLOSED = "this prefetcher is closed"
@@ -145,7 +146,7 @@ class Producer:
                 entry = _Entry()
                 entry.fill(batch[0], self._output, self._stream, self._scope)
                 self._ready.append(entry)
-                batch.clear()
+                outlast_captures(batch.pop())
                 del entry
                 self._news.ring()
             elif not self._ended and not self._stopping:

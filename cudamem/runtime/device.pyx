@@ -16,7 +16,7 @@ from cudamem.driver.cuda cimport (
 )
 from cudamem.driver.guards cimport ContextGuard, ScopeGuard, locked, push_context
 from cudamem.driver.loader cimport check, cu, forked, require_driver
-from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
+from cudamem.driver.runtime_lock cimport FREE_THREADED, RuntimeLock, lock_runtime
 from cudamem.runtime.handles cimport cuda_python_type, parse_handle
 from cudamem.runtime.sync.registry cimport (
     FOREIGN,
@@ -356,6 +356,10 @@ cdef class Device:
             raise ValueError(f"{address} is not a context; for an ordinal, use Device({address})")
         state = device_of_context(<CUcontext>address)
         if state is None:
+            # The last object's destructor may run late, after the caller has destroyed the context.
+            if FREE_THREADED and owner is None:
+                raise ValueError("on free-threaded Python, a context that is not a primary one "
+                                 "needs an owner that keeps it alive")
             primary = _primary_beside(<CUcontext>address).context
             state = _new_state(primary)
             state.context.primary = primary

@@ -8,10 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from cuda.bindings import driver as bindings
-from support import MIB, random_bytes, rawcuda
+from support import FREE_THREADED, MIB, random_bytes, rawcuda
 from support.driver import OtherContext
 
 import cudamem as cm
+
+without_an_owner = pytest.mark.skipif(FREE_THREADED, reason="a borrowed context needs an owner")
 
 
 def current_context():
@@ -188,7 +190,12 @@ class TestContexts:
             pickle.dumps(device)
         assert current_context() == cuda.context
 
-    @pytest.mark.parametrize("again", [False, True])
+    @pytest.mark.skipif(not FREE_THREADED, reason="with a GIL, the last object's destructor waits")
+    def test_without_a_gil_it_needs_an_owner(self, other):
+        with pytest.raises(ValueError, match="needs an owner"):
+            cm.Device.borrow(other.handle)
+
+    @pytest.mark.parametrize("again", [False, pytest.param(True, marks=without_an_owner)])
     def test_a_borrowed_context_lives_as_long_as_what_was_made_in_it(self, cuda, pool, again):
         owner = OtherContext(cuda)
         alive, earlier = weakref.ref(owner), again and cm.Device.borrow(owner.handle)
@@ -201,6 +208,7 @@ class TestContexts:
         assert alive() is None
         assert not cm.DeviceBuffer.zeros(MIB, pool=pool).to_host().any()
 
+    @without_an_owner
     def test_letting_go_of_a_borrowed_context_does_not_destroy_it(self, cuda, other):
         cm.Device.borrow(other.handle).close()
         with other.current():

@@ -2,12 +2,13 @@
 
 import contextlib
 import threading
+import time
 import weakref
 from concurrent.futures import wait
 
 import numpy as np
 import pytest
-from support import FREE_THREADED, KIB, MIB, run_script
+from support import FREE_THREADED, KIB, MIB, finish_drops, run_script
 from support.driver import OtherContext, RawMemory
 from support.driver_table import MOMENT, during
 from support.kernels import HEADER, entry
@@ -19,7 +20,6 @@ import cudamem as cm
 # ruff: noqa: F811
 
 
-@pytest.mark.skipif(FREE_THREADED, reason="Python runs a destructor on the thread that made it")
 class TestOnOurThreads:
     """Meanwhile another library captures in global mode, which any thread's cuMemFree can ruin."""
 
@@ -33,8 +33,12 @@ class TestOnOurThreads:
             with cuda.capture(stream) as graph:
                 assert cm.Stream.borrow(stream).is_capturing
                 yield
-                eventually(lambda: freed)
+                if FREE_THREADED:  # the destructor would run on this thread, so it is put off
+                    time.sleep(MOMENT)
+                else:
+                    eventually(lambda: freed)
             graph.destroy()
+            eventually(lambda: cm.Device().synchronize() or finish_drops() or freed)
             assert freed == [Status.SUCCESS]
 
         return capture
@@ -44,6 +48,15 @@ class TestOnOurThreads:
         stream, go, owner = cm.Stream(), threading.Event(), RawMemory(cuda)
         capture = freed_in_capture(owner.freed)
         getattr(stream, method)(lambda _=owner: go.wait(20))
+        del owner
+        with capture:
+            go.set()
+
+    def test_what_a_cancelled_callback_holds(self, cuda, freed_in_capture):
+        stream, go, owner = cm.Stream(), threading.Event(), RawMemory(cuda)
+        capture = freed_in_capture(owner.freed)
+        stream.on_done(lambda: go.wait(20))
+        assert stream.on_done(lambda _=owner: None).cancel()
         del owner
         with capture:
             go.set()
@@ -137,6 +150,7 @@ def test_two_threads_both_get_memory_that_a_deferred_release_holds(others):
 
 
 @pytest.mark.sim
+@pytest.mark.skipif(FREE_THREADED, reason="a borrowed context needs an owner")
 def test_an_owners_destructor_finishes_with_a_context_before_destroying_it(cuda):
     unloaded = []
 

@@ -310,7 +310,7 @@ def test_a_refused_reset_changes_nothing():
             stream.launch_host_function(ours).result()
         context = cuda.create("cuCtxCreate", 0, 0)
         with pytest.raises(ValueError, match="borrowed"):
-            cm.Device.borrow(context).reset()
+            cm.Device.borrow(context, owner=cuda).reset()
         assert buf.to_host().tolist() == [5, 5]
     """)
 

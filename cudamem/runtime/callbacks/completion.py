@@ -11,6 +11,7 @@ from cudamem.driver.errors import CudaError
 from cudamem.runtime.callbacks import dispatch, futures, host_functions, poller, shutdown
 from cudamem.runtime.event import Event
 from cudamem.runtime.stream import Stream
+from cudamem.runtime.sync.release_queue import outlast_captures
 
 T = TypeVar("T")
 
@@ -76,6 +77,7 @@ class _Call(Generic[T]):
 
     def settle(self, result: T | None, error: BaseException | None) -> None:
         future = self.future
+        outlast_captures(self.function)
         del self.function, self.future, self.mark
         if error is None:
             future.set_result(result)  # type: ignore[arg-type]

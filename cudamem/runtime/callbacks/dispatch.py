@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from cudamem.driver.errors import CudaError
 from cudamem.driver.loader import driver_version
 from cudamem.runtime.callbacks import futures, host_functions, poller
+from cudamem.runtime.sync.release_queue import outlast_captures
 from cudamem.runtime.threads import relax_thread
 
 _MOST_IDLE = 4
@@ -157,6 +158,7 @@ def _run_next_job() -> None:
         except Warning:  # warnings are errors, and this thread has nobody to raise them to
             traceback.print_exception(error)
     finally:
+        outlast_captures(job)  # a cancelled one still has its function
         del job, running[threading.get_ident()]
         due.discard(token)
 

@@ -20,7 +20,8 @@ from libcpp.pair cimport pair
 
 from cudamem.driver.guards cimport ScopeGuard, locked, relax_capture_mode
 from cudamem.driver.loader cimport forked
-from cudamem.runtime.sync.capture_probe cimport any_capture_running
+from cudamem.driver.runtime_lock cimport FREE_THREADED, RuntimeLock, lock_runtime
+from cudamem.runtime.sync.capture_probe cimport any_capture_running, is_capture_expected
 from cudamem.runtime.sync.registry cimport SyncPoint, Timeline, release_timeline, retain_timeline
 from cudamem.runtime.sync.timeline cimport (
     BUSY,
@@ -183,13 +184,35 @@ cdef bint _may_wait_for_device(WaitPolicy policy) noexcept:
     return policy != NO_WAIT and not any_capture_running()
 
 
+cdef bint _knows_of_capture() noexcept nogil:
+    cdef ScopeGuard _gil = release_gil_for_host_functions()
+    return any_capture_running() or is_capture_expected()
+
+
 cdef Release _take_due(WaitPolicy policy):
     cdef Release item = _take(NOTHING_MORE)
-    if item is None and _is_ready(NO_CAPTURE) and not any_capture_running():
+    if item is None and _is_ready(NO_CAPTURE) and not _knows_of_capture():
         item = _take(NO_CAPTURE)
     if item is None and _is_ready(DEVICE_IDLE) and _may_wait_for_device(policy):
         item = _take(DEVICE_IDLE)
     return item
+
+
+cdef void _outlast_captures(object keep) noexcept:
+    cdef Release later
+    if FREE_THREADED and keep is not None and not forked and _knows_of_capture():
+        later = Release.__new__(Release)
+        later.keep, later.condition = keep, NO_CAPTURE
+        _enqueue(later)
+
+
+def outlast_captures(keep):
+    """Call this before dropping a user's object. Without a GIL, it keeps that while a capture runs.
+
+    Python may run a destructor on the thread that made the object, whose mode we cannot relax.
+    """
+    cdef RuntimeLock _runtime = lock_runtime()
+    _outlast_captures(keep)
 
 
 cdef bint _wants_another_turn(Release item) noexcept:
@@ -207,6 +230,7 @@ cdef bint _run(Release item) noexcept:
     if _wants_another_turn(item):
         _enqueue(item)
     else:
+        _outlast_captures(item.keep)
         item.keep = None
     return True
 
