@@ -110,6 +110,24 @@ class TestNpy:
         with pytest.raises(ValueError, match="/a: .*byte-swapped"):
             cm.load(path, out=cm.DeviceBuffer(4, "bfloat16"))
 
+    @pytest.mark.parametrize("name", ["a.npy", "a.npz"])
+    def test_byte_swapped_items_over_64_kib_are_refused(self, tmp_path, name):
+        def write(count, item=">u4"):
+            data = sample(2 * count, item).view([("x", item, count)])
+            (np.save if name == "a.npy" else np.savez)(tmp_path / name, data)
+            return data
+
+        def load():
+            found = cm.load(tmp_path / name)
+            return (found if name == "a.npy" else found["arr_0"]).to_host()
+
+        for fitting in ((2**14,), (2**14 + 1, "<u4")):
+            data = write(*fitting)
+            assert_same(load(), data)
+        write(2**14 + 1)
+        with pytest.raises(ValueError, match=f"/{name}: .*65540 bytes are byte-swapped"):
+            load()
+
     def test_an_llmc_shard_is_one_array(self, tmp_path):
         tokens = sample(9, "uint16")
         assert_same(cm.load(write_llmc(tmp_path / "a.bin", tokens)).to_host(), tokens)

@@ -12,12 +12,14 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from cudamem.buffers.items import is_native
 from cudamem.io.arrays import checked_shape, native_dtype
 from cudamem.io.descriptors import map_whole
 from cudamem.io.strides import Axes, Box, bounds, cut, dense_strides, is_contiguous, pick
 
 HEAD_BYTES = 256
 _CLOCK_TICK_NS = 2 * 10**9  # the coarsest that a file system has
+_MAX_SWAPPED_ITEM = 65536  # as in transfer/strided.pxd
 
 
 class Identity(NamedTuple):
@@ -215,11 +217,18 @@ class File:
         return self.peek(max(0, self.size - nbytes), nbytes)
 
     def check_layout(self, stored: Stored, what: str) -> None:
-        """Raise unless a buffer can have this dtype and shape."""
+        """Raise unless this dtype and shape can be read into a buffer."""
         try:
             checked_shape(stored.shape, stored.dtype)
         except (TypeError, ValueError) as error:
             raise self.error(f"{what} cannot be read: {error}") from None
+        size = stored.dtype.itemsize
+        if size > _MAX_SWAPPED_ITEM and stored.nbytes and not is_native(stored.dtype):
+            raise self.error(
+                f"{what} cannot be read: its items of {size} bytes are byte-swapped, and only "
+                f"those of up to {_MAX_SWAPPED_ITEM} are converted; save it in the machine's byte "
+                "order, as array.astype(array.dtype.newbyteorder('='))"
+            )
 
     def check(self, stored: Stored, what: str) -> Stored:
         """Return `stored`, if a buffer can hold it and the file does."""
