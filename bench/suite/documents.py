@@ -1,6 +1,8 @@
 """Results as JSON: what is saved, merged, printed as a table and drawn."""
 
 import json
+import reprlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,42 @@ NOT_INSTALLED = "not installed"
 
 Document = dict[str, Any]
 
-_KEYS = {"date", "seconds", "full", "machine", "libraries", "rows"}
+# The form of what is read back: an object's fields, a list's items, or the types of a value.
+_NUMBER, _NULL = (int, float), type(None)
+_CELL = {
+    **dict.fromkeys(["library", "variant", "role", "note", "error"], str),
+    "wrong_bytes": bool,
+    "median": (*_NUMBER, _NULL),
+}
+_VERDICT = {
+    "target": {"kind": str, "threshold": (*_NUMBER, _NULL), "against": str},
+    "value": (*_NUMBER, _NULL),
+    "met": (bool, _NULL),
+    "reference": (str, _NULL),
+    "incomplete": bool,
+}
+_ROW = {"group": str, "name": str, "unit": str, "cells": [_CELL], "verdicts": [_VERDICT]}
+_DOCUMENT = {
+    "date": str,
+    "seconds": _NUMBER,
+    "full": bool,
+    "machine": dict.fromkeys(["gpu", "driver", "cpu", "cpus", "python"], object),
+    "libraries": dict,
+    "rows": [_ROW],
+}
+
+
+def _flaws(value: Any, form: Any, place: str) -> Iterator[str]:
+    """Yield each way in which the value at `place` departs from `form`."""
+    if not isinstance(value, type(form) if isinstance(form, dict | list) else form):
+        yield f"{place} cannot be {reprlib.repr(value)}"
+    elif isinstance(form, list):
+        for index, item in enumerate(value):
+            yield from _flaws(item, form[0], f"{place}[{index}]")
+    elif isinstance(form, dict):
+        for key, inner in form.items():
+            field = f"{place}.{key}".lstrip(".")
+            yield from _flaws(value[key], inner, field) if key in value else [f"{field} is missing"]
 
 
 def read(path: Path) -> Document:
@@ -21,8 +58,10 @@ def read(path: Path) -> Document:
     version = document.get("format_version") if isinstance(document, dict) else None
     if version not in (None, FORMAT_VERSION):
         raise ValueError(f"{path} has format version {version}; only {FORMAT_VERSION} is known")
-    if version is None or not document.keys() >= _KEYS:
+    if version is None or not document.keys() >= _DOCUMENT.keys():
         raise ValueError(f"{path} holds no benchmark results")
+    if flaw := next(_flaws(document, _DOCUMENT, ""), None):
+        raise ValueError(f"{path} is damaged: {flaw}")
     return document
 
 

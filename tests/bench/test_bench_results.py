@@ -119,6 +119,37 @@ def test_other_files_are_refused(text, message, tmp_path):
         documents.read(tmp_path / "file")
 
 
+def test_show_names_the_file_and_the_place_of_a_damaged_row(tmp_path):
+    (row,) = VERSION_1["rows"]
+    damaged = {key: value for key, value in row.items() if key != "cells"}
+    save(tmp_path, good=VERSION_1, bad={**VERSION_1, "rows": [row, damaged]})
+    shown = python(BENCH / "run.py", "--show", "good.json", "bad.json", cwd=tmp_path)
+    assert shown.returncode == 2
+    assert "bad.json is damaged: rows[1].cells is missing" in shown.stderr
+
+
+def damaged_copies(value):
+    """Yield `value` with each of its parts in turn left out, or replaced by one of another type."""
+    yield from (None, "x", 1.5, [], [None], {})
+    if isinstance(value, dict):
+        for key in value:
+            yield {name: part for name, part in value.items() if name != key}
+            yield from ({**value, key: part} for part in damaged_copies(value[key]))
+    elif isinstance(value, list):
+        yield from ([part, *value[1:]] for part in damaged_copies(value[0]))
+
+
+def test_whatever_is_damaged_a_file_is_shown_or_refused_by_name(tmp_path):
+    for document in damaged_copies(VERSION_1):
+        save(tmp_path, results=document)
+        try:
+            found = documents.read(tmp_path / "results.json")
+        except ValueError as error:
+            assert "results.json" in str(error)
+        else:
+            assert table.render(documents.merge(found, found, [])).endswith(" s")
+
+
 def test_a_pattern_picks_the_small_sizes():
     (rows,) = select(Settings(), ["sweep_2cpus_up*kib"]).values()
     sizes = (4, 16, 36, 64, 196, 256)
