@@ -8,6 +8,7 @@ import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader, LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
+from cudamem.buffers.interop.tensors import is_dense, require_storage
 from cudamem.buffers.items import dtype_name
 from cudamem.io.arrays import native_dtype
 from cudamem.io.casting import can_cast
@@ -15,6 +16,9 @@ from cudamem.io.formats import pytorch, zips
 from cudamem.io.formats.files import File, Stored
 from cudamem.io.reading import Read, read_all
 from cudamem.io.targets import open_target
+from cudamem.io.trees import blaming
+
+_DEVICES = ("cpu", "cuda")
 
 
 class _Piece(NamedTuple):
@@ -97,6 +101,9 @@ def _load(pieces: list[_Piece], planner: LoadPlanner) -> None:
                 f"{stored.shape}"
             )
         if (target := _target(tensor, stored)) is None:
+            if tensor.device.type in _DEVICES and is_dense(tensor):
+                with blaming(repr(item.dest_index.fqn)):
+                    require_storage(tensor)  # `copy_` would crash
             left.append((tensor, file, stored))
         else:  # of tied weights, the last is read
             place = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
@@ -110,7 +117,7 @@ def _load(pieces: list[_Piece], planner: LoadPlanner) -> None:
 
 def _target(tensor: torch.Tensor, stored: Stored) -> Any:
     """Return a tensor's memory, or None if it takes `copy_` to put these values there."""
-    if type(tensor) is not torch.Tensor or tensor.device.type not in ("cpu", "cuda"):
+    if type(tensor) is not torch.Tensor or tensor.device.type not in _DEVICES:
         return None
     try:
         target = open_target(tensor, None).array

@@ -236,6 +236,17 @@ class TestReader:
         dcp.load(state, storage_reader=Reader(tmp_path, registry), no_dist=True)
         assert state["a"].tolist() == [1, 1] and Marked.asked == 1
 
+    @pytest.mark.parametrize("device", DEVICES)
+    def test_a_freed_tensor_is_named_before_anything_is_written(self, tmp_path, device):
+        if device == "cuda":
+            torch_on_gpu()
+        dcp.save({"a": torch.ones(2), "b": torch.ones(2)}, checkpoint_id=tmp_path, no_dist=True)
+        state = {name: torch.zeros(2, device=device) for name in "ab"}
+        state["b"].untyped_storage().resize_(0)
+        with pytest.raises(dcp.CheckpointException, match="'b': .*its memory has been freed"):
+            load(state, tmp_path)
+        assert not state["a"].any()
+
     def test_a_cut_file_is_named_before_anything_is_written(self, tmp_path):
         dcp.save({"a": torch.ones(2), "b": torch.ones(2)}, checkpoint_id=tmp_path, no_dist=True)
         (file,) = tmp_path.glob("*.distcp")

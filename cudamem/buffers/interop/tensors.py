@@ -26,12 +26,13 @@ def untracked(source: Any) -> Any:
 def resolved(source: Any) -> Any:
     """Like `untracked`, for a reader: a lazy negation or conjugation is carried out, in a copy."""
     if is_tensor(source) and (source.is_conj() or source.is_neg()) and is_dense(source):
-        _require_storage(source)
+        require_storage(source)
         return source.detach().resolve_conj().resolve_neg()
     return untracked(source)
 
 
-def _require_storage(tensor: Any) -> None:
+def require_storage(tensor: Any) -> None:
+    """Raise ValueError unless a dense tensor's storage holds all its items."""
     if not tensor.numel():
         return
     try:
@@ -65,7 +66,7 @@ def plain(source: Any) -> Any:
             "this tensor is a lazily conjugated or negated view, so its bytes are not its values; "
             "call resolve_conj().resolve_neg() on it first"
         )
-    _require_storage(source)
+    require_storage(source)
     return source if source.requires_grad else source.detach()
 
 
