@@ -12,6 +12,7 @@ import enum
 import gc
 import inspect
 import os
+import pickle
 import re
 import sys
 from collections.abc import Generator, Iterator, Mapping
@@ -446,6 +447,10 @@ def _calls_of(cls):
             yield Call(cls, name, "method", _parameters(member, skip=1))
 
 
+def function_call(function, **variant):
+    return Call(None, function.__name__, "function", _parameters(function), function, variant)
+
+
 @cache
 def public_calls():
     found = [getattr(m, name) for m in (cm, cm.data, cm.testing) for name in m.__all__]
@@ -456,7 +461,7 @@ def public_calls():
                 raise LookupError(f"add a way to make a {each.__name__} to SPECIMENS")
             calls += _calls_of(each)
         elif callable(each):
-            calls.append(Call(None, each.__name__, "function", _parameters(each), each))
+            calls.append(function_call(each))
     calls += [call._replace(variant=each) for call in calls for each in VARIANTS.get(str(call), ())]
     # Users never call the constructor of a class that is not exported.
     return [c for c in calls if c.owner in (None, *found) or c.name not in ("", "__init__")]
@@ -496,7 +501,7 @@ def complaint(error):
         fine = re.search("not writable|no setter|can't set|cannot assign|only a mapped", text)
     else:
         kinds = TypeError, ValueError, RuntimeError, OSError, MemoryError, IndexError, KeyError
-        kinds += BufferError, OverflowError, ImportError, StopIteration
+        kinds += BufferError, OverflowError, ImportError, StopIteration, pickle.PicklingError
         fine = isinstance(error, kinds) and not isinstance(error, RecursionError)
     return None if fine else f"{type(error).__name__}: {text[:200]}"
 

@@ -37,6 +37,7 @@ from support.buffers import Foreign
 
 RAW = {"stream", "event_or_stream", "handle", "ptr", "dst", "src", "obj"}
 DESTRUCTIVE = {"Device.reset", "crash"}
+SIMULATOR = {"CUDAMEM_DRIVER": "sim", "CUDAMEM_SIM_DEVICES": "2", "CUDAMEM_SIM_MEMORY": "1GiB"}
 
 
 class Deliberate(Exception):
@@ -100,7 +101,7 @@ def _blank(cls):
     return cls.__new__(cls)
 
 
-def _bad_values():
+def bad_values():
     """By name, each as a function of a World and the good value that it replaces."""
     plain = [None, True, -1, 0, 3, 2**31, 2**32 + 1, 2**62, 2**63, 2**64, -(2**63) - 1, 10**30]
     plain += [1.5, float("nan"), float("inf"), 1j, "", "x", "a\0b", "\ud800", "9" * 5000, "1EiB"]
@@ -271,23 +272,27 @@ def harmless_calls():
     return [call for call in public_calls() if str(call) not in DESTRUCTIVE]
 
 
+def spoil_arguments(trial, calls, bad):
+    # Without good calls that work, the bad ones would stop at the first check.
+    idle = [c for c in calls if c.receivers and not trial.worked[str(c), id(c.variant)]]
+    if len(set(map(str, idle))) > len(calls) // 8 or any(call.variant for call in idle):
+        trial.report(f"these never work: {sorted(f'{c} {list(c.variant)}' for c in idle)}")
+    for call in calls:
+        names = list(call.variant) or [each.name for each in call.parameters]
+        # A call that refuses good arguments, as a second `__init__` does, has one way to go.
+        for name in names if call.is_possible and call.name != "__init__" else ():
+            for kind in filter(lambda _: trial.chosen(), bad):
+                kinds = {name: kind}
+                if trial.random.random() < 0.15:
+                    kinds.setdefault(trial.random.choice(names), trial.random.choice([*bad]))
+                spoil = {name: bad[kind] for name, kind in kinds.items()}
+                trial.run(call, trial.random.choice(call.receivers), kinds, spoil=spoil)
+
+
 def arguments(trial):
-    calls, bad = harmless_calls(), _bad_values()
+    calls, bad = harmless_calls(), bad_values()
     with trial.watching_for_leaks(calls):
-        # Without good calls that work, the bad ones would stop at the first check.
-        idle = [c for c in calls if c.receivers and not trial.worked[str(c), id(c.variant)]]
-        if len(set(map(str, idle))) > len(calls) // 8 or any(call.variant for call in idle):
-            trial.report(f"these never work: {sorted(f'{c} {list(c.variant)}' for c in idle)}")
-        for call in calls:
-            names = list(call.variant) or [each.name for each in call.parameters]
-            # A call that refuses good arguments, as a second `__init__` does, has one way to go.
-            for name in names if call.is_possible and call.name != "__init__" else ():
-                for kind in filter(lambda _: trial.chosen(), bad):
-                    kinds = {name: kind}
-                    if trial.random.random() < 0.15:
-                        kinds.setdefault(trial.random.choice(names), trial.random.choice([*bad]))
-                    spoil = {name: bad[kind] for name, kind in kinds.items()}
-                    trial.run(call, trial.random.choice(call.receivers), kinds, spoil=spoil)
+        spoil_arguments(trial, calls, bad)
 
 
 def receivers(trial):
@@ -359,23 +364,27 @@ def _half_made(cls):
     return made
 
 
+def call_at_bad_moments(trial, calls):
+    moments = _in_a_capture, _in_a_host_function, _while_the_pool_sleeps, _in_a_forked_child
+    for call in calls:
+        for setting in moments if trial.chosen() else moments[:-1]:  # forking is slow
+            for make in filter(lambda _: trial.chosen(), call.receivers):
+                try:
+                    trial.run(call, make, setting.__name__, setting=setting)
+                except (cm.CudaError, ChildProcessError) as error:
+                    trial.report(f"then {error}")
+
+
 def settings(trial):
     """Good calls at bad moments."""
-    moments = _in_a_capture, _in_a_host_function, _while_the_pool_sleeps, _in_a_forked_child
     calls = [call for call in harmless_calls() if call.is_possible]
     with trial.watching_for_leaks(calls):
-        for call in calls:
-            for setting in moments if trial.chosen() else moments[:-1]:  # forking is slow
-                for make in filter(lambda _: trial.chosen(), call.receivers):
-                    try:
-                        trial.run(call, make, setting.__name__, setting=setting)
-                    except (cm.CudaError, ChildProcessError) as error:
-                        trial.report(f"then {error}")
+        call_at_bad_moments(trial, calls)
 
 
-def resets(trial):
+def resets(trial, calls=None):
     """Every call, with a receiver and arguments that were made before a reset."""
-    for call in public_calls():
+    for call in calls or public_calls():
         raw = call.name in ("borrow", "adopt")  # nothing tells that a handle is stale
         for make in () if raw else filter(lambda _: trial.chosen(), call.receivers):
             trial.run(call, make, "after a reset", setting=_after_a_reset)
@@ -389,26 +398,34 @@ def resets(trial):
         trial.report(race)
 
 
+def sample(share):
+    """Return the seed and the share of mistakes to try, which the environment may override."""
+    return os.environ.get("CUDAMEM_TEST_SEED", 0), os.environ.get("CUDAMEM_TEST_SHARE", share)
+
+
+def last_call(folder):
+    return (folder / "doing").read_text().strip() if (folder / "doing").exists() else "setup"
+
+
 def findings(module, part, share, folder):
     """Run a part in a new process, and return what it found, or the call that it died in."""
-    share = os.environ.get("CUDAMEM_TEST_SHARE", share)
-    seed = os.environ.get("CUDAMEM_TEST_SEED", 0)
-    simulator = {"DRIVER": "sim", "SIM_DEVICES": 2, "SIM_MEMORY": "1GiB"}
-    env = {f"CUDAMEM_{name}": value for name, value in simulator.items()}
-    done = run_python("-m", module, part, seed, share, folder, timeout=None, **env)
+    done = run_python("-m", module, part, *sample(share), folder, timeout=None, **SIMULATOR)
     if done.returncode or done.stderr:
-        doing = (folder / "doing").read_text().strip() if (folder / "doing").exists() else "setup"
-        return f"{done.stdout}status {done.returncode} in {doing}\n{done.stderr}"
+        return f"{done.stdout}status {done.returncode} in {last_call(folder)}\n{done.stderr}"
     return done.stdout
+
+
+def run_part(part, seed, share, folder):
+    Path(folder, "work").mkdir()  # so that even a path's parent is ours
+    os.chdir(Path(folder, "work"))
+    part(Trial(int(seed), float(share)))
+    faulthandler.cancel_dump_traceback_later()
 
 
 def main(*parts):
     faulthandler.enable()
-    part, seed, share, folder = sys.argv[1:]
-    Path(folder, "work").mkdir()  # so that even a path's parent is ours
-    os.chdir(Path(folder, "work"))
-    {each.__name__: each for each in parts}[part](Trial(int(seed), float(share)))
-    faulthandler.cancel_dump_traceback_later()
+    part, *rest = sys.argv[1:]
+    run_part({each.__name__: each for each in parts}[part], *rest)
 
 
 if __name__ == "__main__":
