@@ -1,6 +1,7 @@
 """Misuses the calls that need PyTorch, as misuse.py does the others."""
 
 import contextlib
+import logging
 import os
 import sys
 import traceback
@@ -115,6 +116,7 @@ def _everything(trial: misuse.Trial) -> None:
 
 def main(seed: int | str, share: float | str, folder: Path) -> None:
     """Print what is found to stderr, which is what `in_a_child` returns."""
+    logging.disable(logging.WARNING)  # PyTorch logs a folder that has no checkpoint
     warnings.resetwarnings()
     warnings.filterwarnings("ignore", category=UserWarning, module=f"torch|{__name__}")
     with contextlib.redirect_stdout(sys.stderr):
