@@ -10,6 +10,7 @@ from cudamem.buffers.host cimport HostSide, host_side
 from cudamem.buffers.items cimport ItemType, item_type
 from cudamem.buffers.operation cimport (
     Operation,
+    after_queueing,
     begin,
     choose_stream,
     end,
@@ -46,7 +47,7 @@ import numpy as np
 @cython.internal
 @cython.no_gc
 cdef class FileWrite:
-    """A write to one buffer that is over by the time it ends, and so need not be tracked."""
+    """A write to one buffer. Unless it fails, it is over when it ends, and need not be tracked."""
 
     cdef Operation op
     cdef Buffer buf
@@ -63,6 +64,13 @@ cdef class FileWrite:
             with nogil:
                 status = wait_for_conflicts(&self.op)
         return check(status, "ordering a read after a buffer's queued work")
+
+    cdef void note_failure(self) noexcept:
+        """The wait for its transfers may be what failed, so they may still be queued."""
+        self.op.done.timeline = self.op.timeline
+        with nogil:
+            self.op.entered = enter_context(self.op.timeline.context)
+            after_queueing(&self.op)
 
     cdef void end_write(self) noexcept:
         if self.buf is not None:
@@ -130,7 +138,12 @@ cdef int _read(
             if nbytes:
                 total += nbytes
                 read.extents.push_back(Extent(total, nbytes, offset, address))
-        return _run(&read, path, progress) if total else 0
+        try:
+            return _run(&read, path, progress) if total else 0
+        except BaseException:
+            for write in writes:
+                write.note_failure()
+            raise
     finally:
         for write in writes:
             write.end_write()

@@ -81,7 +81,7 @@ def staging_a_distributed_checkpoint(kit: Kit) -> None:
 def loading_a_distributed_checkpoint(kit: Kit) -> Iterator[None]:
     save_once("reversed", VALUES.flip(0))
     yield
-    with as_tensor(kit.buf, kit.second) as tensor, one_rank():
+    with as_tensor(kit.buf, kit.first) as tensor, one_rank():
         dcp.load({"x": tensor}, storage_reader=Reader("reversed"))
     same(kit.buf, SMALL[::-1])
 
