@@ -54,7 +54,9 @@ class _Loop(Iterator[Any]):
             self.producer.stop()
 
     def __next__(self) -> Any:
-        return self.producer.take()
+        for batch in self.producer:  # an interrupt could follow a call
+            return batch
+        raise StopIteration
 
 
 class Prefetcher:
@@ -88,7 +90,9 @@ class Prefetcher:
     def __next__(self) -> Any:
         source = self._source()
         loop = self._own = self._own or self._begin(source)
-        return loop.producer.take()
+        for batch in loop.producer:  # as in `_Loop`
+            return batch
+        raise StopIteration
 
     def _source(self) -> Any:
         if self._iterable is None:

@@ -1,7 +1,8 @@
 """The thread behind one loop of `prefetch`, and the hand-over of what it has uploaded.
 
 Python raises KeyboardInterrupt only as a function begins, after a call into C, and at the end of
-a loop. So the consumer takes no lock, and each of its steps is either repeatable or undone.
+a loop. So the consumer takes no lock, and each of its steps is either repeatable or undone. Python
+3.10 also raises it after any other call, so a batch is passed on by `for`, and never by `next`.
 """
 
 import queue
@@ -91,8 +92,14 @@ class _Entry:
         leaves = [output.deliver(x) if isinstance(x, Upload) else x for x in self._leaves]
         return self._build(iter(leaves))
 
+    def is_ended_by(self, error: BaseException) -> bool:
+        """Return whether this is its own error, or its second failure. An interrupt is neither."""
+        ended = error is self.error or (self.failed and isinstance(error, Exception))
+        self.failed |= isinstance(error, Exception)
+        return ended
 
-class Producer:
+
+class Producer(Iterator[Any]):
     """Pulls batches and uploads them, while there are fewer than `depth` waiting.
 
     Its thread ends at an error, and another starts if the loop goes on. A batch that fails, in its
@@ -122,6 +129,7 @@ class Producer:
         self._stopping = self._ended = self._pulling = False
         self._again: list[_Pulled] = []
         self._ready: deque[_Entry] = deque()
+        self._by_thread = threading.local()
         self._room, self._news = _Bell(), _Bell()
         self._claiming = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -204,36 +212,33 @@ class Producer:
                 start_new_thread(self._start, (turn,))
             self._news.wait()
 
-    def take(self) -> Any:
+    def __next__(self) -> Any:
         """Return the next batch. Whatever interrupts this, the batch is still next."""
-        ready, entry = self._ready, None
+        # It outlives the call, because Python 3.10 can interrupt the handler below too.
+        hand: list[_Entry] = vars(self._by_thread).setdefault("hand", [])
         self._scope = current_scope(self._ordinal)
         try:
-            while entry is None:
+            while not hand:
                 self._await_entry()
                 # Another thread may get there first. After a plain call of popleft, an interrupt
                 # would find the entry nowhere.
                 with suppress(IndexError):
-                    [entry] = map(deque.popleft, [ready])
+                    hand.extend(map(deque.popleft, [self._ready]))
             self._room.ring()
-            if ready:
+            if self._ready:
                 self._news.ring()  # for any other thread that waits
-            if entry.error is not None:
-                raise entry.error
-            batch = entry.deliver(self._output)
-            self.state = entry.state  # no call follows, so nothing can interrupt
+            if hand[0].error is not None:
+                raise hand[0].error
+            batch = hand[0].deliver(self._output)
+            self.state = hand[0].state  # no call follows, so nothing can interrupt
+            del hand[0]
             return batch
-        except Exception as error:
-            if entry is not None and error is not entry.error and not entry.failed:
-                entry.failed = True
-                ready.appendleft(entry)
-            raise
         except BaseException as error:
-            if entry is not None and error is not entry.error:
-                ready.appendleft(entry)
+            if hand and hand[0].is_ended_by(error):
+                hand.clear()
+            elif hand:
+                self._ready.extendleft(map(list.pop, [hand]))
             raise
-        finally:
-            entry = None  # or its error's traceback would keep it alive
 
     def pause(self) -> None:
         """Get the thread out of the iterable, unless its loop goes on and that takes too long."""
