@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import MIB, rawcuda
+from support import FREE_THREADED, MIB, rawcuda
 from support.driver import RawMemory
 
 import cudamem as cm
@@ -303,6 +303,8 @@ class TestTheCaptureSurvives:
         with library.capture():
             library.compute(pool.allocate(SIZE, library.stream), 5)
             disturb(pool, other)
+        if FREE_THREADED:  # there, an owner outlasts the capture
+            other.synchronize()
         assert freed == [rawcuda.Status.SUCCESS]
         assert library.replay() == {5}
 

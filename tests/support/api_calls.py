@@ -31,7 +31,7 @@ import cudamem as cm
 from cudamem.data.base import Subset
 from cudamem.data.prefetching import Prefetcher, StatefulPrefetcher
 from cudamem.runtime.spare_streams import drop_spares
-from support import MIB, rawcuda
+from support import FREE_THREADED, MIB, rawcuda
 from support.buffers import Foreign, whole_pages
 from support.files import release_snapshots
 from support.kernels import HEADER, ONE, entry
@@ -125,7 +125,7 @@ class World:
         return pool
 
     def borrowed_device(self):
-        device = cm.Device.borrow(self.fixed.context)
+        device = cm.Device.borrow(self.fixed.context, self.fixed if FREE_THREADED else None)
         self.own(cm.DeviceBuffer.zeros(N, stream=self.own(cm.Stream(device))))
         return device
 
