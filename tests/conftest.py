@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import ROOT, rawcuda
+from support import FREE_THREADED, ROOT, rawcuda
 
 # `python -m pytest` puts the clone on the path, where the unbuilt source hides the package.
 sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
@@ -88,7 +88,10 @@ def pytest_runtest_protocol(item):
 def pytest_runtest_teardown(item):
     yield
     item.funcargs = {}
-    if _leftovers() != item.blocks_before:
+    # Without a GIL, what a collection drops may be another thread's to free, or the next one's.
+    for _ in range(5 if FREE_THREADED else 1):
+        if _leftovers() == item.blocks_before:
+            break
         gc.collect()
     left = _leftovers()
     races = cm.testing.races() if SIMULATED else []
