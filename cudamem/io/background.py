@@ -113,9 +113,9 @@ def _at_exit() -> None:
 
 
 def _forget_parents_saves() -> None:
-    global _starting
-    _starting = threading.RLock()
-    _pending.clear()
+    # Without a GIL, a container has a lock too, which a thread of the parent may have held.
+    global _starting, _pending, _joined
+    _starting, _pending, _joined = threading.RLock(), {}, weakref.WeakSet()
 
 
 os.register_at_fork(after_in_child=_forget_parents_saves)
