@@ -36,9 +36,10 @@ class TestOnOurThreads:
                 if FREE_THREADED:  # the destructor would run on this thread, so it is put off
                     time.sleep(MOMENT)
                 else:
-                    eventually(lambda: freed)
+                    assert eventually(lambda: freed)
             graph.destroy()
-            eventually(lambda: cm.Device().synchronize() or finish_drops() or freed)
+            if FREE_THREADED:
+                eventually(lambda: cm.Device().synchronize() or finish_drops() or freed)
             assert freed == [Status.SUCCESS]
 
         return capture
