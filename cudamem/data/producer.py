@@ -92,8 +92,8 @@ class _Entry:
         leaves = [output.deliver(x) if isinstance(x, Upload) else x for x in self._leaves]
         return self._build(iter(leaves))
 
-    def is_ended_by(self, error: BaseException) -> bool:
-        """Return whether this is its own error, or its second failure. An interrupt is neither."""
+    def note_failure(self, error: BaseException) -> bool:
+        """Return whether to give up: at its own error or a second failure, never an interrupt."""
         ended = error is self.error or (self.failed and isinstance(error, Exception))
         self.failed |= isinstance(error, Exception)
         return ended
@@ -214,30 +214,30 @@ class Producer(Iterator[Any]):
 
     def __next__(self) -> Any:
         """Return the next batch. Whatever interrupts this, the batch is still next."""
-        # It outlives the call, because Python 3.10 can interrupt the handler below too.
-        hand: list[_Entry] = vars(self._by_thread).setdefault("hand", [])
+        # The entry is kept beyond this call, since Python 3.10 can interrupt the handler below too.
+        taken: list[_Entry] = vars(self._by_thread).setdefault("taken", [])
         self._scope = current_scope(self._ordinal)
         try:
-            while not hand:
+            while not taken:
                 self._await_entry()
                 # Another thread may get there first. After a plain call of popleft, an interrupt
                 # would find the entry nowhere.
                 with suppress(IndexError):
-                    hand.extend(map(deque.popleft, [self._ready]))
+                    taken.extend(map(deque.popleft, [self._ready]))
             self._room.ring()
             if self._ready:
                 self._news.ring()  # for any other thread that waits
-            if hand[0].error is not None:
-                raise hand[0].error
-            batch = hand[0].deliver(self._output)
-            self.state = hand[0].state  # no call follows, so nothing can interrupt
-            del hand[0]
+            if taken[0].error is not None:
+                raise taken[0].error
+            batch = taken[0].deliver(self._output)
+            self.state = taken[0].state  # no call follows, so nothing can interrupt
+            del taken[0]
             return batch
         except BaseException as error:
-            if hand and hand[0].is_ended_by(error):
-                hand.clear()
-            elif hand:
-                self._ready.extendleft(map(list.pop, [hand]))
+            if taken and taken[0].note_failure(error):
+                taken.clear()
+            elif taken:
+                self._ready.extendleft(map(list.pop, [taken]))
             raise
 
     def pause(self) -> None:

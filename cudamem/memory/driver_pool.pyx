@@ -183,7 +183,10 @@ cdef int _keep_until_finished(DriverPool* pool, object owner) except -1:
 @cython.internal
 @cython.no_gc_clear
 cdef class PoolReference:
-    """A DriverMemPool's destructor. Weak references would still reach it in one of its own."""
+    """Retires the driver's pool when its DriverMemPool is dropped.
+
+    A `__dealloc__` of that subclass would run before its weak references are cleared.
+    """
 
     cdef DriverPool* pool
     cdef object owner

@@ -56,7 +56,7 @@ def _is_waiting(frame: FrameType) -> bool:
 
 
 def _has_no_timeout(frame: FrameType) -> bool:
-    """The line tells. Without a GIL, reading another thread's variables can crash."""
+    """Judge by the source line: without a GIL, reading another thread's variables can crash."""
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
     return line.strip() == "waiter.acquire()"
 
