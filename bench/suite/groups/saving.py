@@ -28,6 +28,7 @@ _OURS = "cudamem-torch"
 _ASYNC_ROWS = ("save_async", "save_async_first", "save_async_no_room", "save_async_steps")
 
 _State = dict[str, Any]
+_Save = Callable[[_State, Path], None]
 
 
 class _Round(NamedTuple):
@@ -54,6 +55,15 @@ def cases(library: Library, settings: Settings) -> Iterator[Case]:
     """Yield the cases, all of which belong to cudamem with PyTorch."""
     if library.name == _OURS:
         yield Case(("save",), partial(_durable, settings))
+        others: dict[tuple[str, str, Role], _Save] = {
+            (_OURS, "DCP Writer", "shown"): partial(_dcp_save, ours=True),
+            ("torch", "save", "peer"): _torch_save,
+            ("torch", f"DCP, {_DISK_THREADS} threads", "peer"): partial(_dcp_save, ours=False),
+        }
+        if importlib.util.find_spec("safetensors") is not None:
+            others["safetensors", "", "peer"] = _safetensors_save
+        for way, save in others.items():  # together they could outlast a case's time limit
+            yield Case(("save",), partial(_once, way, save, settings), *way[1:])
         yield Case(_ASYNC_ROWS, partial(_tuned_dcp, settings), "DCP", "peer")
         yield Case(_ASYNC_ROWS, partial(_in_background, settings))  # last, since it installs
 
@@ -103,45 +113,57 @@ def _write_directly(nbytes: int, path: Path) -> None:
         os.close(descriptor)
 
 
-def _synced(save: Callable[[Path], object], path: Path) -> None:
-    save(path)
+def _sync(path: Path) -> None:
     with path.open("rb") as file:
         os.fsync(file.fileno())
 
 
-def _durable(settings: Settings) -> Iterator[Cell]:
-    import cudamem as cm
+def _torch_save(state: _State, path: Path) -> None:
     import torch
+
+    torch.save(state, path)
+    _sync(path)
+
+
+def _safetensors_save(state: _State, path: Path) -> None:
+    from safetensors.torch import save_file
+
+    save_file(state["model"], path)
+    _sync(path)
+
+
+def _dcp_save(state: _State, path: Path, *, ours: bool) -> None:
     import torch.distributed.checkpoint as dcp
     from cudamem.adapters.dcp import Writer
 
-    def sharded(writer: Callable[[Path], object], path: Path) -> None:
-        dcp.save(state, storage_writer=writer(path), no_dist=True)
-
     warnings.filterwarnings("ignore", "torch.distributed is")
-    state, nbytes, path = _state(settings), settings.size(4 * GIB), settings.scratch / "saved"
-    stock = partial(dcp.FileSystemWriter, thread_count=_DISK_THREADS)
-    ways: dict[tuple[str, str, Role], Callable[[Path], object]] = {
-        (_OURS, "", "subject"): partial(cm.save, tree=state),
-        ("write", f"O_DIRECT, {_DISK_THREADS} threads", "limit"): partial(_write_directly, nbytes),
-        (_OURS, "DCP Writer", "shown"): partial(sharded, Writer),
-        ("torch", "save", "peer"): partial(_synced, partial(torch.save, state)),
-        ("torch", f"DCP, {_DISK_THREADS} threads", "peer"): partial(sharded, stock),
-    }
-    if importlib.util.find_spec("safetensors") is not None:
-        from safetensors.torch import save_file
+    writer = Writer(path) if ours else dcp.FileSystemWriter(path, thread_count=_DISK_THREADS)
+    dcp.save(state, storage_writer=writer, no_dist=True)
 
-        ways["safetensors", "", "peer"] = partial(_synced, partial(save_file, state["model"]))
-    seconds: dict[tuple[str, str, Role], list[float]] = {way: [] for way in ways}
+
+def _durable(settings: Settings) -> Iterator[Cell]:
+    import cudamem as cm
+
+    state, nbytes, path = _state(settings), settings.size(4 * GIB), settings.scratch / "saved"
+    ours, disk = [], []
     for turn in range(3):
-        for way, save in ways.items():
-            if turn == 0 or way[2] in ("subject", "limit"):  # a peer takes many seconds
-                seconds[way].append(function_timer(partial(save, path))())
-                if turn == 0 and way[2] == "subject":
-                    _check(path, state)
-                _remove(path)
-    for way, samples in seconds.items():
-        yield Cell("save", *way, rates(nbytes, samples))
+        ours.append(function_timer(partial(cm.save, path, state))())
+        if turn == 0:
+            _check(path, state)
+        _remove(path)
+        disk.append(function_timer(partial(_write_directly, nbytes, path))())
+        _remove(path)
+    yield Cell("save", _OURS, "", "subject", rates(nbytes, ours))
+    yield Cell("save", "write", f"O_DIRECT, {_DISK_THREADS} threads", "limit", rates(nbytes, disk))
+
+
+def _once(way: tuple[str, str, Role], save: _Save, settings: Settings) -> Iterator[Cell]:
+    import torch.distributed.checkpoint  # noqa: F401 (so that the import is not timed)
+
+    path = settings.scratch / f"saved by {way[0]} {way[1]}"
+    seconds = function_timer(partial(save, _state(settings), path))()
+    _remove(path)
+    yield Cell("save", *way, rates(settings.size(4 * GIB), [seconds]))
 
 
 class _Training:
