@@ -15,6 +15,7 @@ from cudamem.data.ordering import Ordering, Shuffle
 from cudamem.data.pipeline import Pipeline
 from cudamem.data.reading import Reading
 from cudamem.data.sampling import Schedule, find_place, parse_count, parse_place
+from cudamem.driver.runtime_lock import fork_safe
 from cudamem.io.outputs import Output, OutputName
 from cudamem.memory.pool import MemPool
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 STATE_VERSIONS = 1, 2  # the second adds `order`, and is written only where that is needed
 
-_loaders: "weakref.WeakSet[Loader]" = weakref.WeakSet()
+_loaders: "weakref.WeakSet[Loader]" = fork_safe(weakref.WeakSet())
 
 
 def _unlock_all() -> None:

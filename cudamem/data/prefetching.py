@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, TypeAlias, overl
 
 from cudamem.data.producer import CLOSED, Producer
 from cudamem.data.sampling import parse_count
+from cudamem.driver.runtime_lock import fork_safe
 from cudamem.io.outputs import Output, OutputName
 from cudamem.memory.pool import MemPool
 from cudamem.runtime.stream import Stream
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from cudamem.runtime.stream import _StreamLike
 
 _Producers: TypeAlias = "set[weakref.ref[Producer]]"
-_producers: _Producers = set()
+_producers: _Producers = fork_safe(set())
 _STATE_METHODS = "state_dict", "load_state_dict"
 
 

@@ -6,5 +6,6 @@ py.install_sources(
   '__init__.py',
   'errors.py',
   'loader.pyi',
+  'runtime_lock.pyi',
   subdir: 'cudamem/driver',
 )

@@ -10,6 +10,7 @@ from concurrent.futures import CancelledError, Future, wait
 from contextlib import nullcontext
 from functools import partial
 
+from cudamem.driver.runtime_lock import fork_safe
 from cudamem.io.atomic import Write, write_atomically
 from cudamem.io.contents import Contents
 from cudamem.io.snapshots import Snapshot
@@ -19,8 +20,8 @@ from cudamem.runtime.callbacks.futures import Completion, report_unretrieved
 MAX_IN_FLIGHT = 2
 
 _starting = threading.RLock()
-_pending: dict[Future[None], str] = {}  # oldest first, with each one's real path
-_joined: weakref.WeakSet[Future[None]] = weakref.WeakSet()  # exit waits for their threads
+_pending: dict[Future[None], str] = fork_safe({})  # oldest first, with each one's real path
+_joined = fork_safe(weakref.WeakSet[Future[None]]())  # exit waits for their threads
 _exiting = threading.Event()  # that wait is over
 
 
@@ -113,9 +114,9 @@ def _at_exit() -> None:
 
 
 def _forget_parents_saves() -> None:
-    # Without a GIL, a container has a lock too, which a thread of the parent may have held.
-    global _starting, _pending, _joined
-    _starting, _pending, _joined = threading.RLock(), {}, weakref.WeakSet()
+    global _starting
+    _starting = threading.RLock()
+    _pending.clear()
 
 
 os.register_at_fork(after_in_child=_forget_parents_saves)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor
 
+from cudamem.driver.runtime_lock import fork_safe
 from cudamem.io.arrays import await_downloads
 from cudamem.io.contents import readable
 from cudamem.io.gpu_views import Array
@@ -49,7 +50,7 @@ class _Staged(UserDict[str, Any]):
 
 
 # The latest of each thread that has staged one, by its identifier.
-_in_flight: "weakref.WeakValueDictionary[int, _Staged]" = weakref.WeakValueDictionary()
+_in_flight: "weakref.WeakValueDictionary[int, _Staged]" = fork_safe(weakref.WeakValueDictionary())
 
 
 def note_handover() -> None:

@@ -24,6 +24,7 @@ from torch.distributed.checkpoint import (
 )
 from torch.distributed.checkpoint.storage import WriteResult
 
+from cudamem.driver.runtime_lock import fork_safe
 from cudamem.io import dcp_staging
 from cudamem.io.atomic import write_atomically
 from cudamem.io.contents import readable
@@ -34,7 +35,7 @@ from cudamem.io.writing import write_arrays
 _numbers = itertools.count(1)
 # Its number, its job's tag, and the files that were there when it began.
 _this_save = threading.local()
-_latest: dict[str, int] = {}  # the number of the save that each metadata file is from
+_latest: dict[str, int] = fork_safe({})  # the number of the save that each metadata file is from
 _finishing = threading.Lock()
 _METADATA = re.compile(r"(__\d+)?\.metadata")  # of all ranks, or of one
 

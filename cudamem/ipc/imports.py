@@ -8,6 +8,7 @@ import threading
 from typing import NamedTuple
 from weakref import WeakSet, WeakValueDictionary
 
+from cudamem.driver.runtime_lock import fork_safe
 from cudamem.ipc.links import RemoteLease
 from cudamem.ipc.mappings import (
     AllocationMapping,
@@ -26,8 +27,8 @@ _MAPPINGS: dict[int, type[PageMapping | AllocationMapping | PoolMapping]] = {
 }
 
 _lock = threading.RLock()  # never held while waiting for an exporter
-_mapped: WeakValueDictionary[tuple[bytes, int, int], KeepAlive] = WeakValueDictionary()
-_opened: WeakSet[KeepAlive] = WeakSet()
+_mapped = fork_safe(WeakValueDictionary[tuple[bytes, int, int], KeepAlive]())
+_opened = fork_safe(WeakSet[KeepAlive]())
 
 
 class Import(NamedTuple):

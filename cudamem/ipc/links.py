@@ -16,6 +16,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 
+from cudamem.driver.runtime_lock import fork_safe
 from cudamem.ipc import wire
 from cudamem.ipc.wire import Channel, Description, Grant, Verb
 
@@ -24,7 +25,7 @@ _GONE = (
     "machine or in another network namespace"
 )
 
-_links: "weakref.WeakValueDictionary[bytes, Link]" = weakref.WeakValueDictionary()
+_links: "weakref.WeakValueDictionary[bytes, Link]" = fork_safe(weakref.WeakValueDictionary())
 _numbers = itertools.count(1)
 
 

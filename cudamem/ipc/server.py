@@ -17,6 +17,7 @@ import weakref
 from dataclasses import dataclass, field
 
 from cudamem.buffers.device import DeviceBuffer
+from cudamem.driver.runtime_lock import fork_safe
 from cudamem.ipc import wire
 from cudamem.ipc.exports import Lease
 from cudamem.ipc.wire import Channel, Grant, Verb
@@ -42,8 +43,8 @@ class Server:
         self.address = f"\0cudamem-{os.getpid()}-{os.urandom(12).hex()}".encode()
         self._secret = os.urandom(32)
         self._count = itertools.count(1)
-        self._serials: weakref.WeakKeyDictionary[DeviceBuffer, int] = weakref.WeakKeyDictionary()
-        self._roots: weakref.WeakValueDictionary[int, DeviceBuffer] = weakref.WeakValueDictionary()
+        self._serials = fork_safe(weakref.WeakKeyDictionary[DeviceBuffer, int]())
+        self._roots = fork_safe(weakref.WeakValueDictionary[int, DeviceBuffer]())
         self._peers: dict[int, _Peer] = {}
         self._strangers: dict[int, float] = {}  # their deadlines, earliest first
         self._listener = Channel()

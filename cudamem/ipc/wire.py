@@ -15,6 +15,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from cudamem.driver.errors import CudaError, NotSupportedError, OutOfMemoryError
+from cudamem.driver.runtime_lock import fork_safe
 
 VERSION = 1  # of these messages, and of a pickled handle
 MAGIC = b"cudamem" + bytes([VERSION])
@@ -139,5 +140,5 @@ def _close_inherited() -> None:
         channel.close()
 
 
-_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+_channels: weakref.WeakSet[Channel] = fork_safe(weakref.WeakSet())
 os.register_at_fork(after_in_child=_close_inherited)

@@ -56,6 +56,7 @@ from importlib import import_module
 
 from cudamem.driver.errors import CudaError
 from cudamem.driver.loader import device_count
+from cudamem.driver.runtime_lock import fork_safe
 from cudamem.runtime.enums import DeviceAttribute, DeviceFlags, parse_device_flags
 from cudamem.runtime.host import numa_node
 from cudamem.runtime.options import enum_number, parse_enum, parse_integer
@@ -70,7 +71,7 @@ only_device = None
 cdef mutex* _opening = new mutex()
 cdef list _devices = None
 cdef dict _reset_ordinals = {}  # by the context's handle
-cdef object _borrowed = weakref.WeakValueDictionary()
+cdef object _borrowed = fork_safe(weakref.WeakValueDictionary())
 
 
 @cython.final

@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from cudamem.driver.loader import device_count
+from cudamem.driver.runtime_lock import fork_safe
 from cudamem.runtime.device import Device
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ _RAW_BYTES = 64
 
 # The driver refuses to open a handle in the process that made it, so those are looked up here.
 _THIS_PROCESS = os.urandom(16)
-_exported: "weakref.WeakValueDictionary[int, Event]" = weakref.WeakValueDictionary()
+_exported: "weakref.WeakValueDictionary[int, Event]" = fork_safe(weakref.WeakValueDictionary())
 _exports = iter(range(2**63))
 
 

@@ -37,6 +37,9 @@ class RuntimeLock {
   bool begun_ = false;
 };
 
+// Only for a forked child, before it runs any Python code.
+inline void renew_object_lock(PyObject* object) { object->ob_mutex = {}; }
+
 #else
 
 constexpr bool FREE_THREADED = false;
@@ -46,6 +49,8 @@ struct RuntimeMutex {};
 struct RuntimeLock {
   void operator=(RuntimeMutex*) {}
 };
+
+inline void renew_object_lock(PyObject*) {}
 
 #endif
 

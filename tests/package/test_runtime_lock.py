@@ -26,6 +26,7 @@ UNLOCKED = {
     "buffers/base.pyx": ["_follow_stream"],
     "memory/reclaim.pyx": ["_free_in_python"],
 }
+without_a_gil = pytest.mark.skipif(not FREE_THREADED, reason="Python has a GIL")
 
 
 def unlocked_functions(text):
@@ -44,7 +45,12 @@ def test_every_function_that_python_calls_begins_with_the_lock():
     assert found == UNLOCKED
 
 
-@pytest.mark.skipif(not FREE_THREADED, reason="Python has a GIL")
+@without_a_gil
+def test_a_forked_child_waits_for_no_lock_that_a_table_had_in_its_parent():
+    run_script("from support.faults import processes; processes.fork_with_every_table_locked()")
+
+
+@without_a_gil
 def test_importing_and_using_every_module_leaves_the_gil_off():
     modules = [
         ".".join(path.relative_to(ROOT).with_suffix("").parts) for path in SOURCE.rglob("*.pyx")

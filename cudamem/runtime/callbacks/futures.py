@@ -11,11 +11,12 @@ from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar
 
 from cudamem.driver.loader import driver_version
+from cudamem.driver.runtime_lock import fork_safe
 
 T = TypeVar("T")
 
-waiting: set[int] = set()  # the threads that are blocked on a `Completion`
-_failed: "weakref.WeakValueDictionary[int, Completion[Any]]" = weakref.WeakValueDictionary()
+waiting: set[int] = fork_safe(set())  # the threads that are blocked on a `Completion`
+_failed = fork_safe(weakref.WeakValueDictionary[int, "Completion[Any]"]())
 
 
 def report(error: BaseException, what: str = "a stream callback") -> None:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import wraps
 from typing import Any
 
+from cudamem.driver.runtime_lock import fork_safe
 from cudamem.runtime.sync.capture_probe import after_capture, before_capture, before_capture_end
 
 # By module: the class, and its methods that begin and end a capture.
@@ -16,6 +17,7 @@ _unwrapped = {
     "torch.cuda.graphs": ("CUDAGraph", "capture_begin", "capture_end"),
     "cupy.cuda.stream": ("_BaseStream", "begin_capture", "end_capture"),
 }
+fork_safe(_unwrapped)
 _ENDING = "_cudamem_end_capture"
 
 

@@ -1,6 +1,7 @@
 """Processes that fork or exit while they have one of everything."""
 
 import asyncio
+import ctypes
 import gc
 import itertools
 import os
@@ -9,6 +10,8 @@ import threading
 import time
 import types
 import warnings
+import weakref
+from collections import deque
 
 import numpy as np
 
@@ -19,6 +22,7 @@ from support.buffers import whole_pages
 from support.kernels import ONE, empty_kernel
 
 ROWS = np.arange(64 * KIB).reshape(64, -1)
+WEAK_TABLES = weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary
 
 
 def fork():
@@ -192,6 +196,37 @@ def close_all(own):
     for thing in vars(own).values():
         repr(thing)
         getattr(thing, "close", int)()
+
+
+def fork_with_every_table_locked():
+    """Without a GIL, a container has a lock, which a thread that the child lacks may hold."""
+
+    def each_mutex(function):
+        for table in tables:
+            function(ctypes.c_void_p(id(table) + 10))  # where `ob_mutex` is
+
+    np.save("rows.npy", ROWS)
+    own = everything()
+    cm.save_async("parent", [own.buf]).result()
+    modules = [module for name, module in sys.modules.items() if name.startswith("cudamem.")]
+    variables = {
+        id(value): value
+        for owner in [*modules, sys.modules["cudamem.ipc.server"].server()]
+        for name, value in vars(owner).items()
+        if name.islower() and not name.startswith("__")
+    }.values()
+    weak = [value.data for value in variables if isinstance(value, WEAK_TABLES)]
+    tables = [*weak, *(value for value in variables if isinstance(value, dict | set | deque))]
+    assert len(tables) > len(weak) > 5
+    del variables
+    gc.disable()  # a collection could need one of the locks
+    os.register_at_fork(
+        before=lambda: each_mutex(ctypes.pythonapi.PyMutex_Lock),
+        after_in_parent=lambda: each_mutex(ctypes.pythonapi.PyMutex_Unlock),
+    )
+    for act in (inherit, save_host_arrays, close_all, lambda own: vars(own).clear()):
+        in_a_child(lambda: (act(own), gc.collect()))  # noqa: B023
+    in_a_child(lambda: [table.clear() for table in weak])  # any drop may remove an entry
 
 
 def fork_with_everything():
