@@ -2,6 +2,10 @@
 #pragma once
 
 #include <Python.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
 
 namespace cudamem {
 
@@ -13,7 +17,21 @@ namespace cudamem {
 
 constexpr bool FREE_THREADED = true;
 
-using RuntimeMutex = PyMutex;
+struct RuntimeMutex {
+  alignas(64) PyMutex mutex = {};
+  alignas(64) std::atomic<int> waiting{0};
+
+  // Python's own waiters soon go to sleep, and then every release pays to wake one. These stay
+  // awake for a while, and look less often the more there are, so the holder keeps its cache lines.
+  __attribute__((noinline)) void back_off() {
+    const int others = waiting.fetch_add(1, std::memory_order_relaxed);
+    for (int turns = 1 << std::min(others, 6); turns <= 512; turns *= 2) {
+      for (int turn = 0; turn < turns; ++turn) sched_yield();
+      if (!PyMutex_IsLocked(&mutex)) break;
+    }
+    waiting.fetch_sub(1, std::memory_order_relaxed);
+  }
+};
 
 class RuntimeLock {
  public:
@@ -21,10 +39,14 @@ class RuntimeLock {
   RuntimeLock(const RuntimeLock&) = delete;  // Python keeps the section's address
 
   // Cython declares every local first, and assigns to it afterwards.
-  void operator=(RuntimeMutex* mutex) {
+  void operator=(RuntimeMutex* runtime) {
     // Only one thread still runs, and the mutex may have been handed to one that never will.
     if (Py_IsFinalizing()) return;
-    PyCriticalSection_BeginMutex(&section_, mutex);
+    // A thread in a critical section may be the holder, or be what the holder is waiting for.
+    if (PyMutex_IsLocked(&runtime->mutex) && !PyThreadState_GetUnchecked()->critical_section) {
+      runtime->back_off();
+    }
+    PyCriticalSection_BeginMutex(&section_, &runtime->mutex);
     begun_ = true;
   }
 
