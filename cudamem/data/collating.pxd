@@ -13,6 +13,7 @@ cdef struct Share:  # what one collator makes of one batch
     uint64_t units  # of work: rows, or the items of rows that are large
     uint64_t piece  # units that a thread takes at a time
     uint64_t width
+    bint past_cache  # how rows that need no further work are written
     char* targets[MOST_ARRAYS]
 
 

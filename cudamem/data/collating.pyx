@@ -103,7 +103,7 @@ cdef class Stacking(Collator):
         for index in range(spans.size()):
             span[index].target = target
             target += span[index].count * self.item.size
-        return read_spans(spans, culprit)
+        return read_spans(spans, culprit, share.past_cache)
 
 
 @cython.final
@@ -146,7 +146,7 @@ cdef class Padding(Collator):
             _set_all(ids + count, ids + share.width, self.pad)
             _set_all(mask, mask + count, 1)
             _set_all(mask + count, mask + share.width, 0)
-        return read_spans(spans, culprit)
+        return read_spans(spans, culprit, past_cache=False)
 
 
 @cython.final
@@ -195,7 +195,7 @@ cdef class Packing(Collator):
                 spans[0][slot].target = <char*>(draft + at)
                 at += spans[0][slot].count
             bounds[slot] = first + (at if slot < spans.size() else self.length)
-        cdef int outcome = read_spans(spans, culprit)
+        cdef int outcome = read_spans(spans, culprit, past_cache=False)
         if outcome:
             return outcome
         _set_all(draft + at, draft + self.length, self.pad)

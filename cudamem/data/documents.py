@@ -108,7 +108,7 @@ class Documents(Stored):
         return np.concatenate(ends)
 
     def _cut(self, stored: Column, storage: Storage, scattered: bool) -> Reader:
-        return Ragged(OpenColumn(storage, stored, 0, scattered), self._offsets)
+        return Ragged(OpenColumn(storage, stored, scattered), self._offsets)
 
 
 def _with_own_documents(part: Part) -> Part:

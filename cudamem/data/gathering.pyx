@@ -22,8 +22,6 @@ from cudamem.runtime.units cimport KIB, seconds
 from cudamem.transfer.files cimport guard_freed_memory, guard_maps, reading_error
 
 import os
-from itertools import chain
-from math import prod
 
 cdef enum:
     AT_ONCE = 32 * KIB  # takes less time to gather than to wake a helper
@@ -108,6 +106,7 @@ cdef class Gathering:
         cdef Work work
         cdef Job* job
         cdef list layout
+        cdef object nbytes  # which must not wrap around
         self.job = job = new Job()
         self.storage, self.collators, self.layouts, self.nbytes = storage, collators, [], 0
         for first, count in batches:
@@ -118,7 +117,9 @@ cdef class Gathering:
                 work.collator = <PyObject*>collator
                 work.share.first, work.share.count = first, count
                 for shape, item in collator.lay_out(&work.share):
-                    offset, nbytes = self.nbytes + -self.nbytes % ALIGNMENT, prod(shape) * item.size
+                    offset, nbytes = self.nbytes + -self.nbytes % ALIGNMENT, item.size
+                    for length in <tuple>shape:
+                        nbytes *= length
                     layout.append((offset, nbytes, shape, item.dtype))
                     self.nbytes = offset + nbytes
                     work.arrays += 1
@@ -127,13 +128,14 @@ cdef class Gathering:
                 work.end = job.pieces
                 job.works.push_back(work)
 
-    def start(self, Buffer staging, int most_helpers=12):
+    def start(self, Buffer staging, *, bint past_cache=False, int most_helpers=12):
         """Begin to fill pinned memory, which may be None if there are no arrays.
 
         More helpers than the default slow the link down.
         """
         cdef RuntimeLock _runtime = lock_runtime()
         cdef Job* job = self.job
+        cdef Share* share
         cdef size_t number, index
         require_driver()
         if job.task.run != NULL:
@@ -143,11 +145,12 @@ cdef class Gathering:
                 raise ValueError("the rows do not fit in this memory")
             require_open(staging)
             self.staging = new_view(staging, 0, None, self.nbytes, BYTE)
-        arrays = chain.from_iterable(self.layouts)
+        offsets = iter([array[0] for layout in self.layouts for array in layout])
         for number in range(job.works.size()):
+            share = &job.works[number].share
+            share.past_cache = past_cache
             for index in range(job.works[number].arrays):
-                job.works[number].share.targets[index] = (
-                    <char*>staging._ptr + <uint64_t>next(arrays)[0])
+                share.targets[index] = <char*>staging._ptr + <uint64_t>next(offsets)
         if self.storage.in_memory:
             guard_maps()
         if self.storage.can_be_freed:

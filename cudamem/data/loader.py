@@ -165,28 +165,28 @@ class Loader:
 
     def _advance(self, loop: int) -> list[Any]:
         with self._lock:
-            self._require_current(loop)
-            schedule = self._schedule
+            pipeline, schedule = self._pipeline_of(loop), self._schedule
             step = schedule.step(self._epoch, self._position)
             if step is None:
                 self._go_to(self._epoch + 1, 0)
                 return []
             try:
                 self._taking = True
-                batch = self._open_pipeline().take(schedule, step, self._seed)
+                batch = pipeline.take(schedule, step, self._seed)
             finally:
                 self._taking = False
-            self._require_current(loop)
+            self._pipeline_of(loop)  # a signal handler may have closed or moved the loader
             self._position, self._under_way = step.following, True
             return [batch]
 
-    def _require_current(self, loop: int) -> None:
+    def _pipeline_of(self, loop: int) -> Pipeline:
+        if (pipeline := self._pipeline) is not None and loop == self._loop:
+            return pipeline
         self._open_pipeline()
-        if loop != self._loop:
-            raise RuntimeError(
-                "this loop cannot go on: the loader has begun another, or been moved by "
-                "set_epoch or load_state_dict"
-            )
+        raise RuntimeError(
+            "this loop cannot go on: the loader has begun another, or been moved by "
+            "set_epoch or load_state_dict"
+        )
 
     def _open_pipeline(self) -> Pipeline:
         if self._pipeline is None:

@@ -26,5 +26,6 @@ py.install_sources(
   'sampling.py',
   'sources.py',
   'tables.py',
+  'trials.py',
   subdir: 'cudamem/data',
 )

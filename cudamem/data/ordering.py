@@ -105,7 +105,7 @@ class ReadAhead:
             first = number * self._window
             count = max(min(self._window, self._rows - first), 0)
             gathering = Gathering(self._storage, self._requests, [(first, count)])
-            gathering.start(None, _REQUESTING_HELPERS)
+            gathering.start(None, most_helpers=_REQUESTING_HELPERS)
             self._started[number] = gathering
         return self._started[number]
 

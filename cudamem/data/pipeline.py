@@ -12,6 +12,7 @@ from cudamem.buffers.pinned import PinnedHostBuffer
 from cudamem.data.gathering import Gathering
 from cudamem.data.reading import Reading
 from cudamem.data.sampling import Schedule, Step
+from cudamem.data.trials import Trials
 from cudamem.io.outputs import Output, Upload
 from cudamem.runtime.device import Device
 from cudamem.runtime.event import Event
@@ -59,6 +60,7 @@ class Pipeline:
         self._staging_bytes = reading.room_for(self._together)
         self._respite = _FIRST_RESPITE
         self._restore_depth()
+        self._trials = Trials(self._most_staging)
         self._seed: int | None = None
         self._planned: Step | None = None
         self._checked = 0  # of the shipments sent, those whose files are known not to have changed
@@ -167,22 +169,19 @@ class Pipeline:
             if gathering.nbytes > staging.nbytes:  # as padded batches may be
                 del staging
                 staging = _Staging(gathering.nbytes, self._output.device)
-            gathering.start(staging.memory)
+            gathering.start(staging.memory, past_cache=self._trials.choose())
             self._gathering.append(_Shipment(steps, gathering, staging))
             self._planned = step
 
     def _send_ready(self) -> None:
         # One more may be ready, but sending it would make the peak depend on timing.
-        room = self.depth or 1
+        output, room = self._output, self.depth or 1
         while len(self._sent) < room and self._gathering and self._gathering[0].gathering.ready:
             shipment = self._gathering[0]
             whole = shipment.gathering.finish()
-            pieces = [whole] if self._output.allocates else shipment.gathering.arrays()
+            pieces = [whole] if output.allocates else shipment.gathering.arrays()
             try:
-                shipment.uploads = [
-                    self._output.upload(DeviceBuffer.from_host_async, each, self._stream)
-                    for each in pieces
-                ]
+                shipment.uploads = output.upload(DeviceBuffer.from_host_async, pieces, self._stream)
             except MemoryError:
                 if self._sent:  # there may be room once the batches before it are done with
                     self.depth = len(self._sent) - 1

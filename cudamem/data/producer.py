@@ -49,7 +49,7 @@ def _upload(leaf: Any, output: Output, stream: Stream, scope: PoolScope | None) 
     if array is None or not output.has_dtype(native_dtype(array.dtype)):
         return leaf
     # The blocking form, since the iterable is free to use its memory again.
-    return output.upload(DeviceBuffer.from_host, array, stream, scope)
+    return output.upload(DeviceBuffer.from_host, [array], stream, scope)[0]
 
 
 class _Bell:

@@ -32,7 +32,7 @@ class Stored(Source):
     def _cut(self, stored: Column, storage: Storage, scattered: bool) -> Reader:
         """Return the reader of all the rows of one of its columns."""
         width = math.prod(size or 0 for size in self._forms[0].shape)
-        return Regular(OpenColumn(storage, stored, width, scattered), width)
+        return Regular(OpenColumn(storage, stored, scattered), width)
 
     def _open_parts(self, use: Use) -> list[Part]:
         given, dtype, column, *rest = self._arguments

@@ -13,12 +13,10 @@ cdef struct Part:  # a shard
     Layout* layout  # of the array; for a file, only its byte order
     bint in_memory
     bint on_disk
-    bint streamed  # plain bytes in memory, which are copied past the cache
     File* file  # NULL for an array that maps none
     uint64_t offset
     uint64_t itemsize  # as stored
     int widen_from  # the size of a stored integer that becomes an int64, negative if signed; or 0
-    bint stays_cached  # once widened
 
 
 cdef cppclass Column:
@@ -56,8 +54,8 @@ cdef class OpenColumn:
     cdef Storage storage
     cdef list held
 
-    cdef Part part_of(self, object shard, object dtype, uint64_t width, bint scattered) except *
+    cdef Part part_of(self, object shard, object dtype, bint scattered) except *
 
 
-cdef int read_spans(Spans*, Part** culprit) noexcept nogil
+cdef int read_spans(Spans*, Part** culprit, bint past_cache) noexcept nogil
 cdef void request_spans(Spans*) noexcept nogil

@@ -11,6 +11,4 @@ class Storage:
 
 @final
 class OpenColumn:
-    def __new__(
-        cls, storage: Storage, column: Column, width: int, scattered: bool
-    ) -> OpenColumn: ...
+    def __new__(cls, storage: Storage, column: Column, scattered: bool) -> OpenColumn: ...

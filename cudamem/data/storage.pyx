@@ -10,9 +10,7 @@ from cudamem.io.descriptors cimport find_change, has_shrunk, read_file, request_
 from cudamem.memory.allocator.address_space cimport spare_addresses
 from cudamem.runtime.cpu cimport end_streaming, prefetch, stream_bytes
 from cudamem.runtime.ranges cimport range_at
-from cudamem.runtime.threads cimport thread_limit
 from cudamem.transfer.files cimport CUT_SHORT, read_guarded, reading_error
-from cudamem.transfer.pipelined cimport FEW_THREADS
 from cudamem.transfer.strided cimport gather, is_plain, swap_bytes
 
 import os
@@ -84,12 +82,9 @@ cdef class Storage:
 @cython.final
 @cython.no_gc
 cdef class OpenColumn:
-    """A column, for threads that read rows of `width` items, `scattered` or in order.
+    """A column, for threads that read its rows `scattered` or in order."""
 
-    Documents have a width of 0. Their tokens may be worked on further, so they stay cached.
-    """
-
-    def __cinit__(self, Storage storage not None, column, uint64_t width, bint scattered):
+    def __cinit__(self, Storage storage not None, column, bint scattered):
         cdef RuntimeLock _runtime = lock_runtime()
         cdef Part part
         self.storage, self.held = storage, []
@@ -99,19 +94,19 @@ cdef class OpenColumn:
             if items + shard.items >= 2 ** 63:
                 raise ValueError(f"a source cannot have {items + shard.items} items")
             if shard.items and self.column.itemsize:
-                part = self.part_of(shard, column.dtype, width, scattered)
+                part = self.part_of(shard, column.dtype, scattered)
                 part.start, part.end = items, items + shard.items
                 items += shard.items
                 self.column.parts.push_back(part)
 
-    cdef Part part_of(self, object shard, object dtype, uint64_t width, bint scattered) except *:
+    cdef Part part_of(self, object shard, object dtype, bint scattered) except *:
         cdef Part part
         cdef HostSide host
         cdef Storage storage = self.storage
         cdef OpenFile opened = None if shard.path is None else storage.file_of(shard)
         stored, array = shard.dtype, shard.array
         part.offset, part.itemsize = shard.offset, stored.itemsize
-        part.widen_from, part.stays_cached = _widening(stored, dtype), width == 0
+        part.widen_from = _widening(stored, dtype)
         part.file = <File*>NULL if opened is None else &opened.file
         part.on_disk = opened is not None or shard.mapped
         if array is None and opened is None:
@@ -121,7 +116,7 @@ cdef class OpenColumn:
             if part.offset + shard.items * part.itemsize <= opened.file.size:
                 array = np.ndarray(shard.items, stored, opened, shard.offset)
                 self.column.unread.fetch_add(array.nbytes)
-        part.in_memory, part.streamed = array is not None, False
+        part.in_memory = array is not None
         if array is None:
             opened.keep_open(scattered)
             if stored not in storage.byte_orders:
@@ -131,8 +126,6 @@ cdef class OpenColumn:
             host = host_side(array)
             if host.layout.nbytes != shard.items * part.itemsize:
                 raise ValueError("the array has changed its size since the source was made")
-            part.streamed = (is_plain(&host.layout) and not part.widen_from and width
-                             and thread_limit <= FEW_THREADS)
             self.held.append(host)
         part.layout = &host.layout
         storage.in_memory |= part.in_memory
@@ -171,7 +164,6 @@ cdef void _widen(int64_t* target, void* narrow, uint64_t count, int kind) noexce
 
 
 cdef void _widen_past_cache(char* target, char* narrow, uint64_t count, int kind) noexcept nogil:
-    """Plain stores to the target would first fetch each line of it."""
     cdef int64_t wide[WIDE_WORDS]
     cdef uint64_t some
     while count:
@@ -190,7 +182,8 @@ cdef int _read_stored(Part* part, uint64_t offset, uint64_t nbytes, char* target
     return outcome
 
 
-cdef int _read_part(Part* part, uint64_t index, uint64_t count, char* target) noexcept nogil:
+cdef int _read_part(Part* part, uint64_t index, uint64_t count, char* target,
+                    bint past_cache) noexcept nogil:
     cdef uint64_t narrow[WIDENING_WORDS]
     cdef uint64_t size = part.itemsize, some
     cdef int outcome = 0
@@ -199,10 +192,10 @@ cdef int _read_part(Part* part, uint64_t index, uint64_t count, char* target) no
     while count and outcome == 0:
         some = min(count, sizeof(narrow) // size)
         outcome = _read_stored(part, index * size, some * size, <char*>narrow)
-        if part.stays_cached:
-            _widen(<int64_t*>target, narrow, some, part.widen_from)
-        else:
+        if past_cache:
             _widen_past_cache(target, <char*>narrow, some, part.widen_from)
+        else:
+            _widen(<int64_t*>target, narrow, some, part.widen_from)
         index, count, target = index + some, count - some, target + 8 * some
     return outcome
 
@@ -260,6 +253,7 @@ cdef struct Reading:
     Span* span
     Span* end
     Part* part
+    bint past_cache
     int outcome
 
 
@@ -271,11 +265,12 @@ cdef int _read_span(Reading* reading, Extent extent, Extent following) noexcept 
     while True:
         part = reading.part = extent.part
         count = min(span.count, part.end - span.start)
-        if part.streamed:
+        if reading.past_cache and part.in_memory and is_plain(part.layout) and not part.widen_from:
             stream_bytes(span.target, extent.start, extent.nbytes,
                          following.start, following.nbytes)
         else:
-            outcome = _read_part(part, span.start - part.start, count, span.target)
+            outcome = _read_part(part, span.start - part.start, count, span.target,
+                                 reading.past_cache)
         span.start, span.count = span.start + count, span.count - count
         span.target += count * span.column.itemsize
         if part.file != NULL and part.file.identified:
@@ -303,9 +298,9 @@ cdef void _read_all(void* argument) noexcept nogil:
         reading.span += 1
 
 
-cdef int read_spans(Spans* spans, Part** culprit) noexcept nogil:
+cdef int read_spans(Spans* spans, Part** culprit, bint past_cache) noexcept nogil:
     """Deliver each span, none of them empty, to its target. This uses them up."""
-    cdef Reading reading = Reading(spans.data(), spans.data() + spans.size(), NULL, 0)
+    cdef Reading reading = Reading(spans.data(), spans.data() + spans.size(), NULL, past_cache, 0)
     cdef int outcome = 0 if spans.empty() else read_guarded(_read_all, &reading)
     end_streaming()
     culprit[0] = reading.part

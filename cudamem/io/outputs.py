@@ -147,14 +147,16 @@ class Output:
     def upload(
         self,
         send: Callable[..., DeviceBuffer],
-        array: Any,
+        arrays: Sequence[Any],
         stream: Stream,
         scope: PoolScope | None = None,
-    ) -> Upload:
-        """Start a host array on its way, by `DeviceBuffer.from_host` or its `_async` form."""
-        jax = self._name == "jax"
-        fits = jax and self._narrows(array.dtype) and _survives_narrowing(np.asarray(array))
-        return Upload(send, array, stream, self.pool(scope), fits)
+    ) -> list[Upload]:
+        """Start host arrays on their way, by `DeviceBuffer.from_host` or its `_async` form."""
+        pool, jax = self.pool(scope), self._name == "jax"
+        return [Upload(send, each, stream, pool, jax and self._fits(each)) for each in arrays]
+
+    def _fits(self, array: Any) -> bool:
+        return self._narrows(array.dtype) and _survives_narrowing(np.asarray(array))
 
     def _narrows(self, dtype: np.dtype[Any]) -> bool:
         """Return whether JAX, which must be the library, would narrow `dtype`."""
