@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 
 namespace cudamem {
 
@@ -24,10 +25,14 @@ struct RuntimeMutex {
   // Python's own waiters soon go to sleep, and then every release pays to wake one. These stay
   // awake for a while, and look less often the more there are, so the holder keeps its cache lines.
   __attribute__((noinline)) void back_off() {
+    using std::chrono::microseconds, std::chrono::steady_clock;
     const int others = waiting.fetch_add(1, std::memory_order_relaxed);
-    for (int turns = 1 << std::min(others, 6); turns <= 512; turns *= 2) {
-      for (int turn = 0; turn < turns; ++turn) sched_yield();
+    // By the clock, since one yield can take a whole time slice, and a collection waits for it.
+    const auto start = steady_clock::now();
+    for (auto next = microseconds(1 << std::min(others, 6)); next <= microseconds(512);) {
+      while (steady_clock::now() < start + next) sched_yield();
       if (!PyMutex_IsLocked(&mutex)) break;
+      next = 2 * std::chrono::duration_cast<microseconds>(steady_clock::now() - start);
     }
     waiting.fetch_sub(1, std::memory_order_relaxed);
   }
