@@ -165,19 +165,19 @@ class Loader:
 
     def _advance(self, loop: int) -> list[Any]:
         with self._lock:
-            pipeline, schedule = self._pipeline_of(loop), self._schedule
-            step = schedule.step(self._epoch, self._position)
-            if step is None:
-                self._go_to(self._epoch + 1, 0)
-                return []
             try:
                 self._taking = True
-                batch = pipeline.take(schedule, step, self._seed)
+                pipeline, schedule = self._pipeline_of(loop), self._schedule
+                step = schedule.step(self._epoch, self._position)
+                batches = [pipeline.take(schedule, step, self._seed)] if step else []
+                self._pipeline_of(loop)  # a signal handler may have closed or moved the loader
+                if step:
+                    self._position, self._under_way = step.following, True
+                else:
+                    self._go_to(self._epoch + 1, 0)
+                return batches
             finally:
                 self._taking = False
-            self._pipeline_of(loop)  # a signal handler may have closed or moved the loader
-            self._position, self._under_way = step.following, True
-            return [batch]
 
     def _pipeline_of(self, loop: int) -> Pipeline:
         if (pipeline := self._pipeline) is not None and loop == self._loop:

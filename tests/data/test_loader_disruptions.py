@@ -261,17 +261,18 @@ class TestLeaving:
             (lambda loader: loader.set_epoch(9), RuntimeError, "cannot go on"),
         ],
     )
+    @pytest.mark.parametrize("moment", ["step", "after"])
     def test_a_signal_handler_may_call_in_during_a_step(
-        self, path, monkeypatch, act, error, message
+        self, path, monkeypatch, act, error, message, moment
     ):
-        loader, after = Loader(path, 8), cm.data.sampling.Schedule.after
+        loader, method = Loader(path, 8), getattr(cm.data.sampling.Schedule, moment)
 
-        def interrupted(schedule, step):
+        def interrupted(*arguments):
             act(loader)
-            return after(schedule, step)
+            return method(*arguments)
 
         with loader, monkeypatch.context() as patch, pytest.raises(error, match=message):
-            patch.setattr(cm.data.sampling.Schedule, "after", interrupted)
+            patch.setattr(cm.data.sampling.Schedule, moment, interrupted)
             next(iter(loader))
         assert loader.state_dict()["position"] == 0
 
