@@ -5,6 +5,7 @@ a loop. So the consumer takes no lock, and each of its steps is either repeatabl
 3.10 also raises it after any other call, so a batch is passed on by `for`, and never by `next`.
 """
 
+import os
 import queue
 import threading
 import time
@@ -135,6 +136,7 @@ class Producer(Iterator[Any]):
         self._thread: threading.Thread | None = None
         self._working = False
         self._round = 0
+        self._process = os.getpid()
 
     def _pull(self, fresh: list[_Pulled]) -> None:
         self._pulling = True  # first, since `pause` sets `yielding` and then looks here
@@ -192,7 +194,6 @@ class Producer(Iterator[Any]):
             self._news.ring()
 
     def _await_entry(self) -> None:
-        device_count()  # in a forked child, which lacks the thread, this says so
         while True:
             turn, ended = self._round, self._ended  # before the look at what is ready
             if self.exiting:
@@ -214,6 +215,7 @@ class Producer(Iterator[Any]):
 
     def __next__(self) -> Any:
         """Return the next batch. Whatever interrupts this, the batch is still next."""
+        device_count()  # in a forked child, which lacks the thread, this says so
         # The entry is kept beyond this call, since Python 3.10 can interrupt the handler below too.
         taken: list[_Entry] = vars(self._by_thread).setdefault("taken", [])
         self._scope = current_scope(self._ordinal)
@@ -256,6 +258,8 @@ class Producer(Iterator[Any]):
 
     def stop(self) -> None:
         """End the thread, unless the iterable keeps it for longer: then it ends when it can."""
+        if self._process != os.getpid():  # a forked child lacks the thread, and may lack its locks
+            return
         stopped, self._stopping = self._stopping, True
         self._room.ring()
         self._news.ring()

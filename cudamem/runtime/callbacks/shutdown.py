@@ -156,10 +156,12 @@ def _close() -> None:
 
 
 def _main_thread_ended() -> None:
+    if os.getpid() != _process:
+        return
     dispatch.exiting = True
     atexit.register(_before_exit_handlers)  # the last to be registered runs first
     multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing and multiprocessing.parent_process() and os.getpid() == _process:
+    if multiprocessing and multiprocessing.parent_process():
         _wait(next(dispatch.tokens), _all_stuck, _PATIENCE_SECONDS)  # it may run no exit handlers
 
 

@@ -218,7 +218,9 @@ def fork_with_every_table_locked():
     weak = [value.data for value in variables if isinstance(value, WEAK_TABLES)]
     tables = [*weak, *(value for value in variables if isinstance(value, dict | set | deque))]
     assert len(tables) > len(weak) > 5
-    del variables
+    shared = own.loops[1]._own.producer  # between the loop and its thread
+    tables += [shared._ready, shared._room._rings, shared._news._rings]
+    del variables, shared
     gc.disable()  # a collection could need one of the locks
     os.register_at_fork(
         before=lambda: each_mutex(ctypes.pythonapi.PyMutex_Lock),
