@@ -8,5 +8,6 @@ endforeach
 py.install_sources(
   '__init__.py',
   'casts.pyi',
+  'strided.pyi',
   subdir: 'cudamem/transfer',
 )

@@ -9,6 +9,8 @@ from cudamem.runtime.threads cimport run_shared
 
 from cudamem.driver.errors import NotSupportedError
 
+MAX_SWAPPED_ITEMSIZE = MAX_SWAPPED_ITEM  # for Python
+
 
 cdef extern from "<byteswap.h>" nogil:
     uint16_t bswap_16(uint16_t)

@@ -12,7 +12,6 @@ import enum
 import gc
 import inspect
 import os
-import pickle
 import re
 import sys
 from collections.abc import Generator, Iterator, Mapping
@@ -501,7 +500,7 @@ def complaint(error):
         fine = re.search("not writable|no setter|can't set|cannot assign|only a mapped", text)
     else:
         kinds = TypeError, ValueError, RuntimeError, OSError, MemoryError, IndexError, KeyError
-        kinds += BufferError, OverflowError, ImportError, StopIteration, pickle.PicklingError
+        kinds += BufferError, OverflowError, ImportError, StopIteration
         fine = isinstance(error, kinds) and not isinstance(error, RecursionError)
     return None if fine else f"{type(error).__name__}: {text[:200]}"
 

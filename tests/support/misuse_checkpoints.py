@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import pickle
 import sys
 import traceback
 import warnings
@@ -28,6 +29,8 @@ def _through_pytorch(function: Callable[[], object]) -> None:
     try:
         with one_rank():
             function()
+    except pickle.PicklingError:  # for a value that no checkpoint can hold
+        raise misuse.Deliberate from None
     except Exception as error:
         frames = traceback.walk_tb(error.__traceback__)
         if any(frame.f_code.co_filename.startswith(PACKAGE) for frame, _ in frames):

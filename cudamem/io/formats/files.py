@@ -16,10 +16,10 @@ from cudamem.buffers.items import is_native
 from cudamem.io.arrays import checked_shape, native_dtype
 from cudamem.io.descriptors import map_whole
 from cudamem.io.strides import Axes, Box, bounds, cut, dense_strides, is_contiguous, pick
+from cudamem.transfer.strided import MAX_SWAPPED_ITEMSIZE
 
 HEAD_BYTES = 256
 _CLOCK_TICK_NS = 2 * 10**9  # the coarsest that a file system has
-_MAX_SWAPPED_ITEM = 65536  # as in transfer/strided.pxd
 
 
 class Identity(NamedTuple):
@@ -223,11 +223,11 @@ class File:
         except (TypeError, ValueError) as error:
             raise self.error(f"{what} cannot be read: {error}") from None
         size = stored.dtype.itemsize
-        if size > _MAX_SWAPPED_ITEM and stored.nbytes and not is_native(stored.dtype):
+        if size > MAX_SWAPPED_ITEMSIZE and stored.nbytes and not is_native(stored.dtype):
             raise self.error(
                 f"{what} cannot be read: its items of {size} bytes are byte-swapped, and only "
-                f"those of up to {_MAX_SWAPPED_ITEM} are converted; save it in the machine's byte "
-                "order, as array.astype(array.dtype.newbyteorder('='))"
+                f"those of up to {MAX_SWAPPED_ITEMSIZE} are converted; save it in the machine's "
+                "byte order, as array.astype(array.dtype.newbyteorder('='))"
             )
 
     def check(self, stored: Stored, what: str) -> Stored:
