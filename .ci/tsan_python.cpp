@@ -1,6 +1,7 @@
 // Tells ThreadSanitizer how a free-threaded Python that was built without it orders its threads:
 // by critical sections, by reference counts, and by its allocator. It is preloaded.
 #include <Python.h>
+#include <pthread.h>
 #include <sanitizer/tsan_interface.h>
 
 #include <atomic>
@@ -61,7 +62,11 @@ void __cyg_profile_func_exit(void*, void*) { report_section(); }
 
 // What cudamem calls in place of Python's functions, under the linker's --wrap.
 void __wrap_PyCriticalSection_BeginMutex(PyCriticalSection* section, PyMutex* mutex) {
-  if (!runtime_mutex.exchange(mutex)) watch_allocator();
+  if (!runtime_mutex.exchange(mutex)) {
+    watch_allocator();
+    // Python stops every thread before it forks, and the child has another mutex.
+    pthread_atfork(nullptr, nullptr, [] { __tsan_acquire(runtime_mutex); });
+  }
   // Again and again, since tracemalloc takes the one place, and leaves it empty.
   if (!PyRefTracer_GetTracer(nullptr)) PyRefTracer_SetTracer(report_death, nullptr);
   PyCriticalSection_BeginMutex(section, mutex);

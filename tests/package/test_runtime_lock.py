@@ -46,7 +46,7 @@ def test_every_function_that_python_calls_begins_with_the_lock():
 
 
 @without_a_gil
-def test_a_forked_child_waits_for_no_lock_that_a_table_had_in_its_parent():
+def test_a_forked_child_waits_for_no_tables_lock():
     run_script("from support.faults import processes; processes.fork_with_every_table_locked()")
 
 
