@@ -14,7 +14,6 @@ import warnings
 import numpy as np
 
 import cudamem as cm
-from cudamem.runtime.options import format_size
 from cudamem.runtime.spare_streams import drop_spares
 from support import MIB, rawcuda
 from support.files import release_snapshots
@@ -137,7 +136,7 @@ def report(readings):
     titles = ["before", *(f"{n}/{QUARTERS}" for n in range(1, QUARTERS)), "after"]
     print(f"{'':20}", *(f"{title:>12}" for title in titles))
     for name in readings[0]:
-        show = format_size if "memory" in name else str
+        show = (lambda n: f"{n / MIB:.1f} MiB") if "memory" in name else str
         print(f"{name:20}", *(f"{show(reading[name]):>12}" for reading in readings))
 
 
