@@ -1,8 +1,10 @@
 """The benchmark's data files, its checks of a loader, and libraries that depend on others."""
 
+import functools
 import json
 import os
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -37,12 +39,14 @@ def test_a_file_that_stays_cached_is_not_called_cold(tmp_path):
     assert not files.evict(path)
 
 
-def test_a_mapped_file_is_not_the_loaders_memory(tmp_path):
+def test_a_mapped_file_is_not_the_loaders_memory(tmp_path, monkeypatch):
     path = files.npy(tmp_path / "a.npy", (32 * MIB,))
     mapped = files.tail(path, 32 * MIB)
     mapped.max()
+    # One look for both sums, since a look itself can take megabytes.
+    monkeypatch.setattr(Path, "read_text", functools.cache(Path.read_text))
     with_it = machine.resident_bytes_outside(tmp_path / "another")
-    assert with_it - machine.resident_bytes_outside(path) == pytest.approx(32 * MIB, rel=0.1)
+    assert with_it - machine.resident_bytes_outside(path) == pytest.approx(32 * MIB, rel=0.01)
 
 
 def repeat_a_row(batches):
