@@ -22,6 +22,7 @@ from cudamem.runtime.units cimport KIB, seconds
 from cudamem.transfer.files cimport guard_freed_memory, guard_maps, reading_error
 
 import os
+from math import prod
 
 cdef enum:
     AT_ONCE = 32 * KIB  # takes less time to gather than to wake a helper
@@ -106,7 +107,6 @@ cdef class Gathering:
         cdef Work work
         cdef Job* job
         cdef list layout
-        cdef object nbytes  # which must not wrap around
         self.job = job = new Job()
         self.storage, self.collators, self.layouts, self.nbytes = storage, collators, [], 0
         for first, count in batches:
@@ -117,9 +117,7 @@ cdef class Gathering:
                 work.collator = <PyObject*>collator
                 work.share.first, work.share.count = first, count
                 for shape, item in collator.lay_out(&work.share):
-                    offset, nbytes = self.nbytes + -self.nbytes % ALIGNMENT, item.size
-                    for length in <tuple>shape:
-                        nbytes *= length
+                    offset, nbytes = self.nbytes + -self.nbytes % ALIGNMENT, prod(shape) * item.size
                     layout.append((offset, nbytes, shape, item.dtype))
                     self.nbytes = offset + nbytes
                     work.arrays += 1

@@ -1,7 +1,6 @@
 """prefetch: host batches from any iterable, uploaded ahead of the loop that uses them."""
 
 import atexit
-import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
@@ -43,9 +42,6 @@ def _stop_all() -> None:
     for producer in _each(_producers):
         producer.exiting = True
         producer.stop()
-
-
-os.register_at_fork(after_in_child=_producers.clear)  # their threads are the parent's
 
 
 class _Loop(Iterator[Any]):

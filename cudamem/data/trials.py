@@ -6,38 +6,37 @@ is doing. So the way that is behind is tried now and then, ever more rarely.
 
 from time import perf_counter
 
-_TRIAL_LAPS = 4  # the first two still show the way before, and what that left in the cache
-_MOST_LAPS = 256  # between trials
+_TRIAL_CYCLES = 4  # the first two still show the way before, and what that left in the cache
+_MOST_CYCLES = 256  # between trials
 _CLEARLY_FASTER = 0.95  # of the time
 
 
 class Trials:
-    """Chooses for each shipment. A `lap` is as many as go once around the staging buffers."""
+    """Chooses for each transfer, and times each cycle through a ring of `buffers`."""
 
-    def __init__(self, lap: int) -> None:
-        self._lap = self._left = lap
-        self._leader = self._past_cache = True
-        self._leading_laps = _TRIAL_LAPS
-        self._lap_started = perf_counter()
-        self._seconds: list[float] = []  # of each lap since the last trial
+    def __init__(self, buffers: int) -> None:
+        self._buffers = self._left = buffers
+        self._past_cache = True  # outside trials
+        self._interval = _TRIAL_CYCLES  # between trials
+        self._cycle_started = perf_counter()
+        self._seconds: list[float] = []  # of each cycle since the last trial
 
     def choose(self) -> bool:
-        """Return whether the next shipment is to be written past the cache."""
+        """Return whether the next transfer is to be written past the cache."""
         if self._left <= 0:
-            self._end_lap()
+            self._end_cycle()
         self._left -= 1
-        return self._past_cache
+        on_trial = len(self._seconds) >= self._interval
+        return self._past_cache != on_trial
 
-    def _end_lap(self) -> None:
+    def _end_cycle(self) -> None:
         seconds, now = self._seconds, perf_counter()
-        seconds.append(now - self._lap_started)
-        self._left, self._lap_started = self._lap, now
-        if len(seconds) >= self._leading_laps + _TRIAL_LAPS:
-            # The better of two laps, since the program may have paused in one.
-            if min(seconds[-2:]) < _CLEARLY_FASTER * min(seconds[:-_TRIAL_LAPS][-2:]):
-                self._leader, self._leading_laps = not self._leader, _TRIAL_LAPS
+        seconds.append(now - self._cycle_started)
+        self._left, self._cycle_started = self._buffers, now
+        if len(seconds) >= self._interval + _TRIAL_CYCLES:
+            # The better of two cycles, since the program may have paused in one.
+            if min(seconds[-2:]) < _CLEARLY_FASTER * min(seconds[:-_TRIAL_CYCLES][-2:]):
+                self._past_cache, self._interval = not self._past_cache, _TRIAL_CYCLES
             else:
-                self._leading_laps = min(4 * self._leading_laps, _MOST_LAPS)
+                self._interval = min(4 * self._interval, _MOST_CYCLES)
             seconds.clear()
-        on_trial = len(seconds) >= self._leading_laps
-        self._past_cache = self._leader != on_trial

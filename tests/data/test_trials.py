@@ -9,21 +9,21 @@ from support.loaders import assert_serves, joined, numbered, order
 
 from cudamem.data import Loader, Tokens, trials
 
-LAP = 6
+BUFFERS = 6
 
 
 class Host:
-    """A clock that each shipment moves on, a lap later, by the time that its way takes."""
+    """A clock that each transfer moves on, a cycle later, by the time that its way takes."""
 
     def __init__(self, monkeypatch):
         self.now, self.noise = 0.0, random.Random(0)
-        self.under_way = [0.0] * LAP
+        self.under_way = [0.0] * BUFFERS
         monkeypatch.setattr(trials, "perf_counter", lambda: self.now)
-        self.trials = trials.Trials(LAP)
+        self.trials = trials.Trials(BUFFERS)
 
-    def share_past_cache(self, laps, through, past, pauses=0.0):
+    def share_past_cache(self, cycles, through, past, pauses=0.0):
         chosen = []
-        for _ in range(laps * LAP):
+        for _ in range(cycles * BUFFERS):
             chosen.append(self.trials.choose())
             self.under_way.append((past if chosen[-1] else through) * self.noise.uniform(0.8, 1.2))
             self.now += self.under_way.pop(0) + 1000 * (self.noise.random() < pauses)
