@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 import warnings
+from itertools import pairwise
 
 import numpy as np
 
@@ -22,8 +23,10 @@ QUARTERS = 4
 IDLE_COMPLETION_THREADS = 4  # as many as may stay, however few there were before
 # What the driver and the C library keep for themselves varies a little. All else is exact.
 ALLOWED = {"device memory": 64 * MIB, "host memory": 64 * MIB}
+# These may rise while caches fill. To rise by this much in every quarter is a leak.
+STEADY_RISE = {"malloc memory": MIB, "Python objects": 1000}
 MANAGED_BATCH, PAGE = 128 * MIB, 2 * MIB
-M_MMAP_THRESHOLD = -3
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 libc = ctypes.CDLL(None)
 
 
@@ -49,6 +52,17 @@ def host_memory():
         fields = dict(line.partition(":")[::2] for line in status)
     names = ["RssAnon", "RssShmem"] if "RssShmem" in fields else ["VmRSS"]
     return 1024 * sum(int(fields[name].split()[0]) for name in names)
+
+
+class MallocInfo(ctypes.Structure):
+    _fields_ = [("fields", ctypes.c_uint * 10)]
+
+
+def malloc_memory():
+    """Bytes that malloc has handed out. Unlike resident memory, they show a small leak."""
+    libc.mallinfo.restype = MallocInfo
+    _, _, _, _, mapped, _, _, in_arenas, _, _ = libc.mallinfo().fields
+    return mapped + in_arenas
 
 
 def device_memory():
@@ -82,13 +96,15 @@ def measure(device_pools, libraries):
         for pool in pools:
             pool.trim_to(0)
     drop_spares()
-    getattr(libc, "malloc_trim", int)(0)
+    libc.malloc_trim(0)
     for pool in pools:
         pool._audit()
     idle = sum(thread.name == "cudamem-completion" for thread in threading.enumerate())
     found = {
         "device memory": device_memory(),
         "host memory": host_memory(),
+        "malloc memory": malloc_memory(),
+        "Python objects": sys.getallocatedblocks(),
         "pinned pool memory": cm.pinned_pool().stats().reserved_current,
         "device pool memory": sum(pool.stats().reserved_current for pool in device_pools),
         "live blocks": sum(pool.stats().allocations for pool in pools),
@@ -102,7 +118,16 @@ def measure(device_pools, libraries):
 
 
 def grown(before, after):
-    return [name for name in before if after[name] - before[name] > ALLOWED.get(name, 0)]
+    levelled = [name for name in before if name not in STEADY_RISE]
+    return [name for name in levelled if after[name] - before[name] > ALLOWED.get(name, 0)]
+
+
+def rising(readings):
+    return [
+        name
+        for name, rise in STEADY_RISE.items()
+        if all(later[name] - earlier[name] > rise for earlier, later in pairwise(readings))
+    ]
 
 
 def run_threads(works, seconds, failures):
@@ -144,7 +169,9 @@ def soak(first_works, works, seconds, pools, libraries):
     """Warm up with `first_works`, run `works` for `seconds`, and return what went wrong."""
     failures = []
     faulthandler.enable()
-    getattr(libc, "mallopt", max)(M_MMAP_THRESHOLD, MIB)  # or arenas keep large freed arrays
+    # Or each thread's arena keeps up to 64 MiB that is free, out of malloc_trim's reach.
+    libc.mallopt(M_MMAP_THRESHOLD, MIB)
+    libc.mallopt(M_TRIM_THRESHOLD, MIB // 8)
     sys.unraisablehook = lambda lost: failures.append(f"{lost.exc_value!r} in {lost.object!r}")
     warnings.filterwarnings("error", category=RuntimeWarning)  # how a destructor tells of a failure
     start_everything(libraries)
@@ -161,4 +188,5 @@ def soak(first_works, works, seconds, pools, libraries):
     faulthandler.cancel_dump_traceback_later()
     report(readings)
     failures += [f"more {name} than before" for name in grown(before, after)]
+    failures += [f"more {name} after every quarter" for name in rising(readings)]
     return failures + ["races"] * any(reading.get("races") for reading in readings)
