@@ -27,8 +27,9 @@ from cudamem.driver.errors import (
     OutOfMemoryError,
 )
 from cudamem.memory.access import Access, Location
+from cudamem.memory.default_pool import get_pool, set_pool
 from cudamem.memory.pinned import pinned_pool
-from cudamem.memory.pool import MemPool, get_pool, set_pool
+from cudamem.memory.pool import MemPool
 from cudamem.memory.stats import PoolStats
 from cudamem.memory.use_pool import use_pool
 from cudamem.runtime.device import Device

@@ -38,8 +38,9 @@ from cudamem.driver.loader cimport check, require_driver, warn
 from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.allocator.allocation cimport PAGES, SLABS as SLAB_BACKING, Backing
 from cudamem.memory.allocator.observers cimport owner_number
+from cudamem.memory.default_pool cimport pool_for_clients
 from cudamem.memory.peers cimport open_to_peers
-from cudamem.memory.pool cimport MemPool, pool_for_clients
+from cudamem.memory.pool cimport MemPool
 from cudamem.memory.pool_scope cimport scoped_pool
 from cudamem.memory.reclaim cimport allocate_or_reclaim, allocate_or_reclaim_natively
 from cudamem.memory.shared_pools cimport share_pool

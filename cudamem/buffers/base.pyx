@@ -26,7 +26,8 @@ from cudamem.memory.allocator.allocation cimport (
     forget_users,
     has_other_users,
 )
-from cudamem.memory.pool cimport MemPool, current_pool
+from cudamem.memory.default_pool cimport current_pool
+from cudamem.memory.pool cimport MemPool
 from cudamem.memory.pool_scope cimport open_scopes, scoped_pool
 from cudamem.runtime.device cimport DeviceState, add_work_of_all_devices, find_device, notice_resets
 from cudamem.runtime.stream cimport (

@@ -46,7 +46,8 @@ from cudamem.driver.cuda cimport (
 from cudamem.driver.loader cimport check, cu
 from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.allocator.allocation cimport Backing
-from cudamem.memory.pool cimport MemPool, current_pool
+from cudamem.memory.default_pool cimport current_pool
+from cudamem.memory.pool cimport MemPool
 from cudamem.memory.pool_scope cimport open_scopes
 from cudamem.memory.unpooled cimport unpooled_memory
 from cudamem.runtime.device cimport DeviceState, only_device, resolve_device

@@ -21,7 +21,8 @@ from _cudamem_startup import LEDGER, RECORD, REPORT, is_main, options
 from _cudamem_startup.libraries import say
 from cudamem.adapters.routing import routed
 from cudamem.driver.errors import CudaError
-from cudamem.memory.pool import MemPool, default_pool_watchers
+from cudamem.memory.default_pool import default_pool_watchers
+from cudamem.memory.pool import MemPool
 from cudamem.memory.pool_base import Pool
 from cudamem.memory.recording import Recorder, empty_trace, has_rows, recording
 from cudamem.runtime.options import format_size

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from cudamem.buffers.device import DeviceBuffer
 from cudamem.buffers.items import dtype_name
 from cudamem.io.arrays import as_stream, call_relaxed, copy_out, has_dlpack_type, ready_on
-from cudamem.memory.pool import MemPool, get_pool
+from cudamem.memory.default_pool import get_pool
+from cudamem.memory.pool import MemPool
 from cudamem.memory.pool_scope import PoolScope
 from cudamem.runtime.device import Device
 from cudamem.runtime.stream import Stream

@@ -27,7 +27,8 @@ from cudamem.io.gpu_views import Array, GpuView, in_c_order
 from cudamem.io.outputs import Output
 from cudamem.io.strides import dense_strides
 from cudamem.io.writing import ReadAccess, packed_copy, scratch_bytes, unforked_pinned
-from cudamem.memory.pool import MemPool, get_pool
+from cudamem.memory.default_pool import get_pool
+from cudamem.memory.pool import MemPool
 from cudamem.memory.reclaim import Loan
 from cudamem.memory.use_pool import use_pool
 from cudamem.runtime.stream import Stream

@@ -1,4 +1,6 @@
 foreach name : [
+  'debugger',
+  'default_pool',
   'driver_pool',
   'peers',
   'pinned',
@@ -17,6 +19,8 @@ endforeach
 py.install_sources(
   '__init__.py',
   'access.py',
+  'debugger.pyi',
+  'default_pool.pyi',
   'driver_pool.pyi',
   'enums.py',
   'pinned.pyi',

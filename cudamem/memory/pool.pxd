@@ -1,21 +1,9 @@
-cimport cython
 from libc.stdint cimport uint64_t
 
 from cudamem.memory.allocator.allocation cimport Allocation, Backing
+from cudamem.memory.debugger cimport Debugger
 from cudamem.memory.pool_base cimport Pool
-from cudamem.runtime.device cimport DeviceState
 from cudamem.runtime.stream cimport Stream
-
-
-@cython.final
-cdef class Debugger:
-    cdef Stream stream  # for inspections, which must not wait for the user's work
-    cdef dict live  # address: (nbytes, origin, guarded)
-
-    cdef int prepare(self, uint64_t address, uint64_t nbytes, Stream stream) except -1
-    cdef int add(self, uint64_t address, uint64_t nbytes, Stream stream, bint guarded) except -1
-    cdef int rearm(self) except -1
-    cdef str inspect(self, uint64_t address, bint freeing)
 
 
 cdef class MemPool(Pool):
@@ -32,10 +20,9 @@ cdef class MemPool(Pool):
 
 
 cdef dict sleeping_pools
+cdef dict displaced_pools
 
 cdef int refuse_if_asleep(uint64_t address) except -1
 cdef int begin_alias_call(uint64_t address) except -1
 cdef void end_alias_call(uint64_t address) noexcept
 cdef bint has_running_calls(MemPool pool) except -1
-cdef MemPool current_pool(DeviceState device)
-cdef MemPool pool_for_clients(DeviceState device)

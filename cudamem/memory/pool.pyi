@@ -1,6 +1,5 @@
-from collections.abc import Callable
 from enum import Enum
-from typing import Literal, SupportsIndex, TypeAlias, final
+from typing import Literal, SupportsIndex, TypeAlias
 
 from typing_extensions import Self, disjoint_base
 
@@ -8,11 +7,9 @@ from cudamem.buffers.device import DeviceBuffer
 from cudamem.memory.access import Access, LocationLike
 from cudamem.memory.pool_base import Pool, _Size
 from cudamem.runtime.device import Device, _DeviceLike
-from cudamem.runtime.stream import Stream, _StreamLike
+from cudamem.runtime.stream import _StreamLike
 
 _Backing: TypeAlias = Literal["auto", "pages", "slabs"]
-
-default_pool_watchers: list[Callable[[MemPool], None]]
 
 @disjoint_base
 class MemPool(Pool):
@@ -53,10 +50,3 @@ class MemPool(Pool):
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *exc_info: object) -> None: ...
-
-def get_pool(device: _DeviceLike = None) -> MemPool: ...
-def set_pool(pool: MemPool) -> None: ...
-
-@final
-class Debugger:
-    def __init__(self, stream: Stream) -> None: ...

@@ -1,16 +1,11 @@
-"""MemPool, and each device's default one."""
+"""MemPool, the caching allocator of device memory."""
 
 cimport cython
 from libcpp.algorithm cimport find
 from libcpp.vector cimport vector
 
-from cudamem.driver.cuda cimport (
-    CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
-    CUDA_SUCCESS,
-    CUresult,
-    CUstream,
-)
-from cudamem.driver.guards cimport ContextGuard, ScopeGuard
+from cudamem.driver.cuda cimport CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+from cudamem.driver.guards cimport ScopeGuard
 from cudamem.driver.loader cimport check, cu, forked
 from cudamem.driver.runtime_lock cimport RuntimeLock, lock_runtime
 from cudamem.memory.allocator.allocation cimport PAGES, SLABS
@@ -18,17 +13,16 @@ from cudamem.memory.allocator.arena cimport Request, allocate_cached, free_after
 from cudamem.memory.allocator.blocks cimport Block, Segment
 from cudamem.memory.allocator.observers cimport owner_number
 from cudamem.memory.allocator.trimming cimport arena_new, stop_arenas_after_reset
+from cudamem.memory.debugger cimport GUARD
 from cudamem.memory.peers cimport grant_access, granted_access, open_to_peers
 from cudamem.memory.pool_base cimport lock_holding_gil, set_limit
-from cudamem.memory.pool_scope cimport end_scopes, open_scopes, scoped_pool
-from cudamem.runtime.device cimport device_by_ordinal, find_device
-from cudamem.runtime.sync.registry cimport Context, SyncPoint, SyncSet, enter_context, enter_relaxed
+from cudamem.memory.pool_scope cimport end_scopes
+from cudamem.runtime.device cimport find_device
+from cudamem.runtime.sync.registry cimport Context, SyncPoint, SyncSet
 from cudamem.runtime.sync.release_queue cimport Release
 from cudamem.runtime.sync.timeline cimport is_captured, point_now
 from cudamem.runtime.upcalls cimport pools_changed, upcalls
 
-import os
-import sys
 import threading
 import warnings
 from importlib import import_module
@@ -36,13 +30,11 @@ from importlib import import_module
 from cudamem.driver.errors import CudaError, NotSupportedError
 from cudamem.memory.access import Access, ordinal_of
 from cudamem.memory.transports import make_pages_safe
-from cudamem.runtime.options import env_flag, format_size, parse_enum, parse_size
+from cudamem.runtime.options import format_size, parse_enum, parse_size
 
 sleeping_pools = {}
-default_pool_watchers = []  # each is called with a new default pool, before its first allocation
-cdef object _making_default = threading.RLock()
+displaced_pools = {}  # ordinal: the ordinary pool whose place a DriverMemPool has taken as default
 cdef vector[uint64_t] _alias_calls  # their addresses
-cdef dict _displaced = {}  # ordinal: the ordinary pool whose place a DriverMemPool has taken
 
 
 @cython.no_gc_clear
@@ -157,9 +149,9 @@ cdef class MemPool(Pool):
         set_limit(self.arena(), &self._arena.release_threshold, 0)
         self._saved = None
         if self._device.default_pool is self:
-            self._device.default_pool = _displaced.pop(self._device.context.ordinal, None)
-        elif _displaced.get(self._device.context.ordinal) is self:
-            del _displaced[self._device.context.ordinal]
+            self._device.default_pool = displaced_pools.pop(self._device.context.ordinal, None)
+        elif displaced_pools.get(self._device.context.ordinal) is self:
+            del displaced_pools[self._device.context.ordinal]
         pools_changed()
         return True
 
@@ -284,91 +276,6 @@ cdef class MemPool(Pool):
         self.close()
 
 
-# What `debug=True` adds: poison, guard bytes, and where each buffer was made.
-cdef enum:
-    GUARD = 256
-    NEW_BYTE = 0xCD
-    FREED_BYTE = 0xDD
-    GUARD_BYTE = 0xFD
-
-cdef str _PACKAGE = os.path.dirname(sys.modules["cudamem"].__file__) + os.sep
-
-
-cdef str _caller():
-    try:
-        frame = sys._getframe(0)
-    except ValueError:
-        return "native code"
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-cdef CUresult _guard(uint64_t address, uint64_t nbytes, CUstream stream) noexcept nogil:
-    cdef CUresult status = cu.cuMemsetD8Async(address - GUARD, GUARD_BYTE, GUARD, stream)
-    status = status or cu.cuMemsetD8Async(address, NEW_BYTE, nbytes, stream)
-    return status or cu.cuMemsetD8Async(address + nbytes, GUARD_BYTE, GUARD, stream)
-
-
-@cython.final
-@cython.no_gc
-cdef class Debugger:
-    """The live buffers of one pool. Each lies between two guards of GUARD bytes."""
-
-    def __init__(self, Stream stream not None):
-        cdef RuntimeLock _runtime = lock_runtime()
-        self.stream = stream
-        self.live = {}
-
-    cdef int prepare(self, uint64_t address, uint64_t nbytes, Stream stream) except -1:
-        cdef ContextGuard entered
-        cdef CUresult status
-        with nogil:
-            entered = enter_context(stream._device.context)
-            status = entered.status or _guard(address, nbytes, stream._handle)
-        return check(status, "poisoning new memory")
-
-    cdef int add(self, uint64_t address, uint64_t nbytes, Stream stream, bint guarded) except -1:
-        if guarded:
-            self.prepare(address, nbytes, stream)
-        self.live[address] = (nbytes, _caller(), guarded)
-        return 0
-
-    cdef int rearm(self) except -1:
-        """Poison every live buffer anew, after a sleep that lost the contents."""
-        for address, (nbytes, _, _) in list(self.live.items()):
-            self.prepare(address, nbytes, self.stream)
-        self.stream.synchronize()
-        return 0
-
-    cdef str inspect(self, uint64_t address, bint freeing):
-        """Say how a buffer's guards are damaged, if they are. Its work must be over."""
-        cdef unsigned char[2 * GUARD] guards
-        cdef CUstream stream = self.stream._handle
-        cdef ContextGuard entered
-        cdef CUresult status, waited
-        size, origin, guarded = self.live.pop(address) if freeing else self.live[address]
-        cdef uint64_t nbytes = size
-        with nogil:
-            entered = enter_relaxed(self.stream._device.context)
-            status = entered.status or cu.cuMemcpyDtoHAsync(guards, address - GUARD, GUARD, stream)
-            status = (status
-                      or cu.cuMemcpyDtoHAsync(guards + <int>GUARD, address + nbytes, GUARD, stream))
-            if status == CUDA_SUCCESS and freeing:
-                status = cu.cuMemsetD8Async(address - GUARD, FREED_BYTE, nbytes + 2 * GUARD, stream)
-            waited = cu.cuStreamSynchronize(stream)
-        check(status or waited, "checking a buffer's guards")
-
-        found, intact = (<char*>guards)[:2 * GUARD], bytes([GUARD_BYTE])
-        before, after = len(found[:GUARD].lstrip(intact)), len(found[GUARD:].rstrip(intact))
-        faults = ([f"up to {before} bytes before the start"] * (before > 0)
-                  + [f"up to {after} bytes past the end"] * (after > 0))
-        if not (guarded and faults):
-            return None
-        return (f"something wrote {' and '.join(faults)} of the buffer of {format_size(nbytes)} "
-                f"at {address:#x}, made at {origin}")
-
-
 cdef str _inspect(MemPool pool, uint64_t address, bint freeing):
     if pool._arena.asleep:
         if freeing:
@@ -440,70 +347,10 @@ cdef bint has_running_calls(MemPool pool) except -1:
     return pool._calls != 0 or any([_contains(pool, address) for address in addresses])
 
 
-cdef MemPool _configured_pool(int ordinal):
-    max_size = os.environ.get("CUDAMEM_MAX_SIZE", "").strip()
-    backing = os.environ.get("CUDAMEM_BACKING", "").strip().lower() or "auto"
-    if backing not in ("auto", "pages", "slabs"):
-        raise ValueError(f"CUDAMEM_BACKING must be auto, pages or slabs, not {backing!r}")
-    return MemPool(ordinal, backing=backing, debug=env_flag("CUDAMEM_DEBUG"),
-                   max_size=parse_size(max_size, "CUDAMEM_MAX_SIZE") if max_size else None)
-
-
-cdef MemPool default_pool(DeviceState device):
-    if device.default_pool is None:
-        if device.context.primary != device.context:
-            return default_pool(device_by_ordinal(device.context.ordinal))
-        with _making_default:
-            if device.default_pool is None:  # unless another thread got here first
-                pool = _configured_pool(device.context.ordinal)
-                for watcher in default_pool_watchers:
-                    watcher(pool)
-                if device.default_pool is None:  # or called `set_pool` meanwhile
-                    device.default_pool = pool
-    return <MemPool>device.default_pool
-
-
-cdef MemPool current_pool(DeviceState device):
-    """The pool that this thread has chosen with `use_pool`, else the default one."""
-    chosen = scoped_pool(device.context.ordinal) if open_scopes.load() else None
-    return default_pool(device) if chosen is None else <MemPool>chosen
-
-
-cdef MemPool pool_for_clients(DeviceState device):
-    """The pool for other libraries: the default one, or the last that was no DriverMemPool."""
-    cdef MemPool pool = default_pool(device)
-    if pool.backing != "driver":
-        return pool
-    pool = _displaced.get(device.context.ordinal)
-    if pool is None or not pool._open:
-        pool = _displaced[device.context.ordinal] = _configured_pool(device.context.ordinal)
-    return pool
-
-
-def get_pool(device=None):
-    """Return the pool that this thread's buffers on a device come from unless they name one."""
-    cdef RuntimeLock _runtime = lock_runtime()
-    return current_pool(find_device(device))
-
-
-def set_pool(MemPool pool not None):
-    """Make `pool` the default for its device. Buffers from the former one stay valid."""
-    cdef RuntimeLock _runtime = lock_runtime()
-    if not pool.in_service():
-        pool.refuse()
-    former = pool._device.default_pool
-    if pool.backing != "driver":
-        _displaced.pop(pool._device.context.ordinal, None)
-    elif former is not None and former.backing != "driver":
-        _displaced[pool._device.context.ordinal] = former
-    pool._device.default_pool = pool
-    pools_changed()
-
-
 cdef int _stop_pools_after_reset(Context* dead) except -1:
     with nogil:
         stop_arenas_after_reset(dead)
-    _displaced.pop(dead.ordinal, None)
+    displaced_pools.pop(dead.ordinal, None)
     return pools_changed()
 
 
